@@ -96,7 +96,7 @@ DLDevice to_dlpack(const Device& device, Space space) {
 }
 
 DLTensor to_dlpack(const Device& device, const Tensor& tensor, const Shape& shape) {
-  return {.data = tensor.data(),
+  return {.data = device.dry() ? nullptr : tensor.data(),
           .device = to_dlpack(device, tensor.space()),
           .ndim = shape.dims(),
           .dtype = std::ranges::find(kTypes, tensor.dtype(), &std::pair<DType, DLDataType>::first)->second,

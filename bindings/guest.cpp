@@ -4,6 +4,7 @@
 
 #include "bindings/arguments.h"
 #include "platform/connect.h"
+#include "platform/dry_platform.h"
 #include "runtime/check.h"
 
 namespace fsdp::bindings {
@@ -22,6 +23,7 @@ PlatformOptions choose_platform(const Topology& topology, const fsdp_options& op
   require(options.threads >= 0 && options.timeout_seconds >= 0 && std::isfinite(options.timeout_seconds),
           "threads and timeout_seconds are {} and {}. Give positive numbers, or 0 for the defaults", options.threads,
           options.timeout_seconds);
+  require(options.memory_budget >= 0, "memory_budget is {}. Give bytes, or 0 for no limit", options.memory_budget);
   require(options.reserved == 0, "the reserved field of fsdp_options is {}. Start from zeros", options.reserved);
 
   PlatformOptions platform{.device = cuda ? DeviceChoice::kCuda : DeviceChoice::kCpu,
@@ -51,13 +53,31 @@ EngineOptions choose_engine(const fsdp_options& options, int threads, const Logg
                       .log = log}};
 }
 
+Platform within_budget(Platform platform, const fsdp_options& options) {
+  if (options.memory_budget > 0) platform.backend->device().budget().set_limit(options.memory_budget);
+  return platform;
+}
+
+Platform open_dry(int ranks, int hosts, const fsdp_options& options) {
+  const DryJob job =
+      DryJob::on(options.device.device_type == kDLCUDA ? Space::kDevice : Space::kHost, ranks, hosts,
+                 options.threads > 0 ? std::optional(options.threads) : std::nullopt, options.deterministic != 0);
+  return open_dry_platform(job, job.rates(false));
+}
+
 }  // namespace
+
+Guest::Guest(int ranks, int hosts, const fsdp_options& options, const Logger& destination)
+    : log(destination),
+      platform_options(choose_platform({}, options, destination)),
+      platform(within_budget(open_dry(ranks, hosts, options), options)),
+      engine(*platform.backend, *platform.communicator, choose_engine(options, 1, {})) {}
 
 Guest::Guest(MpiJob& ranks, const fsdp_options& options, const Logger& destination)
     : log(destination.once()),
       platform_options(choose_platform(ranks.topology(), options, destination)),
-      host(connect(ranks, platform_options, summarize(platform_options))),
-      platform(open_platform(*host, platform_options)),
+      connection(connect(ranks, platform_options, summarize(platform_options))),
+      platform(within_budget(open_platform(*connection, platform_options), options)),
       engine(*platform.backend, *platform.communicator, choose_engine(options, platform_options.threads, log)) {
   const auto [kind, number] = options.device;
   require(kind != kDLCUDA || number < 0 || number == device().ordinal(),

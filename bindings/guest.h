@@ -14,23 +14,25 @@ namespace fsdp::bindings {
 /// An engine in someone else's program.
 struct Guest {
   Guest(MpiJob& ranks, const fsdp_options& options, const Logger& destination);
+  /// A dry run.
+  Guest(int ranks, int hosts, const fsdp_options& options, const Logger& destination);
 
   Device& device() const { return platform.backend->device(); }
+  Communicator& host() const { return platform.communicator->host(); }
   /// Null until it has a group.
   Optimizer* optimizer_or_null() { return optimizer ? &*optimizer : nullptr; }
 
   Logger log;
   PlatformOptions platform_options;
-  std::unique_ptr<Communicator> host;
+  std::unique_ptr<Communicator> connection;  // Null in a dry run.
   Platform platform;
   Engine engine;
 
   std::map<UnitId, std::vector<Lease>> leases;
   std::list<Shape> buffer_shapes;  // The caller has pointers into them.
 
-  std::vector<ParameterGroup> groups;
   std::optional<Optimizer> optimizer;
-  bool started = false;  // By a step or a load, after which the optimizer cannot be made anew.
+  bool started = false;  // By a step or a load, after which the optimizer takes no more groups.
 
   std::optional<CheckpointWriter> writer;
   std::string writer_settings;

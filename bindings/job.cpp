@@ -6,6 +6,7 @@
 #include "bindings/guest.h"
 #include "runtime/check.h"
 #include "sharding/cleanup.h"
+#include "sharding/memory_use.h"
 
 namespace fsdp::bindings {
 namespace {
@@ -56,7 +57,7 @@ void give_up(Guest& guest, const char* reason) noexcept {
 
 bool is_over(const Guest& guest) noexcept {
   try {
-    guest.host->throw_if_aborted();
+    guest.host().throw_if_aborted();
     return false;
   } catch (const std::exception&) {
     return true;
@@ -76,6 +77,21 @@ bool ask_mpi(int (*question)(int*)) {
   return question(&answer) == MPI_SUCCESS && answer != 0;
 }
 
+fsdp_options read_options(const fsdp_options* given) {
+  return given != nullptr ? read_sized(given, kFirstOptionsSize, "fsdp_options") : fsdp_options();
+}
+
+template <class Start>
+fsdp_status create(fsdp_job** job, const Start& start) {
+  if (job == nullptr) return FSDP_ERROR;
+  *job = new (std::nothrow) fsdp_job;
+  if (*job == nullptr) return FSDP_OUT_OF_MEMORY;
+  const fsdp_status status = attempt(**job, start);
+  // The others would wait for this rank until it is destroyed.
+  if (status != FSDP_OK && (*job)->ranks) ignoring_failure([&] { (*job)->ranks->conclude((*job)->failure); });
+  return status;
+}
+
 void start(fsdp_job& job, MPI_Comm ranks, const fsdp_options* given) {
   require(ask_mpi(MPI_Initialized) && !ask_mpi(MPI_Finalized),
           "MPI is not running. Call MPI_Init_thread with MPI_THREAD_MULTIPLE first, and MPI_Finalize last");
@@ -86,7 +102,7 @@ void start(fsdp_job& job, MPI_Comm ranks, const fsdp_options* given) {
 
   // The ranks join first, so that they hear of it if one has options that are refused.
   job.ranks.emplace(MPI_Comm_c2f(ranks));
-  const auto options = given != nullptr ? read_sized(given, kFirstOptionsSize, "fsdp_options") : fsdp_options();
+  const fsdp_options options = read_options(given);
   job.log = make_logger(options, job.ranks->topology().rank);
   job.guest.emplace(*job.ranks, options, job.log);
 }
@@ -115,7 +131,7 @@ fsdp_status run(fsdp_job* job, const std::function<void(Guest&)>& body) noexcept
   const bool nested = std::exchange(job->busy, true);
   const fsdp_status status = attempt(*job, [&] {
     require(!nested, "a callback made a call on its job. Make that call before or after");
-    job->guest->host->throw_if_aborted();
+    job->guest->host().throw_if_aborted();
     body(*job->guest);
   });
   job->busy = nested;
@@ -132,13 +148,15 @@ using namespace fsdp::bindings;
 const char* fsdp_version() { return FSDP_VERSION; }
 
 fsdp_status fsdp_create(MPI_Comm ranks, const fsdp_options* options, fsdp_job** job) {
-  if (job == nullptr) return FSDP_ERROR;
-  *job = new (std::nothrow) fsdp_job;
-  if (*job == nullptr) return FSDP_OUT_OF_MEMORY;
-  const fsdp_status status = attempt(**job, [&] { start(**job, ranks, options); });
-  // The others would wait for this rank until it is destroyed.
-  if (status != FSDP_OK && (*job)->ranks) ignoring_failure([&] { (*job)->ranks->conclude((*job)->failure); });
-  return status;
+  return create(job, [&] { start(**job, ranks, options); });
+}
+
+fsdp_status fsdp_create_dry(int32_t ranks, int32_t hosts, const fsdp_options* options, fsdp_job** job) {
+  return create(job, [&] {
+    const fsdp_options own = read_options(options);
+    (*job)->log = make_logger(own, 0);
+    (*job)->guest.emplace(ranks, hosts, own, (*job)->log);
+  });
 }
 
 fsdp_status fsdp_destroy(fsdp_job* job) {
@@ -175,4 +193,23 @@ fsdp_status fsdp_get_device(fsdp_job* job, DLDevice* device) {
 
 fsdp_status fsdp_get_peak_bytes(fsdp_job* job, int64_t* bytes) {
   return call(job, [&](Guest& guest) { dereference(bytes, "bytes") = guest.device().total_stats().reserved_bytes; });
+}
+
+fsdp_status fsdp_get_usage(fsdp_job* job, fsdp_usage* usage) {
+  return call(job, [&](Guest& guest) {
+    const size_t size = dereference(usage, "usage").size;
+    require(size >= sizeof *usage, "the size in fsdp_usage is {}. Set it to sizeof(fsdp_usage)", size);
+    const auto [device, host, disk] = MemoryUse::of(guest.engine);
+    *usage = {.size = size,
+              .peak_bytes = device.total(),
+              .parameter_bytes = device.parameters,
+              .gradient_bytes = device.gradients,
+              .optimizer_bytes = device.optimizer,
+              .gathered_bytes = device.gathered,
+              .activation_bytes = device.activations,
+              .workspace_bytes = device.workspaces,
+              .host_bytes = host.total(),
+              .disk_bytes = disk.total(),
+              .sent_bytes = guest.device().timeline().sent_bytes};
+  });
 }

@@ -46,16 +46,24 @@ std::optional<Checkpoint> open(Guest& guest, const Path& folder) {
   return std::nullopt;
 }
 
+template <class Body>
+fsdp_status call_with_state(fsdp_job* job, const Body& body) {
+  return call(job, [&](Guest& guest) {
+    require(!guest.device().dry(), "a dry run has no values to set, get, save or load. Leave that out of it");
+    body(guest);
+  });
+}
+
 std::vector<Path> find_weight_files(const Path& path) {
   if (!std::filesystem::is_directory(path)) return {path};
-  const bool split = !std::filesystem::exists(path / kWeightsFile) && std::filesystem::exists(path / kWeightsIndexFile);
-  return split ? read_weights_index(path / kWeightsIndexFile) : std::vector{path / kWeightsFile};
+  std::vector<Path> files = weight_files_in(path);
+  return files.empty() ? std::vector{path / kWeightsFile} : files;
 }
 
 }  // namespace
 
 fsdp_status fsdp_set_weights(fsdp_job* job, const char* const* names, const DLTensor* values, int32_t count) {
-  return call(job, [&](Guest& guest) {
+  return call_with_state(job, [&](Guest& guest) {
     guest.engine.require_idle("set weights");
     StateDict state;
     together(guest.engine.host(), "set weights", [&] {
@@ -75,7 +83,7 @@ fsdp_status fsdp_set_weights(fsdp_job* job, const char* const* names, const DLTe
 }
 
 fsdp_status fsdp_get_weights(fsdp_job* job, const char* name, const DLTensor* values) {
-  return call(job, [&](Guest& guest) {
+  return call_with_state(job, [&](Guest& guest) {
     guest.engine.require_idle("get weights");
     Slot slot;
     Tensor to;
@@ -94,7 +102,7 @@ fsdp_status fsdp_get_weights(fsdp_job* job, const char* name, const DLTensor* va
 }
 
 fsdp_status fsdp_save(fsdp_job* job, const char* folder, int64_t step, int64_t keep, const void* extra, size_t bytes) {
-  return call(job, [&](Guest& guest) {
+  return call_with_state(job, [&](Guest& guest) {
     require(step >= 0, "cannot save step {}. Steps count from 0", step);
     if (bytes > 0) require_pointer(extra, "extra");
     const Path path = agreed_path(guest, folder, "the folder for checkpoints");
@@ -117,13 +125,13 @@ fsdp_status fsdp_save(fsdp_job* job, const char* folder, int64_t step, int64_t k
 }
 
 fsdp_status fsdp_wait_for_save(fsdp_job* job) {
-  return call(job, [](Guest& guest) {
+  return call_with_state(job, [](Guest& guest) {
     if (guest.writer) guest.writer->wait();
   });
 }
 
 fsdp_status fsdp_load(fsdp_job* job, const char* folder, int64_t* step, const void** extra, size_t* bytes) {
-  return call(job, [&](Guest& guest) {
+  return call_with_state(job, [&](Guest& guest) {
     require_pointer(step, "step");
     guest.engine.require_idle("load a checkpoint");
     if (guest.writer) guest.writer->wait();
@@ -138,7 +146,7 @@ fsdp_status fsdp_load(fsdp_job* job, const char* folder, int64_t* step, const vo
 }
 
 fsdp_status fsdp_export(fsdp_job* job, const char* folder, int32_t dtype) {
-  return call(job, [&](Guest& guest) {
+  return call_with_state(job, [&](Guest& guest) {
     const ExportOptions options{.dtype = to_dtype(dtype, "the dtype")};
     const Path path = agreed_path(guest, folder, "the folder to export to");
     together(guest.engine.host(), "make a folder", [&] {
@@ -149,7 +157,7 @@ fsdp_status fsdp_export(fsdp_job* job, const char* folder, int32_t dtype) {
 }
 
 fsdp_status fsdp_import(fsdp_job* job, const char* path) {
-  return call(job, [&](Guest& guest) {
+  return call_with_state(job, [&](Guest& guest) {
     const Path source = to_text(path, "the path to import from");
     guest.engine.require_idle("import weights");
     std::optional<WeightFiles> files;

@@ -12,7 +12,6 @@ using namespace fsdp::bindings;
 
 namespace {
 
-/// Makes the optimizer anew, so that a group is checked, and has its memory, as soon as it is added.
 void add_group(Guest& guest, const UpdateRule& rule, const int32_t* parameters, int32_t count) {
   require(!guest.started, "the optimizer cannot take a group after a step or a load. Add all groups before those");
   guest.engine.require_idle("add a group to the optimizer");
@@ -25,14 +24,8 @@ void add_group(Guest& guest, const UpdateRule& rule, const int32_t* parameters, 
     std::erase_if(group.parameters, [&](ParameterId id) { return guest.optimizer && guest.optimizer->rule(id); });
     std::erase_if(group.parameters, [&](ParameterId id) { return !guest.engine.spec(id).trainable; });
   }
-  guest.groups.push_back(std::move(group));
-  try {
-    guest.optimizer.emplace(guest.engine, guest.groups);
-  } catch (const std::exception&) {
-    guest.groups.pop_back();
-    if (!guest.groups.empty()) guest.optimizer.emplace(guest.engine, guest.groups);
-    throw;
-  }
+  if (guest.optimizer) return guest.optimizer->add_group(group);
+  guest.optimizer.emplace(guest.engine, std::vector{group});
 }
 
 Optimizer& optimizer_of(Guest& guest) {
@@ -43,7 +36,8 @@ Optimizer& optimizer_of(Guest& guest) {
 /// With different settings, each rank would update its part of a parameter in its own way.
 std::string describe_rules(const Guest& guest) {
   std::string text;
-  for (const auto& [rule, parameters] : guest.groups) {
+  for (size_t group = 0; guest.optimizer && group < guest.optimizer->rules().size(); ++group) {
+    const UpdateRule& rule = guest.optimizer->rules()[group];
     if (const auto* adamw = std::get_if<AdamW>(&rule)) {
       text += fmt::format(", AdamW({}, {}, {}, {}, {})", adamw->lr, adamw->beta1, adamw->beta2, adamw->epsilon,
                           adamw->weight_decay);
@@ -51,7 +45,7 @@ std::string describe_rules(const Guest& guest) {
       const Sgd& sgd = std::get<Sgd>(rule);
       text += fmt::format(", SGD({}, {}, {})", sgd.lr, sgd.momentum, sgd.weight_decay);
     }
-    text += fmt::format(" of {} parameters", parameters.size());
+    text += fmt::format(" of {} parameters", guest.optimizer->count_parameters(group));
   }
   return text;
 }
@@ -88,9 +82,6 @@ fsdp_status fsdp_set_lr(fsdp_job* job, int32_t group, double lr) {
   return call(job, [&](Guest& guest) {
     require(group >= -1, "the optimizer has no group {}. They count from 0, and -1 stands for all", group);
     group == -1 ? optimizer_of(guest).set_lr(lr) : optimizer_of(guest).set_lr(group, lr);
-    for (int32_t each = 0; each < std::ssize(guest.groups); ++each) {
-      if (group == -1 || group == each) std::visit([lr](auto& rule) { rule.lr = lr; }, guest.groups[each].rule);
-    }
   });
 }
 

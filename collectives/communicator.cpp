@@ -27,6 +27,21 @@ void require_disjoint(const Collective& collective) {
 
 bool is_reducible(DType dtype) { return dtype != DType::kInt16 && dtype != DType::kInt8 && dtype != DType::kBool; }
 
+/// To other ranks, by the usual algorithms.
+int64_t sent_bytes(const Collective& collective, int rank, int ranks) {
+  const int64_t bytes = collective.input.bytes();
+  switch (collective.operation) {
+    case Operation::kAllGather: return bytes * (ranks - 1);
+    case Operation::kReduceScatter:
+    case Operation::kAllToAll: return bytes / ranks * (ranks - 1);
+    case Operation::kAllReduce: return 2 * (bytes - bytes / ranks);
+    case Operation::kBroadcast: return rank == collective.root ? bytes * (ranks - 1) : 0;
+    case Operation::kSendReceive: return collective.to == rank ? 0 : bytes;
+    case Operation::kBarrier: break;
+  }
+  return 0;
+}
+
 }  // namespace
 
 Event Communicator::all_gather(const Tensor& full, const Tensor& shard, std::string_view label) {
@@ -100,7 +115,23 @@ void Communicator::barrier(std::string_view label) { submit({.operation = Operat
 Event Communicator::submit(Collective collective, std::string_view label) {
   collective.label = Label(label);
   if (turns_ && collective.operation != Operation::kSendReceive) collective.turn = ++*turns_;
-  return relay(*this, collective);
+  if (timeline_ == nullptr) return relay(*this, collective);
+  const int64_t sent = sent_bytes(collective, rank_, size_);
+  timeline_->sent_bytes += sent;
+  if (!timeline_->recording()) return relay(*this, collective);
+  // On one rank, a collective is a copy like any kernel's.
+  const Work work = size_ > 1 ? Work{Activity::kCommunication, sent}
+                              : Work{Activity::kKernels, collective.input.bytes() + collective.output.bytes()};
+  {
+    const Span span(*timeline_, stream(), fmt::format("{} {}", to_string(collective.operation), label), work);
+    relay(*this, collective);
+  }
+  return stream().record();  // After the span, by which a dry stream keeps time.
+}
+
+void Communicator::report_to(Timeline& timeline, const char* name) {
+  timeline_ = &timeline;
+  stream().set_name(name);
 }
 
 Event Communicator::relay(Communicator& to, Collective collective) {

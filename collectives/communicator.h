@@ -68,7 +68,17 @@ class Communicator {
   /// Groups the ranks of equal `color`, ordered by `key` and then by rank. Blocks. A rank whose color is kNobody gets
   /// null. The new communicator has a stream of its own, and its calls never queue behind this one's.
   virtual std::unique_ptr<Communicator> split(int color, int key) = 0;
-  std::unique_ptr<Communicator> duplicate() { return split(0, rank_); }
+  /// Splits into groups of `size` consecutive ranks, or into those of ranks that are `stride` apart.
+  virtual std::unique_ptr<Communicator> consecutive(int size) { return split(rank_ / size, rank_); }
+  virtual std::unique_ptr<Communicator> strided(int stride) { return split(rank_ % stride, rank_); }
+  std::unique_ptr<Communicator> duplicate() { return consecutive(size_); }
+
+  /// Zeros that all ranks can read and write, or null on all of them unless they are on one node with room for that.
+  /// Blocks. A barrier orders what is written before it with what is read after it.
+  virtual std::shared_ptr<std::byte> share_memory(int64_t /*bytes*/) { return nullptr; }
+
+  /// Shows the calls from now on in a timeline, in the row `name`, which is a literal.
+  void report_to(Timeline& timeline, const char* name);
 
   /// For communicators on which all ranks make their calls in one order, and from one thread at a time. Each call but
   /// send_receive takes the next number from the count that they share, which starts from the same unique value on
@@ -101,6 +111,7 @@ class Communicator {
   int rank_;
   int size_;
   Space space_;
+  Timeline* timeline_ = nullptr;
   uint64_t calls_ = 0;
   std::shared_ptr<uint64_t> turns_;
 };

@@ -33,7 +33,7 @@ class ThreadJob {
   /// Links the members of a group, who all give the same name for it.
   Wiring connect(const Group& group, int64_t name) {
     const Rings rings{group.size(), Rings::best_chunk_bytes(group.size())};
-    const auto region = claim_region(name, rings);
+    const auto region = claim_region(name, rings.bytes(), rings.ranks);
     Wiring wiring{.chunk_bytes = rings.chunk_bytes};
     for (int peer = 0; peer < group.size(); ++peer) {
       wiring.links.push_back(peer == group.rank ? nullptr : rings.link(region, group.rank, peer));
@@ -41,20 +41,21 @@ class ThreadJob {
     return wiring;
   }
 
+  /// The same memory for the `ranks` ranks that give this name.
+  std::shared_ptr<std::byte> claim_region(int64_t name, int64_t bytes, int ranks) {
+    const std::scoped_lock lock(mutex_);
+    Claim& claim = claims_[name];
+    if (!claim.region) claim.region = allocate_region(bytes);
+    auto region = claim.region;
+    if (++claim.claimants == ranks) claims_.erase(name);
+    return region;
+  }
+
  private:
   struct Claim {
     std::shared_ptr<std::byte> region;
     int claimants = 0;
   };
-
-  std::shared_ptr<std::byte> claim_region(int64_t name, const Rings& rings) {
-    const std::scoped_lock lock(mutex_);
-    Claim& claim = claims_[name];
-    if (!claim.region) claim.region = allocate_region(rings.bytes());
-    auto region = claim.region;
-    if (++claim.claimants == rings.ranks) claims_.erase(name);
-    return region;
-  }
 
   std::shared_ptr<NoticeBoard> board_;
   std::atomic<int64_t> last_name_ = kWholeJob;
@@ -68,6 +69,11 @@ class ThreadFabric final : public Fabric {
 
   Wiring connect(const Group& group, const Gather& gather, const CommunicatorOptions& /*options*/) override {
     return job_->connect(group, gather(job_->make_name()).at(group.members.front()));
+  }
+
+  std::shared_ptr<std::byte> share_memory(const Group& group, const Gather& gather, int64_t bytes,
+                                          const CommunicatorOptions& /*options*/) override {
+    return job_->claim_region(gather(job_->make_name()).at(group.members.front()), bytes, group.size());
   }
 
  private:

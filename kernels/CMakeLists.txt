@@ -10,8 +10,10 @@ set_target_properties(fsdp_onednn_module PROPERTIES OUTPUT_NAME fsdp_onednn)
 fsdp_install_module(fsdp_onednn_module core)
 
 fsdp_add_layer(kernels
-  batch_norm.cpp distributions.cpp elementwise.cpp layers.cpp losses.cpp operands.cpp optimizers.cpp sums.cpp
-  transformer.cpp vision.cpp cpu/backend.cpp cpu/context.cpp cpu/convolution.cpp cpu/dispatch.cpp)
+  batch_norm.cpp call_work.cpp distributions.cpp dry_backend.cpp elementwise.cpp layers.cpp losses.cpp operands.cpp
+  optimizers.cpp sums.cpp transformer.cpp vision.cpp
+  cpu/backend.cpp cpu/context.cpp cpu/convolution.cpp cpu/dispatch.cpp cpu/unfolded_convolution.cpp
+  cpu/workspace.cpp cuda/workspace.cpp)
 target_link_libraries(fsdp_kernels PUBLIC fsdp::runtime PRIVATE fsdp::onednn hwy::hwy OpenMP::OpenMP_CXX)
 
 # These checks pin every inlined vector temporary to memory, which multiplies this file's compile time. Its accesses

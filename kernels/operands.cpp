@@ -1,7 +1,9 @@
 #include "kernels/operands.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "kernels/call_work.h"
 #include "runtime/check.h"
 
 namespace fsdp::kernels {
@@ -44,7 +46,15 @@ void* Operands::address(Named operand) const {
     fail("{}: {} is in {} memory, but this back end computes in {} memory", kernel_, operand.name, describe(space),
          describe(space_));
   }
+  bytes_ += operand.tensor.bytes();
   return operand.tensor.data();
+}
+
+void Operands::launch_any(const call::Any& call) const {
+  Timeline& timeline = on_.backend.device().timeline();
+  if (!timeline.recording()) return on_.backend.launch(on_.stream, call);
+  const Span span(timeline, on_.stream, name_of(call), work_of(call, std::exchange(bytes_, 0)));
+  on_.backend.launch(on_.stream, call);
 }
 
 int64_t Operands::repeats(Named whole, Named end) const {

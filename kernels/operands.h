@@ -60,7 +60,7 @@ class Operands {
 
   template <class Call>
   void launch(const Call& arguments) const {
-    on_.backend.launch(on_.stream, call::Any{arguments});
+    launch_any(call::Any{arguments});
   }
   /// Writes a sum over nothing.
   void clear(const call::Out& y, int64_t numel) const {
@@ -68,6 +68,7 @@ class Operands {
   }
 
  private:
+  void launch_any(const call::Any& call) const;
   void check_defined(Named operand) const;
   void check_dtype(Named operand, DType dtype) const;
   void check_numel(Named operand, int64_t numel) const;
@@ -76,6 +77,7 @@ class Operands {
   std::string_view kernel_;
   Executor on_;
   Space space_;
+  mutable int64_t bytes_ = 0;  // Of the tensors that were resolved since the last launch.
 };
 
 }  // namespace fsdp::kernels

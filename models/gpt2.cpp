@@ -81,6 +81,7 @@ class Gpt2 final : public LanguageModel {
     return head_(norm_(x));
   }
 
+  Handle<LanguageModel> twin() const override { return make_gpt2(options_); }
   int64_t vocabulary() const override { return options_.vocabulary; }
   int64_t context() const override { return options_.context; }
   std::string_view architecture() const override { return "GPT2LMHeadModel"; }

@@ -13,6 +13,9 @@ class LanguageModel : public Stack {
   /// From int32 tokens of [batch, length] to logits of [batch, length, vocabulary].
   virtual nn::Variable forward(const nn::Variable& tokens) const = 0;
 
+  /// Another like it, which is not sharded.
+  virtual nn::Handle<LanguageModel> twin() const = 0;
+
   virtual int64_t vocabulary() const = 0;
   /// The longest input.
   virtual int64_t context() const = 0;

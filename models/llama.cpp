@@ -84,6 +84,7 @@ class Llama final : public LanguageModel {
     return head_(norm_(x));
   }
 
+  Handle<LanguageModel> twin() const override { return make_llama(options_); }
   int64_t vocabulary() const override { return options_.vocabulary; }
   int64_t context() const override { return options_.context; }
   std::string_view architecture() const override { return options_.architecture; }

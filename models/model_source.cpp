@@ -16,15 +16,8 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
 
-/// A dangling link counts, as it means a download that is incomplete, not a file that was left out.
-bool present(const Path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
 std::vector<Path> find_weights(const Path& folder) {
-  if (present(folder / kWeightsFile)) return {folder / kWeightsFile};
-  if (present(folder / kWeightsIndexFile)) return read_weights_index(folder / kWeightsIndexFile);
+  if (std::vector<Path> files = weight_files_in(folder); !files.empty()) return files;
   // Weights that cannot be read must not be mistaken for none, which would mean training from scratch.
   const std::set<Path> other_formats{".safetensors", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf"};
   for (const auto& entry : fs::directory_iterator(folder)) {

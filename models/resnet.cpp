@@ -64,7 +64,8 @@ std::optional<ResNetOptions> find_resnet(std::string_view name) {
 }
 
 ResNet::ResNet(const ResNetOptions& options)
-    : pools_(!options.small_images),
+    : options_(options),
+      pools_(!options.small_images),
       stride_(pools_ ? 4 : 1),
       stem_(adopt("conv1", make_convolution(options.channels, options.width, pools_ ? 7 : 3, pools_ ? 2 : 1))),
       norm_(add_module<nn::BatchNorm>("bn1", options.width)) {

@@ -42,10 +42,12 @@ class ResNet : public Stack {
   /// below a half type's precision.
   void shard(nn::ShardedContext& context, const nn::ShardOptions& options) override;
 
+  const ResNetOptions& options() const { return options_; }
   /// The side of the square of pixels that becomes one position in the last stage.
   int64_t stride() const { return stride_; }
 
  private:
+  ResNetOptions options_;
   bool pools_;
   int64_t stride_;
   nn::Handle<nn::Conv2d> stem_;

@@ -9,9 +9,14 @@ class Stack : public nn::Module {
  public:
   const std::vector<nn::Module*>& blocks() const { return blocks_; }
 
+  /// Before shard(). Backward needs the last block first, with little to hide its gather behind.
+  void keep_last_block_gathered() { kept_block_ = blocks_.back(); }
+
   /// Makes a unit of each block, of each module that asked for one, and of the rest.
   virtual void shard(nn::ShardedContext& context, const nn::ShardOptions& options) {
-    for (nn::Module* block : blocks_) nn::fully_shard(*block, context, options);
+    nn::ShardOptions kept = options;
+    kept.reshard_after_forward = false;
+    for (nn::Module* block : blocks_) nn::fully_shard(*block, context, block == kept_block_ ? kept : options);
     for (nn::Module* module : other_units_) nn::fully_shard(*module, context, options);
     nn::fully_shard(*this, context, options);
   }
@@ -36,6 +41,7 @@ class Stack : public nn::Module {
 
  private:
   std::vector<nn::Module*> blocks_, other_units_;
+  const nn::Module* kept_block_ = nullptr;
 };
 
 }  // namespace fsdp::models

@@ -193,7 +193,8 @@ Group ShardedContext::group(int size) {
           "{} ranks cannot be cut into groups of {}. Choose a size that divides the number of ranks", ranks_.size(),
           size);
   if (size == 1) return groups_[size];
-  std::unique_ptr<Communicator> part = ranks_.split(ranks_.rank() / size, ranks_.rank());
+  std::unique_ptr<Communicator> part = ranks_.consecutive(size);
+  part->report_to(device().timeline(), "layers");
   // Smaller groups are free to make different calls from each other.
   if (size == ranks_.size()) part->take_turns(engine_.groups().turns);
   return groups_[size] = Group(std::move(part));

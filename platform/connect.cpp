@@ -20,7 +20,7 @@ std::unique_ptr<Communicator> connect(MpiJob& job, PlatformOptions& options, con
   std::array<int32_t, 1> all_cores_busy{busy ? 1 : 0};
   host->all_reduce(Tensor::borrow(all_cores_busy), Reduction::kMax, "spare cores").wait();
   options.communication.background =
-      topology.size > 1 && (topology.local_size < topology.size || all_cores_busy[0] == 0);
+      runs_in_background(topology.size, topology.local_size == topology.size, all_cores_busy[0] == 0);
   return options.communication.background ? job.connect(options.communication) : std::move(host);
 }
 

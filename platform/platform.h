@@ -28,6 +28,12 @@ struct Platform {
   std::unique_ptr<Communicator> communicator;  // For tensors on the back end's device.
 };
 
+/// Collectives get threads of their own if there is a network to hide, or if every rank has a core to spare, as it has
+/// beside a GPU.
+inline bool runs_in_background(int ranks, bool one_node, bool spare_cores) {
+  return ranks > 1 && (!one_node || spare_cores);
+}
+
 /// Settles kAuto alike on all ranks, and logs why if it is for the CPU. Throws if kCuda cannot be had. Collective.
 DeviceChoice choose_device(Communicator& host, const PlatformOptions& options);
 

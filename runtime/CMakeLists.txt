@@ -1,6 +1,6 @@
 fsdp_add_layer(runtime
-  cpu_device.cpp device.cpp dtype.cpp file.cpp format.cpp hash.cpp host_stream.cpp json.cpp log.cpp
-  modules.cpp pool.cpp safetensors.cpp shape.cpp storage.cpp tensor.cpp text.cpp)
+  cpu_device.cpp device.cpp dry_device.cpp dtype.cpp file.cpp format.cpp hash.cpp host_stream.cpp json.cpp log.cpp
+  modules.cpp pool.cpp safetensors.cpp shape.cpp storage.cpp stream.cpp tensor.cpp text.cpp timeline.cpp)
 target_link_libraries(fsdp_runtime
   PUBLIC nlohmann_json::nlohmann_json
   PRIVATE fsdp::xxhash Threads::Threads ${CMAKE_DL_LIBS})

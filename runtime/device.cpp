@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "runtime/format.h"
+#include "runtime/host_stream.h"
 
 namespace fsdp {
 
@@ -25,9 +26,20 @@ std::string_view to_string(Use use) {
 Device::Device(const std::shared_ptr<Allocator>& own, const std::shared_ptr<Allocator>& host) {
   for (const Use use : kUses) {
     const auto& allocator = use >= Use::kOffloaded ? host : own;
-    pools_[static_cast<size_t>(use)] =
-        std::make_unique<Pool>(allocator, [this, use](int64_t bytes) { return explain_shortage(use, bytes); });
+    pools_[static_cast<size_t>(use)] = std::make_unique<Pool>(
+        allocator, [this, use](int64_t bytes) { return explain_shortage(use, bytes); },
+        allocator->space() == own->space() ? &budget_ : nullptr);
   }
+}
+
+std::unique_ptr<Stream> Device::make_host_stream() { return make_thread_stream(); }
+
+Block Device::borrow_idle(int64_t bytes) {
+  if (space() != Space::kHost) return {};
+  for (const Use use : {Use::kReduce, Use::kGathered, Use::kActivations}) {
+    if (Block block = pool(use).borrow(bytes, compute()); block.bytes() > 0) return block;
+  }
+  return {};
 }
 
 void Device::download(void* to, const void* from, int64_t bytes) {
@@ -57,7 +69,9 @@ std::string Device::explain_shortage(Use use, int64_t bytes) const {
     if (reserved > 0)
       held += fmt::format("{}{} of {}", held.empty() ? "" : ", ", format_bytes(reserved), to_string(each));
   }
-  return fmt::format("out of memory on {}: no room for {} more of {}, beside {}", name(), format_bytes(bytes),
+  const bool over_budget = pool(use).space() == space() && !budget_.allows(std::max(bytes, Pool::kMinSegmentBytes));
+  return fmt::format("out of memory on {}: no room{} for {} more of {}, beside {}", name(),
+                     over_budget ? " in the budget of " + format_bytes(budget_.limit()) : "", format_bytes(bytes),
                      to_string(use), held.empty() ? "nothing else" : held);
 }
 

@@ -7,6 +7,7 @@
 
 #include "runtime/pool.h"
 #include "runtime/stream.h"
+#include "runtime/timeline.h"
 
 namespace fsdp {
 
@@ -45,11 +46,15 @@ class Device {
   virtual Stream& compute() = 0;
   /// Another stream, which runs beside it.
   virtual std::unique_ptr<Stream> make_stream() = 0;
+  /// One that runs on a thread of the host, whatever the device.
+  virtual std::unique_ptr<Stream> make_host_stream();
+  /// True if it only goes through the motions: see DryDevice.
+  virtual bool dry() const { return false; }
 
   /// Copies from the host on the compute stream. `from` may be reused as soon as this returns.
   virtual void upload(void* to, const void* from, int64_t bytes) = 0;
   /// Copies to the host on the compute stream, and waits for it.
-  void download(void* to, const void* from, int64_t bytes);
+  virtual void download(void* to, const void* from, int64_t bytes);
 
   Space space() const { return pools_.front()->space(); }
   Pool& pool(Use use) const { return *pools_[static_cast<size_t>(use)]; }
@@ -57,6 +62,12 @@ class Device {
   /// The sum over the pools in its own space. Pools never shrink, so reserved_bytes is the most that the device has
   /// held.
   PoolStats total_stats() const;
+  /// Bounds that. A request that would pass it throws OutOfMemory.
+  Budget& budget() { return budget_; }
+  /// Host memory that is idle between steps, for the calling thread. The block is empty if there is none so large.
+  Block borrow_idle(int64_t bytes);
+
+  Timeline& timeline() { return timeline_; }
 
  protected:
   Device(const std::shared_ptr<Allocator>& own, const std::shared_ptr<Allocator>& host);
@@ -64,6 +75,8 @@ class Device {
  private:
   std::string explain_shortage(Use use, int64_t bytes) const;
 
+  Budget budget_;
+  Timeline timeline_;
   std::array<std::unique_ptr<Pool>, kUses.size()> pools_;
 };
 

@@ -176,6 +176,11 @@ Mapping File::map() const {
   return mapping;
 }
 
+bool present(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
 void write_file(const Path& path, std::string_view text) {
   const File file(path, File::Mode::kCreate);
   file.append(text);

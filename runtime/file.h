@@ -72,6 +72,10 @@ class File {
   bool writable_ = true;
 };
 
+/// Whether there is an entry of that name. A dangling link counts: it is a download that is incomplete, not a file that
+/// was left out.
+bool present(const Path& path);
+
 /// Writes `text` as the whole of a file, and syncs it.
 void write_file(const Path& path, std::string_view text);
 

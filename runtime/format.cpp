@@ -31,6 +31,15 @@ std::string format_duration(double seconds) {
   return fmt::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
 }
 
+std::string format_seconds(double seconds) {
+  const auto with = [](double value, const char* unit) {
+    return fmt::format("{:.{}f} {}", value, value < 9.995 ? 2 : value < 99.95 ? 1 : 0, unit);
+  };
+  return seconds < 0.9995e-3 ? with(seconds * 1e6, "us")
+         : seconds < 0.9995  ? with(seconds * 1e3, "ms")
+                             : with(seconds, "s");
+}
+
 std::string format_list(const std::vector<std::string_view>& choices) {
   std::string list;
   for (size_t i = 0; i < choices.size(); ++i) {

@@ -17,6 +17,9 @@ std::string format_count(double count);
 /// "42s", "3m07s", "2h05m".
 std::string format_duration(double seconds);
 
+/// "35.0 us", "812 ms", "2.61 s".
+std::string format_seconds(double seconds);
+
 /// "a, b or c".
 std::string format_list(const std::vector<std::string_view>& choices);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -24,6 +25,23 @@ class Allocator {
   /// Memory aligned to Pool::kAlignment, or null if there is none left.
   virtual std::byte* allocate(int64_t bytes) = 0;
   virtual void deallocate(std::byte* data, int64_t bytes) noexcept = 0;
+};
+
+/// A limit on what several pools take together. Thread-safe.
+class Budget {
+ public:
+  static constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
+
+  int64_t limit() const { return limit_; }
+  void set_limit(int64_t bytes) { limit_ = bytes; }
+  bool allows(int64_t bytes) const { return bytes <= limit_ - taken_; }
+  /// False, with nothing taken, past the limit.
+  bool take(int64_t bytes);
+  void give_back(int64_t bytes) { taken_ -= bytes; }
+
+ private:
+  std::atomic<int64_t> limit_ = kUnlimited;
+  std::atomic<int64_t> taken_ = 0;
 };
 
 class Pool;
@@ -85,33 +103,46 @@ struct PoolStats {
 class Pool {
  public:
   static constexpr int64_t kAlignment = 256;
+  /// Smaller requests share a segment.
+  static constexpr int64_t kMinSegmentBytes = int64_t{64} << 10;
 
-  /// `explain` says what could not be had, for the message of OutOfMemory.
-  Pool(std::shared_ptr<Allocator> allocator, std::function<std::string(int64_t bytes)> explain);
+  /// `explain` says what could not be had, for the message of OutOfMemory. `budget` must outlive the pool.
+  Pool(std::shared_ptr<Allocator> allocator, std::function<std::string(int64_t bytes)> explain,
+       Budget* budget = nullptr);
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
   ~Pool();
 
   /// Uninitialised memory that work enqueued on `stream` from now on may use.
   Block allocate(int64_t bytes, Stream& stream, Fit fit = Fit::kAny);
+  /// Likewise from what the pool holds already. The block is empty if no range is free.
+  Block borrow(int64_t bytes, Stream& stream);
+  /// Makes sure of one free range, so that requests for this much in all will take nothing from the allocator.
+  void reserve(int64_t bytes);
+  /// Counts memory that lies elsewhere as its own, for good. Throws OutOfMemory past the budget.
+  void charge(int64_t bytes);
 
   /// Bounds reserved_bytes. A request that would pass the limit throws OutOfMemory.
   void set_limit(int64_t bytes);
 
   Space space() const { return allocator_->space(); }
   PoolStats stats() const;
+  void reset_peak();
 
  private:
   friend class Block;
   using Ranges = std::map<int64_t, Block::Range>;
 
-  bool take(int64_t bytes, Fit fit, Block::Range& taken);
+  Ranges::iterator first_free(int64_t bytes, int64_t most_bytes = Budget::kUnlimited);
+  Ranges::iterator find_or_grow(int64_t bytes, Fit fit);
+  Block cut(Ranges::iterator range, int64_t bytes);
   Ranges::iterator grow(int64_t bytes);
   void give_back(Block::Range range);
   void merge_with_next(Ranges::iterator range);
 
   std::shared_ptr<Allocator> allocator_;
   std::function<std::string(int64_t)> explain_;
+  Budget* budget_;
   mutable std::mutex mutex_;
   std::vector<std::pair<std::byte*, int64_t>> segments_;
   Ranges free_;

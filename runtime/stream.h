@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/work.h"
+
 namespace fsdp {
 
 class Stream;
@@ -55,6 +57,14 @@ inline void add_latest(std::vector<Event>& events, const Event& event) {
   events.push_back(event);
 }
 
+/// The time at which a stream passes a point.
+class Stamp {
+ public:
+  virtual ~Stamp() = default;
+  /// On the host's steady clock. Blocks until the stream has come that far.
+  virtual int64_t nanoseconds() const = 0;
+};
+
 /// A queue of work that runs in order. Work on different streams is unordered unless one waits for the other's event.
 /// One thread at a time may enqueue. Memory that queued work uses must stay valid until the stream has passed it.
 class Stream {
@@ -75,6 +85,15 @@ class Stream {
   /// False if work runs before the call that enqueues it returns, so that nothing can overlap with it.
   virtual bool asynchronous() const { return true; }
 
+  /// Notes when all that is enqueued so far will have been done.
+  virtual std::unique_ptr<Stamp> stamp();
+  /// Hears what was just enqueued, while a timeline is recording. A dry run's streams keep time by it.
+  virtual void account(const Work& /*work*/) {}
+
+  /// Of its row in a timeline. It is a literal.
+  const char* name() const { return name_; }
+  void set_name(const char* name) { name_ = name; }
+
   /// Holds back later work until `other` has done all that it has now.
   void follow(Stream& other) { wait(other.record()); }
   /// Blocks the host until the stream is empty, and throws its failure if it had one.
@@ -85,7 +104,11 @@ class Stream {
 
   // Events outlive their stream, and a later stream may get its address. None can get this one's while they hold it.
   std::shared_ptr<const void> identity_ = std::make_shared<char>();
+  const char* name_ = "compute";
 };
+
+/// What stamps are on.
+int64_t steady_nanoseconds();
 
 inline Event::Event(std::shared_ptr<const State> state, const Stream& stream, uint64_t position)
     : state_(std::move(state)), stream_(stream.identity_), position_(position) {}

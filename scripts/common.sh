@@ -12,6 +12,10 @@ toolchain=(g++:g++ cmake:cmake ninja-build:ninja 'ccache:ccache?' openmpi-bin:mp
   openssh-client:ssh libcli11-dev libdlpack-dev libdnnl-dev libfmt-dev libhwy-dev libpcre2-dev libspdlog-dev
   libstb-dev libtomlplusplus-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev)
 
+# What the test preset takes besides.
+# shellcheck disable=SC2034
+test_packages=(libgtest-dev libbenchmark-dev 'iproute2?')
+
 # The scripts launch only this project's own programs, on this machine, with more ranks than it may have cores.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_mpi_yield_when_idle=1
 # They need no network, and Open MPI complains about interfaces that it cannot pair.

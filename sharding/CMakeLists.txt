@@ -4,7 +4,8 @@ target_link_libraries(fsdp_manifest PUBLIC fsdp::runtime)
 
 fsdp_add_layer(sharding
   access_order.cpp bucket.cpp clip.cpp engine.cpp engine_units.cpp file_sweeper.cpp full_parameters.cpp
-  gradient_reducer.cpp groups.cpp layout.cpp loss_scaler.cpp optimizer.cpp slots.cpp spec.cpp state_dict.cpp
+  gradient_reducer.cpp groups.cpp layout.cpp loss_scaler.cpp memory_use.cpp optimizer.cpp slots.cpp spec.cpp state_dict.cpp
   state_source.cpp store.cpp vault.cpp weight_files.cpp weights_writer.cpp
-  checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/series.cpp checkpoint/snapshot_memory.cpp)
+  checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/series.cpp checkpoint/shared_folder.cpp
+  checkpoint/snapshot_memory.cpp)
 target_link_libraries(fsdp_sharding PUBLIC fsdp::collectives fsdp::manifest)

@@ -27,7 +27,6 @@ Bucket::Bucket(const Home& home, std::string label, std::vector<Member> members,
       label_(std::move(label)),
       members_(std::move(members)),
       layout_(lay_out(members_, home.groups.gather->size(), home.alignment)),
-      shard_(home.vault.allocate(layout_.shard_numel(), DType::kFloat32, Use::kParameters)),
       used_(members_.size()),
       full_(make_unbound(precision.parameters,
                          "was read while it was not gathered. Use it inside a call of its module, as in module(x), "
@@ -35,11 +34,27 @@ Bucket::Bucket(const Home& home, std::string label, std::vector<Member> members,
       full_grad_(
           make_unbound(written_dtype(precision), "had its gradient written after the reduction. Ask for it again")),
       written_(members_.size()) {
-  if (precision.parameters != DType::kFloat32) {
-    cast_shard_ = home.vault.allocate(shard_.numel(), precision.parameters, Use::kParameters);
+  if (precision.parameters == DType::kFloat32) {
+    shard_ = allocate_sent(DType::kFloat32);
+  } else {
+    shard_ = home.vault.allocate(layout_.shard_numel(), DType::kFloat32, Use::kParameters);
+    cast_shard_ = allocate_sent(precision.parameters);
   }
   initialize();
   refresh_cast_shard();
+}
+
+/// The shard that other ranks need.
+Store Bucket::allocate_sent(DType dtype) {
+  const Communicator& group = *home_.groups.gather;
+  const int64_t numel = layout_.shard_numel();
+  const int64_t bytes = numel * size_of(dtype);
+  if (home_.shared_shards && home_.vault.resident() && group.size() > 1 && bytes > 0) {
+    side_by_side_ = home_.groups.share_memory(bytes * group.size());
+  }
+  if (!shared()) return home_.vault.allocate(numel, dtype, Use::kParameters);
+  device_.pool(Use::kParameters).charge(bytes);
+  return Store(Tensor::borrow(side_by_side_.get() + group.rank() * bytes, numel, dtype));
 }
 
 Tensor Bucket::make_unbound(DType dtype, const char* complaint) const {
@@ -110,6 +125,7 @@ void Bucket::start_fetch() {
 }
 
 void Bucket::start_gather() {
+  if (shared()) return full_.storage().borrow(side_by_side_.get());
   if (!home_.vault.resident()) {
     start_fetch();
     gathered_ = gather_in_place(full_, gathered_);

@@ -30,6 +30,7 @@ class Bucket {
     Vault& vault;
     int64_t alignment;
     uint64_t seed;
+    bool shared_shards = false;
   };
 
   /// What the gradient shard holds.
@@ -50,6 +51,9 @@ class Bucket {
   const Member& member(int index) const { return members_[index]; }
   Piece own_piece(int index) const { return layout_.piece(index, home_.groups.gather->rank()); }
   bool trainable() const { return members_.front().spec.trainable; }
+  /// Whether all ranks' shards lie side by side, so that gathering it moves nothing.
+  bool shared() const { return side_by_side_ != nullptr; }
+
   /// A member, in a whole buffer.
   Tensor view(const Tensor& flat, int index) const;
 
@@ -100,6 +104,7 @@ class Bucket {
   Tensor make_unbound(DType dtype, const char* complaint) const;
   Tensor own_part(const Tensor& full) const;
   Store& sent() { return cast_shard_.defined() ? cast_shard_ : shard_; }
+  Store allocate_sent(DType dtype);
   void initialize();
   Event fetch(const Tensor& full, Store& from);
   Event gather_in_place(const Tensor& full, const Event& fetched);
@@ -112,6 +117,7 @@ class Bucket {
   std::vector<Member> members_;
   Layout layout_;
 
+  std::shared_ptr<std::byte> side_by_side_;
   Store shard_, cast_shard_, grad_shard_;
   std::vector<bool> used_;
 

@@ -14,11 +14,12 @@ namespace {
 /// All that decides which collectives are issued, or what they compute.
 std::string describe(const EngineOptions& options, Communicator& group) {
   constexpr std::array kPlaces{"none", "host", "disk"};
-  return fmt::format("seed {}, {}, overlap {}, alignment {}, shard size {}, bucket cap {}, offload {}", options.seed,
+  return fmt::format("seed {}, {}, overlap {}, alignment {}, shard size {}, bucket cap {}, offload {}{}", options.seed,
                      options.gradients == EngineOptions::Combine::kSum ? "sum" : "mean",
                      group.stream().asynchronous() ? options.overlap : 0, options.alignment,
                      options.shard_size == 0 ? group.size() : options.shard_size, options.bucket_cap_bytes,
-                     kPlaces.at(static_cast<size_t>(options.offload.to)));
+                     kPlaces.at(static_cast<size_t>(options.offload.to)),
+                     options.shared_shards ? ", shared shards" : "");
 }
 
 EngineOptions checked(EngineOptions options) {
@@ -39,7 +40,7 @@ Engine::Engine(Backend& backend, Communicator& group, const EngineOptions& optio
     : backend_(backend),
       compute_(backend.device().compute()),
       options_(checked(options)),
-      groups_(group, options.shard_size, describe(options, group)),
+      groups_(group, options.shard_size, describe(options, group), backend.device().timeline()),
       vault_(std::make_unique<Vault>(backend, options.offload)),
       background_(groups_.gather->stream().asynchronous()),
       reducer_(
@@ -61,6 +62,8 @@ Lease Engine::acquire(UnitId unit, Phase phase) {
   require(!summoned_, "cannot run {} while parameters are summoned. End that scope first", wanted.label);
   if (std::exchange(failure_noted_, false)) host().note_failure({});  // That exception was handled.
 
+  Timeline& timeline = backend_.device().timeline();
+  Span span(timeline, compute_, timeline.recording() ? fmt::format("{} of {}", to_string(phase), wanted.label) : "");
   std::span<const UnitId> window;
   if (!wanted.buckets.empty()) {
     window = order_.enter(unit, phase);
@@ -70,7 +73,7 @@ Lease Engine::acquire(UnitId unit, Phase phase) {
     gather(wanted);
   }
   ++wanted.leases;
-  Lease lease(*this, unit, phase);
+  Lease lease(*this, unit, phase, std::move(span));
   if (phase == Phase::kForward) wanted.state = TrainingState::kForward;
   if (phase == Phase::kBackward) wanted.state = TrainingState::kBackwardPre;
   prefetch(window);
@@ -94,8 +97,14 @@ void Engine::end_lease(const Lease& lease) noexcept {
   }
 }
 
+void Engine::turn_to(Shards use) {
+  if (!shared_ || std::exchange(*shared_, use) == use) return;
+  groups_.gather->barrier(groups_.label(use == Shards::kRead ? "reading the shards" : "changing the shards"));
+}
+
 void Engine::gather(Unit& unit) {
   if (unit.gathered) return;
+  turn_to(Shards::kRead);
   try {
     std::ranges::for_each(unit.buckets, &Bucket::start_fetch);
     std::ranges::for_each(unit.buckets, &Bucket::start_gather);
@@ -255,6 +264,7 @@ void Engine::update_shards(const std::function<void()>& update, Casts casts) {
   for (Unit& unit : units_) release(unit);
   Stream& gathers = groups_.gather->stream();
   compute_.follow(gathers);  // A dropped prefetch may still be reading.
+  turn_to(Shards::kWritten);
   update();
   if (casts == Casts::kStale) std::ranges::for_each(buckets_by_need(), &Bucket::refresh_cast_shard);
   gathers.follow(compute_);

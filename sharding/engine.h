@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <unordered_set>
 #include <vector>
 
@@ -34,6 +35,9 @@ struct EngineOptions {
   /// Reductions of up to this size wait for each other and travel together, at the price of a copy. 0 is off.
   int64_t bucket_cap_bytes = 0;
   OffloadOptions offload;
+  /// Lays the CPU's shards side by side in shared memory, where a unit is whole without being gathered. A bucket is
+  /// gathered as usual if its ranks are on several nodes, if it is offloaded, or if there is no room.
+  bool shared_shards = false;
 };
 
 /// How far a backward pass takes its gradients. What it leaves undone, the next one with kAll or an update completes.
@@ -50,18 +54,21 @@ class [[nodiscard]] Lease {
       : engine_(std::exchange(other.engine_, nullptr)),
         unit_(other.unit_),
         phase_(other.phase_),
-        exceptions_at_birth_(other.exceptions_at_birth_) {}
+        exceptions_at_birth_(other.exceptions_at_birth_),
+        span_(std::move(other.span_)) {}
   Lease& operator=(Lease&&) = delete;
   ~Lease();
 
  private:
   friend class Engine;
-  Lease(Engine& engine, UnitId unit, Phase phase) : engine_(&engine), unit_(unit), phase_(phase) {}
+  Lease(Engine& engine, UnitId unit, Phase phase, Span span)
+      : engine_(&engine), unit_(unit), phase_(phase), span_(std::move(span)) {}
 
   Engine* engine_;
   UnitId unit_;
   Phase phase_;
   int exceptions_at_birth_ = std::uncaught_exceptions();
+  Span span_;
 };
 
 /// The elements of a parameter that one rank owns, as flat fp32 views. They may be empty.
@@ -199,6 +206,9 @@ class Engine {
 
   const Unit& at(UnitId unit) const;
   Unit& at(UnitId unit) { return const_cast<Unit&>(std::as_const(*this).at(unit)); }
+  /// Ranks that share their shards must all be reading them, or all be writing their own.
+  enum class Shards : uint8_t { kRead, kWritten };
+  void turn_to(Shards use);
   void gather(Unit& unit);
   void release(Unit& unit) noexcept;
   void end_lease(const Lease& lease) noexcept;
@@ -224,6 +234,7 @@ class Engine {
   AccessOrder order_;
   std::vector<UnitId> prefetched_;
   Sync sync_ = Sync::kAll;
+  std::optional<Shards> shared_;  // Absent while no bucket is shared.
   bool in_backward_ = false;
   bool summoned_ = false;
   bool failure_noted_ = false;

@@ -91,7 +91,7 @@ UnitId Engine::add_unit(UnitSpec spec) {
     const ParameterId id{static_cast<int>(places_.size() + members.size())};
     members.push_back({unit.parameters.emplace_back(id), std::move(parameter)});
   }
-  const Bucket::Home home{backend_, groups_, *vault_, options_.alignment, options_.seed};
+  const Bucket::Home home{backend_, groups_, *vault_, options_.alignment, options_.seed, options_.shared_shards};
   std::vector<std::unique_ptr<Bucket>> buckets;
   for (BucketPlan& plan : plan_buckets(unit.label, std::move(members), spec.flatten)) {
     buckets.push_back(std::make_unique<Bucket>(home, plan.label, std::move(plan.members), spec.precision));
@@ -108,6 +108,7 @@ UnitId Engine::add_unit(UnitSpec spec) {
     for (int i = 0; i < bucket->layout().members(); ++i) {
       places_[static_cast<size_t>(bucket->member(i).id)] = {bucket.get(), i};
     }
+    if (bucket->shared()) shared_ = Shards::kWritten;
     unit.buckets.push_back(buckets_.emplace_back(std::move(bucket)).get());
   }
   for (NamedTensor& buffer : buffers) {

@@ -1,13 +1,19 @@
 #include "sharding/file_sweeper.h"
 
-#include "runtime/host_stream.h"
+#include "runtime/arithmetic.h"
 
 namespace fsdp {
 
-FileSweeper::FileSweeper(Pool& host_pool, Stream& worker, int64_t chunk_numel)
-    : worker_(worker), chunk_numel_(chunk_numel), reader_(make_thread_stream()), writer_(make_thread_stream()) {
+FileSweeper::FileSweeper(Device& device, Stream& worker, int64_t chunk_numel)
+    : device_(device),
+      worker_(worker),
+      chunk_numel_(chunk_numel),
+      reader_(device.make_host_stream()),
+      writer_(device.make_host_stream()) {
+  reader_->set_name("file reader");
+  writer_->set_name("file writer");
   for (Slot& slot : slots_) {
-    slot.memory = Tensor::empty(host_pool, *reader_, {kMaxSwept, chunk_numel}, DType::kFloat32);
+    slot.memory = Tensor::empty(device.pool(Use::kTransfer), *reader_, {kMaxSwept, chunk_numel}, DType::kFloat32);
   }
 }
 
@@ -16,13 +22,25 @@ FileSweeper::Slot& FileSweeper::load(std::span<const Swept> stores, int64_t firs
   reader_->wait(slot.free);
   for (int64_t i = 0; i < std::ssize(stores); ++i) {
     const auto& [store, access] = stores[i];
-    const std::byte* place = slot.memory.slice(i, 1).data();
-    slot.chunks[i] =
-        store.defined() ? Tensor::borrow(place, std::min(chunk_numel_, numel - first), store.dtype()) : Tensor();
-    if (store.defined() && access != Access::kWrite) store.enqueue_read(*reader_, slot.chunks[i], first);
+    Tensor& chunk = slot.chunks[i];
+    chunk = store.defined() ? Tensor::borrow(slot.memory.slice(i, 1).data(), numel, store.dtype()) : Tensor();
+    if (!store.defined() || access == Access::kWrite) continue;
+    const Span span(device_.timeline(), *reader_, "read", {Activity::kDisk, chunk.bytes()});
+    store.enqueue_read(*reader_, chunk, first);
   }
   slot.loaded = reader_->record();
   return slot;
+}
+
+void FileSweeper::write_back(std::span<const Swept> stores, int64_t first, Slot& slot) {
+  writer_->follow(worker_);
+  for (size_t i = 0; i < stores.size(); ++i) {
+    const auto& [store, access] = stores[i];
+    if (!store.defined() || access == Access::kRead) continue;
+    const Span span(device_.timeline(), *writer_, "write", {Activity::kDisk, slot.chunks[i].bytes()});
+    store.enqueue_write(*writer_, first, slot.chunks[i]);
+  }
+  slot.free = writer_->record();
 }
 
 void FileSweeper::sweep(std::span<const Swept> stores, const SweepBody& body) {
@@ -32,21 +50,18 @@ void FileSweeper::sweep(std::span<const Swept> stores, const SweepBody& body) {
     store.before_read(*reader_);
     if (access != Access::kRead) store.before_write(*writer_);
   }
-
-  Slot* next = &load(stores, 0, numel);
-  for (int64_t first = 0; first < numel; first += chunk_numel_) {
+  // A dry run's chunks need not fit their slots, and a few of them keep time as well as thousands.
+  constexpr int64_t kDryChunks = 4;
+  const int64_t stride = device_.dry() ? round_up(ceil_div(numel, kDryChunks), chunk_numel_) : chunk_numel_;
+  const auto load_from = [&](int64_t first) { return &load(stores, first, std::min(stride, numel - first)); };
+  Slot* next = load_from(0);
+  for (int64_t first = 0; first < numel; first += stride) {
     Slot& slot = *next;
-    if (first + chunk_numel_ < numel) next = &load(stores, first + chunk_numel_, numel);
+    if (first + stride < numel) next = load_from(first + stride);
     worker_.wait(slot.loaded);
     body(first, std::span(slot.chunks).first(stores.size()));
-    writer_->follow(worker_);
-    for (size_t i = 0; i < stores.size(); ++i) {
-      const auto& [store, access] = stores[i];
-      if (store.defined() && access != Access::kRead) store.enqueue_write(*writer_, first, slot.chunks[i]);
-    }
-    slot.free = writer_->record();
+    write_back(stores, first, slot);
   }
-
   for (const auto& [store, access] : stores) {
     if (access == Access::kRead) {
       store.after_read(next->loaded);

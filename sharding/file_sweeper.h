@@ -25,7 +25,7 @@ using SweepBody = std::function<void(int64_t first, std::span<const Tensor> chun
 /// writes the last.
 class FileSweeper {
  public:
-  FileSweeper(Pool& host_pool, Stream& worker, int64_t chunk_numel);
+  FileSweeper(Device& device, Stream& worker, int64_t chunk_numel);
 
   void sweep(std::span<const Swept> stores, const SweepBody& body);
 
@@ -37,7 +37,9 @@ class FileSweeper {
   };
 
   Slot& load(std::span<const Swept> stores, int64_t first, int64_t numel);
+  void write_back(std::span<const Swept> stores, int64_t first, Slot& slot);
 
+  Device& device_;
   Stream& worker_;
   int64_t chunk_numel_;
   std::array<Slot, 3> slots_;

@@ -13,7 +13,10 @@ namespace fsdp {
 /// groups are replicas, and hold the same shards.
 struct Groups {
   /// Collective. Fails unless all ranks give the same `options`, a text that must include the shard size.
-  Groups(Communicator& all, int shard_size, std::string_view options);
+  Groups(Communicator& all, int shard_size, std::string_view options, Timeline& timeline);
+
+  /// Memory that the sharding group shares, unless any group cannot have it. Collective.
+  std::shared_ptr<std::byte> share_memory(int64_t bytes) const;
 
   /// "unit h.3 at step 12". Labels are compared between ranks, and name a call that fails.
   std::string label(std::string_view what) const { return std::string(what) + " at step " + std::to_string(step); }

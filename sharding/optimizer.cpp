@@ -47,19 +47,27 @@ Optimizer::Optimizer(Engine& engine, const std::vector<ParameterGroup>& groups)
     : engine_(engine),
       progress_(engine.parameters().size()),
       last_norm_(Tensor::empty(engine.backend().device(), {}, DType::kFloat32, Use::kTransfer)) {
-  for (const ParameterGroup& group : groups) {
-    std::visit([](const auto& rule) { check(rule); }, group.rule);
-    for (const ParameterId id : group.parameters) {
-      const std::string& name = engine.spec(id).name;
-      int& assigned = progress_[static_cast<size_t>(id)].group;
-      require(assigned == kNoGroup, "parameter '{}' is listed twice among the optimizer's groups. Keep one", name);
-      assigned = static_cast<int>(rules_.size());
-    }
-    rules_.push_back(group.rule);
+  for (const ParameterGroup& group : groups) add_group(group);
+}
+
+void Optimizer::add_group(const ParameterGroup& group) {
+  std::visit([](const auto& rule) { check(rule); }, group.rule);
+  std::vector<Progress> progress = progress_;
+  for (const ParameterId id : group.parameters) {
+    const std::string& name = engine_.spec(id).name;
+    int& assigned = progress[static_cast<size_t>(id)].group;
+    require(assigned == kNoGroup, "parameter '{}' is listed twice among the optimizer's groups. Keep one", name);
+    assigned = static_cast<int>(rules_.size());
   }
-  for (const auto& bucket : engine.buckets()) {
+  progress_ = std::move(progress);
+  rules_.push_back(group.rule);
+  for (const auto& bucket : engine_.buckets()) {
     if (bucket->trainable()) allocate(*bucket);
   }
+}
+
+int64_t Optimizer::count_parameters(size_t group) const {
+  return std::ranges::count(progress_, static_cast<int>(group), &Progress::group);
 }
 
 Optimizer::~Optimizer() { last_norm_.storage().unbind().fence(norm_arrival_.value_or(Event())); }
@@ -70,7 +78,8 @@ void Optimizer::allocate(Bucket& bucket) {
     if (const UpdateRule* own = rule(bucket.member(member).id)) count = std::max(count, count_states(*own));
   }
   for (Store& store : std::span(state(bucket)).first(count)) {
-    store = engine_.vault().allocate(bucket.layout().shard_numel(), DType::kFloat32, Use::kOptimizer);
+    if (!store.defined())
+      store = engine_.vault().allocate(bucket.layout().shard_numel(), DType::kFloat32, Use::kOptimizer);
   }
   bucket.grad_shard();
 }

@@ -30,6 +30,12 @@ class Optimizer {
   Optimizer& operator=(const Optimizer&) = delete;
   ~Optimizer();
 
+  /// Before the first step. If it is refused, nothing has changed.
+  void add_group(const ParameterGroup& group);
+  /// Of each group.
+  const std::vector<UpdateRule>& rules() const { return rules_; }
+  int64_t count_parameters(size_t group) const;
+
   /// Sets the learning rate of every group, or of one.
   void set_lr(double lr);
   void set_lr(size_t group, double lr);

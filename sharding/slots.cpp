@@ -85,10 +85,12 @@ std::vector<Slot> optimizer_slots(Optimizer& optimizer) {
 }
 
 void Staging::for_each_chunk(const Piece& piece, DType dtype, const ChunkVisitor& visit) {
+  const int64_t bytes = std::min(kStatePieceNumel, piece.numel) * size_of(dtype);
+  const Block idle = device_ != nullptr ? device_->borrow_idle(bytes) : Block();
+  if (idle.bytes() == 0) bytes_.resize(std::max<size_t>(bytes_.size(), bytes));
   for (int64_t done = 0; done < piece.numel; done += kStatePieceNumel) {
     const int64_t numel = std::min(kStatePieceNumel, piece.numel - done);
-    bytes_.resize(std::max<size_t>(bytes_.size(), numel * size_of(dtype)));
-    visit(piece.first + done, Tensor::borrow(bytes_.data(), numel, dtype));
+    visit(piece.first + done, Tensor::borrow(idle.bytes() > 0 ? idle.data() : bytes_.data(), numel, dtype));
   }
 }
 

@@ -48,9 +48,15 @@ using ChunkVisitor = std::function<void(int64_t first, const Tensor& values)>;
 /// Lends host memory for one chunk at a time.
 class Staging {
  public:
+  Staging() = default;
+  /// Prefers what is idle in the device's pools, so that a run at the limit of its budget can still save. It is then
+  /// for the thread that computes.
+  explicit Staging(Device& device) : device_(&device) {}
+
   void for_each_chunk(const Piece& piece, DType dtype, const ChunkVisitor& visit);
 
  private:
+  Device* device_ = nullptr;
   std::vector<std::byte> bytes_;
 };
 

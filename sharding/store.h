@@ -15,13 +15,14 @@ class Store {
   /// Undefined: stands for an array that is not needed.
   Store() = default;
   explicit Store(Tensor memory) : numel_(memory.numel()), dtype_(memory.dtype()), memory_(std::move(memory)) {}
+  /// In a dry run the file is null.
   Store(std::shared_ptr<const File> file, int64_t offset_bytes, int64_t numel, DType dtype)
-      : numel_(numel), dtype_(dtype), file_(std::move(file)), offset_bytes_(offset_bytes) {}
+      : numel_(numel), dtype_(dtype), in_file_(true), file_(std::move(file)), offset_bytes_(offset_bytes) {}
   Store(Store&&) = default;
   Store& operator=(Store&&) = default;
   ~Store();
 
-  bool defined() const { return memory_.defined() || file_ != nullptr; }
+  bool defined() const { return memory_.defined() || in_file_; }
   int64_t numel() const { return numel_; }
   DType dtype() const { return dtype_; }
   /// Undefined if it is in a file.
@@ -42,6 +43,7 @@ class Store {
   int64_t numel_ = 0;
   DType dtype_ = DType::kFloat32;
   Tensor memory_;
+  bool in_file_ = false;
   std::shared_ptr<const File> file_;
   int64_t offset_bytes_ = 0;
   Event written_;

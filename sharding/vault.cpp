@@ -1,7 +1,5 @@
 #include "sharding/vault.h"
 
-#include <sched.h>
-
 #include "kernels/cpu/backend.h"
 #include "kernels/kernels.h"
 #include "runtime/arithmetic.h"
@@ -11,11 +9,6 @@
 
 namespace fsdp {
 namespace {
-
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
 
 /// Calls `copy(first, part, staged)` for each part of `on_device` that fits in `staging`.
 template <class Copy>
@@ -38,16 +31,14 @@ Vault::Vault(Backend& backend, const OffloadOptions& options)
   if (options.to == Offload::kNone || (options.to == Offload::kHost && !on_gpu)) return;
   uploads_ = device.make_stream();
   downloads_ = device.make_stream();
+  uploads_->set_name("upload");
+  downloads_->set_name("download");
   if (on_gpu) start_host_updater();
   if (options.to == Offload::kHost) return;
 
-  if (!options.folder.empty()) make_folder(options.folder);
-  if (const File probe = File::temporary(options.folder); probe.in_memory()) {
-    options.log.warn(fmt::format("{} is kept in memory, so offloading to it saves none. Choose a folder on a disk",
-                                 probe.path().string()));
-  }
+  if (!device.dry()) make_room_for_files();
   Pool& pool = device.pool(Use::kTransfer);
-  sweeper_.emplace(pool, updater().stream, options.chunk_numel);
+  sweeper_.emplace(device, updater().stream, options.chunk_numel);
   if (!on_gpu) return;
   const Shape staged{4 * options.chunk_numel};
   upload_staging_ = Tensor::empty(pool, *uploads_, staged, DType::kFloat32);
@@ -59,6 +50,14 @@ Vault::~Vault() {
   if (worker_) ignoring_failure([&] { worker_->synchronize(); });
 }
 
+void Vault::make_room_for_files() const {
+  if (!options_.folder.empty()) make_folder(options_.folder);
+  if (const File probe = File::temporary(options_.folder); probe.in_memory()) {
+    options_.log.warn(fmt::format("{} is kept in memory, so offloading to it saves none. Choose a folder on a disk",
+                                  probe.path().string()));
+  }
+}
+
 void Vault::start_host_updater() {
   const int threads = options_.threads > 0 ? options_.threads : usable_cores();
   if (usable_cores() == 1) {
@@ -67,12 +66,14 @@ void Vault::start_host_updater() {
         "give each rank several cores with --map-by slot:PE=N");
   }
   host_backend_ = make_cpu_backend(threads);
-  worker_ = make_thread_stream();
+  worker_ = backend_.device().make_host_stream();
+  worker_->set_name("host update");
 }
 
 Executor Vault::updater() const { return worker_ ? Executor(*host_backend_, *worker_) : Executor(backend_); }
 
 Store Vault::allocate(int64_t numel, DType dtype, Use use) {
+  if (!resident()) offloaded_bytes_.at(static_cast<size_t>(use)) += numel * size_of(dtype);
   if (sweeper_) return allocate_in_file(numel, dtype, use);
   const Executor on = updater();
   Store store(Tensor::empty(backend_.device().pool(resident() ? use : Use::kOffloaded), on.stream, {numel}, dtype));
@@ -82,6 +83,7 @@ Store Vault::allocate(int64_t numel, DType dtype, Use use) {
 }
 
 Store Vault::allocate_in_file(int64_t numel, DType dtype, Use use) {
+  if (backend_.device().dry()) return {nullptr, 0, numel, dtype};
   constexpr int64_t kPageBytes = 4096;  // No two stores share a page, so a write never has to read one first.
   Shelf& shelf = shelves_[use];
   std::shared_ptr<const File> file = shelf.file.lock();
@@ -98,9 +100,14 @@ Store Vault::allocate_in_file(int64_t numel, DType dtype, Use use) {
   return {std::move(file), std::exchange(shelf.bytes, end), numel, dtype};
 }
 
+Span Vault::transfer(Stream& stream, std::string_view name, int64_t bytes) const {
+  const Activity activity = resident() ? Activity::kKernels : sweeper_ ? Activity::kDisk : Activity::kTransfer;
+  return {backend_.device().timeline(), stream, name, {activity, bytes}};
+}
+
 Event Vault::read(Stream& uploads, const Tensor& to, Store& from) const {
   from.before_read(uploads);
-  if (upload_staging_.defined()) {
+  if (const Span span = transfer(uploads, "read", to.bytes()); upload_staging_.defined()) {
     through(upload_staging_, to, [&](int64_t first, const Tensor& part, const Tensor& staged) {
       from.enqueue_read(uploads, staged, first);
       uploads.copy(part.data(), staged.data(), part.bytes());
@@ -115,7 +122,7 @@ Event Vault::read(Stream& uploads, const Tensor& to, Store& from) const {
 
 Event Vault::write(Stream& downloads, Store& to, const Tensor& from) const {
   to.before_write(downloads);
-  if (download_staging_.defined()) {
+  if (const Span span = transfer(downloads, "write", from.bytes()); download_staging_.defined()) {
     through(download_staging_, from, [&](int64_t first, const Tensor& part, const Tensor& staged) {
       downloads.copy(staged.data(), part.data(), part.bytes());
       to.enqueue_write(downloads, first, staged);
@@ -148,7 +155,18 @@ Tensor Vault::expose(const Store& store) const {
 
 void Vault::sweep(std::initializer_list<Swept> stores, const SweepBody& body) {
   require(stores.size() <= kMaxSwept, "a sweep takes at most {} stores", kMaxSwept);
-  if (sweeper_) return sweeper_->sweep(stores, body);
+  // The host's back end has a timeline of its own, which nobody reads.
+  const auto reported = [&](int64_t first, std::span<const Tensor> chunks) {
+    int64_t bytes = 0;
+    for (const Tensor& chunk : chunks) bytes += chunk.defined() ? chunk.bytes() : 0;
+    const Span span(backend_.device().timeline(), *worker_, "update", {Activity::kOptimizer, bytes});
+    body(first, chunks);
+  };
+  const SweepBody chosen = worker_ ? SweepBody(std::cref(reported)) : std::cref(body);
+  sweeper_ ? sweeper_->sweep(stores, chosen) : sweep_in_memory(stores, chosen);
+}
+
+void Vault::sweep_in_memory(std::initializer_list<Swept> stores, const SweepBody& body) {
   std::array<Tensor, kMaxSwept> wholes;
   std::ranges::transform(stores, wholes.begin(), [](const Swept& each) { return each.store.memory(); });
   // On the device, the engine orders all stores against the compute stream at once.

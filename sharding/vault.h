@@ -24,6 +24,9 @@ class Vault {
   /// Zeros. Disk space is claimed at once, so that a disk that is too small fails here and not in the middle of a step.
   Store allocate(int64_t numel, DType dtype, Use use);
 
+  /// What has been allocated for a use off the device, in host memory or in files.
+  int64_t offloaded_bytes(Use use) const { return offloaded_bytes_.at(static_cast<size_t>(use)); }
+
   /// Where to enqueue read() and write(), on behalf of `user`: there, unless the copies should run beside it.
   Stream& uploads(Stream& user) const { return resident() ? user : *uploads_; }
   Stream& downloads(Stream& user) const { return resident() ? user : *downloads_; }
@@ -51,11 +54,15 @@ class Vault {
   };
 
   void start_host_updater();
+  void make_room_for_files() const;
+  Span transfer(Stream& stream, std::string_view name, int64_t bytes) const;
+  void sweep_in_memory(std::initializer_list<Swept> stores, const SweepBody& body);
   Store allocate_in_file(int64_t numel, DType dtype, Use use);
 
   Backend& backend_;
   OffloadOptions options_;
   std::map<Use, Shelf> shelves_;
+  std::array<int64_t, kUses.size()> offloaded_bytes_{};
   Tensor upload_staging_, download_staging_;  // Between files and a GPU.
   std::unique_ptr<Backend> host_backend_;
   std::unique_ptr<Stream> now_, worker_, uploads_, downloads_;

@@ -10,6 +10,7 @@
 #include "runtime/format.h"
 #include "runtime/json.h"
 #include "sharding/slots.h"
+#include "sharding/weights_writer.h"
 
 namespace fsdp {
 namespace {
@@ -31,6 +32,11 @@ std::vector<Path> read_weights_index(const Path& path) {
     parts.insert(path.parent_path() / part.get<std::string>());
   }
   return {parts.begin(), parts.end()};
+}
+
+std::vector<Path> weight_files_in(const Path& folder) {
+  if (present(folder / kWeightsFile)) return {folder / kWeightsFile};
+  return present(folder / kWeightsIndexFile) ? read_weights_index(folder / kWeightsIndexFile) : std::vector<Path>();
 }
 
 WeightFiles::WeightFiles(const std::vector<Path>& paths, const Rename& rename, Names left_out)

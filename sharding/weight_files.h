@@ -16,6 +16,9 @@ struct Slot;
 /// The files that a model.safetensors.index.json lists.
 std::vector<Path> read_weights_index(const Path& path);
 
+/// A folder's model.safetensors, or else the files of its index, or else none.
+std::vector<Path> weight_files_in(const Path& folder);
+
 /// A model's parameters and buffers in one or more safetensors files. Floating ones are fp32, bf16 or fp16.
 class WeightFiles {
  public:

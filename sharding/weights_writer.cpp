@@ -46,9 +46,12 @@ void WeightsWriter::append(const std::string& name, const Tensor& values) {
   const auto overflows = [](float value) { return std::isfinite(value) && std::abs(value) >= 65520; };
   require(dtype_ != DType::kFloat16 || std::ranges::none_of(values.values<float>(), overflows),
           "'{}' has a value that is too large for fp16. Export as bf16 or fp32", name);
-  halves_.resize(values.numel());
-  kernels::cpu::scale_now({halves_.data(), dtype_}, {values.data()}, values.numel());
-  file.append(name, Tensor::borrow(halves_.data(), values.numel(), dtype_));
+  std::array<uint16_t, 1 << 15> halves;
+  for (int64_t first = 0; first < values.numel(); first += std::ssize(halves)) {
+    const Tensor part = values.flatten().slice(first, std::min(std::ssize(halves), values.numel() - first));
+    kernels::cpu::scale_now({halves.data(), dtype_}, {part.data()}, part.numel());
+    file.append(name, Tensor::borrow(halves.data(), part.numel(), dtype_));
+  }
 }
 
 void WeightsWriter::commit() {
@@ -74,7 +77,7 @@ void save_weights(Engine& engine, const Path& folder, const ExportOptions& optio
   });
   // Rank 0 keeps in step after a failure, so that all hear of it together, and can go on.
   std::exception_ptr failure;
-  Staging staging;
+  Staging staging(engine.backend().device());
   for (const Slot& slot : slots) {
     broadcast_slot(engine, slot, staging, [&](int64_t /*first*/, const Tensor& values) {
       try {

@@ -34,7 +34,6 @@ class WeightsWriter {
   std::vector<std::string> file_names_;
   std::map<std::string, size_t> file_of_;
   int64_t total_bytes_ = 0;
-  std::vector<uint16_t> halves_;
 };
 
 /// Rank 0 writes the parameters, each under its first name, and the buffers. Collective, as is a failure.

@@ -66,7 +66,7 @@ void RunFolder::commit_model(std::string_view stamp) {
   write_file(stamp_path(), stamp);
 }
 
-bool RunFolder::has_model() const { return fs::exists(fs::symlink_status(model())); }
+bool RunFolder::has_model() const { return present(model()); }
 
 std::string RunFolder::model_stamp() const {
   return has_model() && fs::exists(stamp_path()) ? std::string(File(stamp_path(), File::Mode::kRead).map().text()) : "";

@@ -14,16 +14,12 @@ namespace {
 /// A matrix with a row for each sample, which `read(sample, row)` fills.
 template <class T, class Read>
 nn::Variable collate(nn::Context& context, const Batch& batch, int64_t columns, Read read) {
+  const Span span(context.device().timeline(), context.device().compute(), "batch", {Activity::kData});
   std::vector<T> values(batch.size() * columns);
   for (int64_t row = 0; row < batch.size(); ++row) {
     read(batch.samples[row], std::span(values).subspan(row * columns, columns));
   }
   return {context, values, {batch.size(), columns}};
-}
-
-void require_context(const models::LanguageModel& model, int64_t length) {
-  require(length <= model.context(), "--seq-len {} is past the model's context of {}. Give {} or less", length,
-          model.context(), model.context());
 }
 
 }  // namespace
@@ -32,9 +28,31 @@ std::string Task::describe_samples() const { return fmt::format("{} samples of u
 
 int64_t Task::usual_micro_batch() const { return ceil_div<int64_t>(4096, length()); }
 
+TextTask::TextTask(nn::Handle<models::LanguageModel> model, int64_t length) : model_(std::move(model)) {
+  require(length <= model_->context(), "--seq-len {} is past the model's context of {}. Give {} or less", length,
+          model_->context(), model_->context());
+}
+
+PlannableTask::StandIns TextTask::stand_ins() const {
+  return [twin = model_->twin()](int64_t samples, int64_t length) {
+    return std::make_unique<BlankTextTask>(twin, samples, length);
+  };
+}
+
+nn::Variable TextTask::loss_on(nn::Context& context, const Batch& batch, int64_t columns, const Read& inputs,
+                               const Read& targets) const {
+  const nn::Variable tokens = collate<int32_t>(context, batch, columns, inputs);
+  const nn::Variable wanted = collate<int32_t>(context, batch, columns, targets);
+  return nn::cross_entropy_sum(model_(tokens), wanted);
+}
+
+nn::Variable BlankTextTask::loss(nn::Context& context, const Batch& batch) const {
+  const auto nothing = [](int64_t /*sample*/, std::span<int32_t> /*row*/) {};
+  return loss_on(context, batch, length_, nothing, nothing);
+}
+
 NextTokenTask::NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length)
-    : model_(std::move(model)), tokens_(std::move(tokens)), length_(length) {
-  require_context(*model_, length);
+    : TextTask(std::move(model), length), tokens_(std::move(tokens)), length_(length) {
   require(samples() > 0,
           "{} is too short: it has {} tokens, and one sample of length {} needs {}. Give it more data, or "
           "lower --seq-len",
@@ -43,13 +61,11 @@ NextTokenTask::NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStrea
 
 nn::Variable NextTokenTask::loss(nn::Context& context, const Batch& batch) const {
   const auto shifted_by = [&](int64_t shift) {
-    return collate<int32_t>(context, batch, length_, [&](int64_t sample, std::span<int32_t> row) {
+    return [this, shift](int64_t sample, std::span<int32_t> row) {
       tokens_.read(sample * length_ + shift, row, model_->vocabulary());
-    });
+    };
   };
-  const nn::Variable inputs = shifted_by(0);
-  const nn::Variable targets = shifted_by(1);
-  return nn::cross_entropy_sum(model_(inputs), targets);
+  return loss_on(context, batch, length_, shifted_by(0), shifted_by(1));
 }
 
 void NextTokenTask::check_tokens(Communicator& ranks) const {
@@ -62,8 +78,7 @@ void NextTokenTask::check_tokens(Communicator& ranks) const {
 }
 
 RecordTask::RecordTask(nn::Handle<models::LanguageModel> model, Records records, int64_t length)
-    : model_(std::move(model)), records_(std::move(records)) {
-  require_context(*model_, length);
+    : TextTask(std::move(model), length), records_(std::move(records)) {
   require(samples() > 0, "{} has no records. Give it more data", records_.name());
   const int64_t vocabulary = model_->vocabulary();
   for (int64_t sample = 0; sample < samples(); ++sample) {
@@ -91,18 +106,18 @@ nn::Variable RecordTask::loss(nn::Context& context, const Batch& batch) const {
   for (const int64_t sample : batch.samples) longest = std::max(longest, std::ssize(records_.cut(sample, length_)) - 1);
   const int64_t columns = std::min(round_up(longest, kColumnStep), length_);
 
-  const nn::Variable inputs = collate<int32_t>(context, batch, columns, [&](int64_t sample, std::span<int32_t> row) {
+  const auto inputs = [&](int64_t sample, std::span<int32_t> row) {
     const std::span tokens = records_.cut(sample, length_);
     for (size_t i = 1; i < tokens.size(); ++i) row[i - 1] = tokens[i - 1].id();
-  });
-  const nn::Variable targets = collate<int32_t>(context, batch, columns, [&](int64_t sample, std::span<int32_t> row) {
+  };
+  const auto targets = [&](int64_t sample, std::span<int32_t> row) {
     const std::span tokens = records_.cut(sample, length_);
     std::ranges::fill(row, kIgnoreTarget);
     for (size_t i = 1; i < tokens.size(); ++i) {
       if (tokens[i].is_target()) row[i - 1] = tokens[i].id();
     }
-  });
-  return nn::cross_entropy_sum(model_(inputs), targets);
+  };
+  return loss_on(context, batch, columns, inputs, targets);
 }
 
 RandomRegressionTask::RandomRegressionTask(nn::Handle<models::Mlp> model, const models::MlpOptions& shape, DType dtype,
@@ -115,6 +130,12 @@ RandomRegressionTask::RandomRegressionTask(nn::Handle<models::Mlp> model, const 
   std::mt19937_64 generator(seed);
   std::normal_distribution<float> normal;
   for (auto* values : {&inputs_, &targets_}) std::ranges::generate(*values, [&] { return normal(generator); });
+}
+
+PlannableTask::StandIns RandomRegressionTask::stand_ins() const {
+  return [this, twin = nn::make<models::Mlp>(shape_)](int64_t /*samples*/, int64_t /*length*/) {
+    return std::make_unique<RandomRegressionTask>(twin, shape_, dtype_, 1, 0);  // Training goes round its one sample.
+  };
 }
 
 nn::Variable RandomRegressionTask::loss(nn::Context& context, const Batch& batch) const {

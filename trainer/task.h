@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -55,12 +56,56 @@ class Task {
   virtual void check_training_round(int64_t /*samples*/) const {}
 };
 
+/// A task whose model a dry run can make again, to find out what training it would take.
+class PlannableTask : public Task {
+ public:
+  /// Makes tasks that read no data, on so many samples of one length. They share one model, which is not yet sharded.
+  using StandIns = std::function<std::unique_ptr<PlannableTask>(int64_t samples, int64_t length)>;
+
+  models::Stack& model() const override = 0;
+  virtual StandIns stand_ins() const = 0;
+  /// Whether batches of as many samples may differ in shape. None is larger than a stand-in's.
+  virtual bool shapes_vary() const { return false; }
+};
+
+/// Cross-entropy between a language model's logits and the tokens that came next.
+class TextTask : public PlannableTask {
+ public:
+  models::Stack& model() const final { return *model_; }
+  StandIns stand_ins() const final;
+
+ protected:
+  /// Throws if `length` is past the model's context.
+  TextTask(nn::Handle<models::LanguageModel> model, int64_t length);
+
+  /// Fills a sample's row, which starts as zeros.
+  using Read = std::function<void(int64_t sample, std::span<int32_t> row)>;
+  nn::Variable loss_on(nn::Context& context, const Batch& batch, int64_t columns, const Read& inputs,
+                       const Read& targets) const;
+
+  nn::Handle<models::LanguageModel> model_;
+};
+
+/// Every token is 0.
+class BlankTextTask final : public TextTask {
+ public:
+  BlankTextTask(nn::Handle<models::LanguageModel> model, int64_t samples, int64_t length)
+      : TextTask(std::move(model), length), samples_(samples), length_(length) {}
+
+  int64_t samples() const override { return samples_; }
+  int64_t targets(int64_t /*sample*/) const override { return length_; }
+  int64_t length() const override { return length_; }
+  nn::Variable loss(nn::Context& context, const Batch& batch) const override;
+
+ private:
+  int64_t samples_, length_;
+};
+
 /// With length T, sample i is tokens iT to iT + T: the first T are inputs and the last T targets.
-class NextTokenTask final : public Task {
+class NextTokenTask final : public TextTask {
  public:
   NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length);
 
-  nn::Module& model() const override { return model_; }
   int64_t samples() const override { return (tokens_.size() - 1) / length_; }
   int64_t targets(int64_t /*sample*/) const override { return length_; }
   int64_t length() const override { return length_; }
@@ -71,37 +116,36 @@ class NextTokenTask final : public Task {
   void check_tokens(Communicator& ranks) const;
 
  private:
-  nn::Handle<models::LanguageModel> model_;
   TokenStream tokens_;
   int64_t length_;
 };
 
 /// Each record is a sample, cut to `length` inputs. A micro-batch is padded to a little over its own longest.
-class RecordTask final : public Task {
+class RecordTask final : public TextTask {
  public:
   /// Throws if a token is outside the vocabulary, or if there are no targets at all.
   RecordTask(nn::Handle<models::LanguageModel> model, Records records, int64_t length);
 
-  nn::Module& model() const override { return model_; }
   int64_t samples() const override { return records_.size(); }
   int64_t targets(int64_t sample) const override;
+  bool shapes_vary() const override { return true; }
   int64_t length() const override { return length_; }
   nn::Variable loss(nn::Context& context, const Batch& batch) const override;
 
  private:
-  nn::Handle<models::LanguageModel> model_;
   Records records_;
   int64_t length_ = 0;
 };
 
 /// Squared error between random normal inputs and targets.
-class RandomRegressionTask final : public Task {
+class RandomRegressionTask final : public PlannableTask {
  public:
   /// Inputs are cast to `dtype`.
   RandomRegressionTask(nn::Handle<models::Mlp> model, const models::MlpOptions& shape, DType dtype, int64_t samples,
                        uint64_t seed);
 
-  nn::Module& model() const override { return model_; }
+  models::Stack& model() const override { return *model_; }
+  StandIns stand_ins() const override;
   int64_t samples() const override { return std::ssize(targets_) / shape_.outputs; }
   int64_t targets(int64_t /*sample*/) const override { return shape_.outputs; }
   int64_t length() const override { return 1; }

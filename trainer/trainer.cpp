@@ -34,13 +34,13 @@ Batch deal(const Communicator& ranks, const SampleOrder& order, int64_t start, i
   return batch;
 }
 
+}  // namespace
+
 int64_t peak_bytes_of_any_rank(Engine& engine) {
   std::array peak{engine.backend().device().total_stats().reserved_bytes};
   engine.host().all_reduce(Tensor::borrow(peak), Reduction::kMax, engine.groups().label("peak memory")).wait();
   return peak[0];
 }
-
-}  // namespace
 
 Trainer::Trainer(nn::ShardedContext& context, const Task& task, const TrainSettings& settings)
     : context_(context),
@@ -64,6 +64,7 @@ void Trainer::restore(const Position& position) {
 StepMetrics Trainer::step(int64_t number) {
   const auto started = std::chrono::steady_clock::now();
   Engine& engine = context_.engine();
+  const Span span(context_.device().timeline(), context_.device().compute(), "step " + std::to_string(number));
   StepMetrics metrics{.step = number, .lr = settings_.schedule.rate(number, settings_.steps)};
   for (int64_t i = 0; i < settings_.global_batch; ++i) metrics.targets += task_.targets(order_[samples_taken_ + i]);
   if (scaler_) metrics.loss_scale = scaler_->scale();

@@ -58,6 +58,7 @@ class Trainer {
   /// Nor does one whose scaled gradients overflow. Otherwise a loss or a gradient that is not finite throws Diverged.
   StepMetrics step(int64_t number);
 
+  void set_global_batch(int64_t samples) { settings_.global_batch = samples; }
   Optimizer& optimizer() { return optimizer_; }
   Position position() const;
   void restore(const Position& position);
@@ -74,6 +75,9 @@ class Trainer {
   std::optional<LossScaler> scaler_;
   int64_t samples_taken_ = 0;
 };
+
+/// The most that the pools of any rank hold. Collective.
+int64_t peak_bytes_of_any_rank(Engine& engine);
 
 /// Of all samples.
 int64_t count_targets(const Task& task);

@@ -47,6 +47,28 @@ void collect_from(int peer, const Elements& to, Exchange& exchange) {
   while (const auto piece = exchange.next()) copy_piece(to, *piece);
 }
 
+/// Fills each rank's share of `full` with its `own`, so that none crosses to a node twice.
+void all_gather(const Elements& full, const Elements& own, Exchange& exchange) {
+  const Relays& relays = exchange.relays();
+  for (const int peer : relays.targets) exchange.send(peer, own);
+  for (const int peer : relays.sources) exchange.expect(peer, share(full, peer, exchange).bytes());
+  while (const auto piece = exchange.next()) copy_piece(share(full, piece->peer, exchange), *piece);
+
+  for (size_t round = 0; round < relays.rounds; ++round) {
+    const auto relayed_by = [&](int rank) {
+      const std::vector<int>& shards = std::ranges::find(relays.carriers, rank, &Relays::Carrier::rank)->shards;
+      return round < shards.size() ? share(full, shards[round], exchange) : Elements();
+    };
+    exchange.resume();
+    for (const Relays::Carrier& neighbour : relays.carriers) {
+      if (neighbour.rank == exchange.rank()) continue;
+      exchange.send(neighbour.rank, relayed_by(exchange.rank()));
+      exchange.expect(neighbour.rank, relayed_by(neighbour.rank).bytes());
+    }
+    while (const auto piece = exchange.next()) copy_piece(relayed_by(piece->peer), *piece);
+  }
+}
+
 void reduce_scatter(const Collective& collective, Exchange& exchange) {
   const DType dtype = collective.input.dtype;
   send_shares(collective.input, exchange);
@@ -80,8 +102,7 @@ void all_reduce(const Collective& collective, Exchange& exchange, Reducer& reduc
   send_shares(values, exchange);
   reduce_into(own, collective.reduction, exchange, reducer);
   exchange.start(collective);
-  send_to_all(own, exchange);
-  collect_shares(values, exchange);
+  all_gather(values, own, exchange);
 }
 
 }  // namespace
@@ -91,9 +112,7 @@ void run_collective(const Collective& collective, Exchange& exchange, Reducer& r
   switch (collective.operation) {
     case Operation::kReduceScatter: return reduce_scatter(collective, exchange);
     case Operation::kAllReduce: return all_reduce(collective, exchange, reducer);
-    case Operation::kAllGather:
-      send_to_all(collective.input, exchange);
-      return collect_shares(collective.output, exchange);
+    case Operation::kAllGather: return all_gather(collective.output, collective.input, exchange);
     case Operation::kAllToAll:
       send_shares(collective.input, exchange);
       return collect_shares(collective.output, exchange);

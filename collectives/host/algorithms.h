@@ -5,8 +5,8 @@
 
 namespace fsdp {
 
-/// Carries out a collective on host memory, on the calling thread. Every pair of ranks talks directly, so that sums
-/// can be formed in rank order.
+/// Carries out a collective on host memory, on the calling thread. In a reduction every pair of ranks talks
+/// directly, so that sums can be formed in rank order.
 void run_collective(const Collective& collective, Exchange& exchange, Reducer& reducer);
 
 }  // namespace fsdp

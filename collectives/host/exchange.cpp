@@ -17,7 +17,10 @@ constexpr int64_t kEveryChunk = std::numeric_limits<int64_t>::max();
 }  // namespace
 
 Exchange::Exchange(Fabric& fabric, Group group, Wiring wiring, Seconds timeout)
-    : group_(std::move(group)), chunk_bytes_(wiring.chunk_bytes), waiter_(fabric, timeout) {
+    : group_(std::move(group)),
+      chunk_bytes_(wiring.chunk_bytes),
+      relays_(wiring.nodes, rank(), size()),
+      waiter_(fabric, timeout) {
   for (auto& link : wiring.links) lanes_.push_back({.link = std::move(link)});
 }
 
@@ -25,8 +28,14 @@ void Exchange::start(const Collective& collective) {
   sent_ = sent_signature(collective);
   expected_ = expected_signature(collective);
   in_place_ = collective.operation == Operation::kAllReduce;
+  clear_lanes(collective.operation == Operation::kSendReceive ? 0 : 1);
+}
+
+void Exchange::resume() { clear_lanes(0); }
+
+void Exchange::clear_lanes(int64_t headers) {
   turn_ = 0;
-  rounds_ = collective.operation == Operation::kSendReceive ? 0 : 1;
+  rounds_ = headers;
   for (Lane& lane : lanes_) {
     lane = {.link = std::move(lane.link), .chunks_to_send = rounds_, .chunks_to_receive = rounds_};
   }

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "collectives/host/fabric.h"
+#include "collectives/host/relays.h"
 #include "collectives/host/waiter.h"
 
 namespace fsdp {
@@ -27,7 +28,12 @@ class Exchange {
   int size() const { return group_.size(); }
   int64_t chunk_bytes() const { return chunk_bytes_; }
 
+  const Relays& relays() const { return relays_; }
+  bool within_one_node() const { return std::ssize(relays_.carriers) == size(); }
+
   void start(const Collective& collective);
+  /// Starts a further part of that call, which involves only the peers that send() and expect() name.
+  void resume();
   void send(int peer, const Elements& elements);
   void expect(int peer, int64_t bytes);
 
@@ -46,6 +52,7 @@ class Exchange {
     int64_t chunks_to_receive = 0;
   };
 
+  void clear_lanes(int64_t headers);
   int64_t count_chunks(int64_t bytes) const;
   size_t bytes_in_chunk(int64_t chunk, int64_t total_bytes) const;
   /// Sends what the links will take of the chunks before `end`. Returns the first peer left short, or kNobody.
@@ -57,6 +64,7 @@ class Exchange {
 
   Group group_;
   int64_t chunk_bytes_;
+  Relays relays_;
   std::vector<Lane> lanes_;
   Waiter waiter_;
 

@@ -26,6 +26,7 @@ struct Group {
 struct Wiring {
   std::vector<std::unique_ptr<Link>> links;  // By rank in the group. Its own is null.
   int64_t chunk_bytes = 0;                   // The same for every member.
+  std::vector<int64_t> nodes;                // A name for that of each member. Empty if there is only one.
 };
 
 /// One rank's way to the others of its job, which all its communicators share. Any thread may use it.
@@ -45,6 +46,12 @@ class Fabric {
 
   /// Links one of the groups of a split. They all take part in each `gather`, so each must make the same number.
   virtual Wiring connect(const Group& group, const Gather& gather, const CommunicatorOptions& options) = 0;
+
+  /// See Communicator::share_memory. `group` is that of `gather`, and lies within one node.
+  virtual std::shared_ptr<std::byte> share_memory(const Group& group, const Gather& gather, int64_t bytes,
+                                                  const CommunicatorOptions& options) = 0;
+  /// The name of a rank's host, or nothing if that is this one.
+  virtual std::string other_host(int /*rank*/) const { return {}; }
 
   /// Tells every rank, without waiting for any.
   void post(const Notice& notice);

@@ -43,6 +43,16 @@ class HostCommunicator final : public Communicator {
     return color == kNobody ? nullptr : make_host_communicator(fabric_, std::move(group), std::move(wiring), options_);
   }
 
+  std::shared_ptr<std::byte> share_memory(int64_t bytes) override {
+    if (!exchange_.within_one_node()) return nullptr;
+    std::shared_ptr<std::byte> memory;
+    abort_on_failure([&] {
+      memory =
+          fabric_->share_memory(exchange_.group(), std::bind_front(&HostCommunicator::gather, this), bytes, options_);
+    });
+    return memory;
+  }
+
  private:
   /// An exception is destroying this communicator, whose stream will wait for its calls. The peers may never make
   /// theirs, and they learn of the failure only after this rank's communicators are gone, so it must not wait long.

@@ -11,7 +11,7 @@ namespace fsdp {
 /// One end of a two-way connection between two ranks, for one thread at a time. Chunks arrive in order. Nothing blocks.
 class Link {
  public:
-  /// The chunks that may be on their way in each direction.
+  /// The chunks that may be on their way in each direction, at least.
   static constexpr int kSlots = 4;
 
   /// How a chunk lies in a slot: this, and then the payload. Whoever agrees with the signature knows the size.

@@ -69,11 +69,13 @@ void Waiter::compare_turns(int peer, const Signature& call) {
 
 void Waiter::time_out(int peer, const Signature& call) const {
   const int culprit = fabric_.board().trace_stall(peer);
+  const std::string host = fabric_.other_host(culprit);
   fail(
-      "rank {} did not answer within the timeout of {:g} s, while rank {} waited{} in {}. It may be stopped, stuck or "
+      "rank {} did not answer within the timeout of {:g} s, while rank {} waited{} in {}. {}It may be stopped, stuck "
+      "or "
       "making other calls; if it is only slow, raise the timeout",
-      culprit, timeout_.count(), fabric_.rank(), culprit == peer ? "" : " for a peer that it holds up",
-      to_string(call));
+      culprit, timeout_.count(), fabric_.rank(), culprit == peer ? "" : " for a peer that it holds up", to_string(call),
+      host.empty() ? "" : fmt::format("It is on the host {}, so check the network to that. ", host));
 }
 
 }  // namespace fsdp

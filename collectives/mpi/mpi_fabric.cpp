@@ -48,8 +48,8 @@ Wiring MpiFabric::bootstrap() {
   const int tag = std::exchange(next_bootstrap_tag_, next_bootstrap_tag_ + 2);
   Wiring wiring{.chunk_bytes = kBootstrapChunkBytes};
   for (int peer = 0; peer < world_.size(); ++peer) {
-    wiring.links.push_back(peer == rank() ? nullptr
-                                          : make_link(world_, {rank(), tag}, {peer, tag}, wiring.chunk_bytes));
+    wiring.links.push_back(
+        peer == rank() ? nullptr : make_link(world_, {rank(), tag}, {peer, tag}, wiring.chunk_bytes, world_.size()));
   }
   return wiring;
 }
@@ -59,16 +59,13 @@ Wiring MpiFabric::connect(const Group& group, const Gather& gather, const Commun
   const int ranks_per_node = options.shared_memory.empty() ? 1 : options.ranks_per_node;
   const int part = ranks_per_node > 0 ? placement_.topology.local_rank / ranks_per_node : 0;
   const int64_t node = int64_t{placement_.node} * world_.size() + part;
-  const Nodes nodes = sort_into_nodes(group, gather(node));
+  const Words node_of = gather(node);
+  const Nodes nodes = sort_into_nodes(group, node_of);
   const std::vector<int>& neighbours = nodes.at(node);
   const Rings rings{static_cast<int>(neighbours.size()), ring_chunk_bytes(group, nodes)};
 
   SharedRegion region(options.shared_memory, rings.bytes());
-  const bool creates = rings.ranks > 1 && neighbours.front() == rank();
-  const int64_t spare_bytes = kSpareBytesPerRank * placement_.topology.local_size;
-  const int64_t name = gather(creates ? region.create(spare_bytes) : SharedRegion::kNoName).at(neighbours.front());
-  if (!creates && name != SharedRegion::kNoName) region.open(name);
-  const Words mapped = gather(region.data() != nullptr);
+  const Words mapped = meet_in(region, neighbours, gather);
   warn_once(region.problem(), gather, options.log);
 
   const auto all_mapped = [&](const std::vector<int>& ranks) {
@@ -81,15 +78,32 @@ Wiring MpiFabric::connect(const Group& group, const Gather& gather, const Commun
 
   Wiring wiring{.chunk_bytes = any_rings ? rings.chunk_bytes : best_chunk_bytes(group.size())};
   for (const int peer : group.members) {
+    wiring.nodes.push_back(node_of.at(peer));
     if (peer == rank()) {
       wiring.links.emplace_back();
     } else if (const int place = place_of(peer, neighbours); rings_here && place < rings.ranks) {
       wiring.links.push_back(rings.link(region.data(), place_of(rank(), neighbours), place));
     } else {
-      wiring.links.push_back(make_link(world_, address(rank()), address(peer), wiring.chunk_bytes));
+      wiring.links.push_back(make_link(world_, address(rank()), address(peer), wiring.chunk_bytes, group.size()));
     }
   }
   return wiring;
+}
+
+std::shared_ptr<std::byte> MpiFabric::share_memory(const Group& group, const Gather& gather, int64_t bytes,
+                                                   const CommunicatorOptions& options) {
+  SharedRegion region(options.shared_memory, bytes);
+  const Words mapped = meet_in(region, group.members, gather);
+  const bool all = std::ranges::all_of(mapped, [](const auto& each) { return each.second != 0; });
+  return all ? region.data() : nullptr;
+}
+
+Fabric::Words MpiFabric::meet_in(SharedRegion& region, const std::vector<int>& sharers, const Gather& gather) const {
+  const bool creates = sharers.size() > 1 && sharers.front() == rank();
+  const int64_t spare_bytes = kSpareBytesPerRank * placement_.topology.local_size;
+  const int64_t name = gather(creates ? region.create(spare_bytes) : SharedRegion::kNoName).at(sharers.front());
+  if (!creates && name != SharedRegion::kNoName) region.open(name);
+  return gather(region.data() != nullptr);
 }
 
 /// The lowest rank with a problem speaks for all, unless one has spoken before.

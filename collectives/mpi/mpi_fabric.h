@@ -5,6 +5,7 @@
 #include "collectives/host/fabric.h"
 #include "collectives/mpi/notice_mail.h"
 #include "collectives/mpi/placement.h"
+#include "collectives/mpi/shared_region.h"
 #include "collectives/mpi/world.h"
 
 namespace fsdp::mpi {
@@ -18,11 +19,16 @@ class MpiFabric final : public Fabric {
   Wiring bootstrap();
   Wiring connect(const Group& group, const Gather& gather, const CommunicatorOptions& options) override;
 
+  std::shared_ptr<std::byte> share_memory(const Group& group, const Gather& gather, int64_t bytes,
+                                          const CommunicatorOptions& options) override;
+  std::string other_host(int rank) const override { return placement_.other_hosts.at(rank); }
   void poll() override { mail_.deliver(own_board()); }
   bool all_notices_sent() { return mail_.all_sent(); }
 
  private:
   void publish(const Notice& notice) override { mail_.send_to_all(notice); }
+  /// The first of the `sharers` makes the region, and the others open it. Returns who has it.
+  Words meet_in(SharedRegion& region, const std::vector<int>& sharers, const Gather& gather) const;
   void warn_once(const std::string& problem, const Gather& gather, const Logger& log);
 
   World& world_;

@@ -7,6 +7,7 @@
 
 #include "collectives/host/backoff.h"
 #include "collectives/host/host_communicator.h"
+#include "collectives/mpi/launcher.h"
 #include "collectives/mpi/mpi_fabric.h"
 #include "collectives/threads.h"
 #include "runtime/check.h"
@@ -139,6 +140,7 @@ Outcome MpiJob::conclude(const std::exception_ptr& error) {
 
 void MpiJob::kill(int status) {
   std::fflush(nullptr);
+  if (topology().local_size < topology().size) mpi::limit_launchers_wait();
   if (state_->world) MPI_Abort(MPI_COMM_WORLD, status);
   std::_Exit(status);
 }

@@ -16,6 +16,7 @@ struct Address {
 /// The chunk size that makes up for a network's cost per message, within a few MiB of staging for a group of `ranks`.
 int64_t best_chunk_bytes(int ranks);
 
-std::unique_ptr<Link> make_link(World& world, Address own, Address peer, int64_t chunk_bytes);
+/// In a smaller group, each link has more chunks on their way at once.
+std::unique_ptr<Link> make_link(World& world, Address own, Address peer, int64_t chunk_bytes, int ranks);
 
 }  // namespace fsdp::mpi

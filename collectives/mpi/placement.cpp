@@ -1,8 +1,11 @@
 #include "collectives/mpi/placement.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <span>
 #include <thread>
 
@@ -61,7 +64,17 @@ Placement find_placement(const World& world) {
   std::vector<Resident> residents(local_size);
   check(MPI_Allgather(&self, sizeof self, MPI_BYTE, residents.data(), sizeof self, MPI_BYTE, node), "MPI_Allgather");
   check(MPI_Comm_free(&node), "MPI_Comm_free");
-  return place(self, world.size(), residents);
+  Placement placement = place(self, world.size(), residents);
+
+  using Name = std::array<char, HOST_NAME_MAX + 1>;
+  Name own{};
+  gethostname(own.data(), own.size() - 1);
+  std::vector<Name> names(world.size());
+  check(MPI_Allgather(&own, sizeof own, MPI_BYTE, names.data(), sizeof own, MPI_BYTE, world.communicator()),
+        "MPI_Allgather");
+  for (const Name& name : names) placement.other_hosts.emplace_back(name.data());
+  for (const Resident& resident : residents) placement.other_hosts[resident.rank].clear();
+  return placement;
 }
 
 }  // namespace fsdp::mpi

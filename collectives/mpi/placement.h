@@ -8,7 +8,8 @@ class World;
 
 struct Placement {
   Topology topology;
-  int node = 0;  // The lowest rank on it.
+  int node = 0;                          // The lowest rank on it.
+  std::vector<std::string> other_hosts;  // By rank. Empty for those on this node.
 };
 
 /// Of a process that is a job by itself.

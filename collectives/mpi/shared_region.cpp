@@ -1,5 +1,7 @@
 #include "collectives/mpi/shared_region.h"
 
+#include <sys/mman.h>
+
 #include <limits>
 #include <random>
 
@@ -47,6 +49,7 @@ Path SharedRegion::path_of(int64_t name) const { return folder_ / fmt::format("f
 void SharedRegion::map(const File& file) {
   const auto mapping = std::make_shared<Mapping>(file.map());
   require(std::ssize(mapping->bytes()) == bytes_, "{} has changed its size", file.path().string());
+  madvise(mapping->bytes().data(), bytes_, MADV_HUGEPAGE);  // A hint: failure is harmless.
   data_ = {mapping, mapping->bytes().data()};
 }
 

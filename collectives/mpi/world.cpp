@@ -85,9 +85,10 @@ Requests::~Requests() {
   if (in_use) world_.adopt(std::move(staging_));
 }
 
-void Requests::send(int index, std::span<const std::byte> bytes, int to, int tag) {
+void Requests::send(int index, std::span<const std::byte> bytes, int to, int tag, Delivery delivery) {
   const int count = static_cast<int>(bytes.size());
-  check(MPI_Isend(bytes.data(), count, MPI_BYTE, to, tag, world_.communicator(), &requests_[index]), "MPI_Isend");
+  const auto start = delivery == Delivery::kConfirmed ? MPI_Issend : MPI_Isend;
+  check(start(bytes.data(), count, MPI_BYTE, to, tag, world_.communicator(), &requests_[index]), "MPI_Isend");
 }
 
 void Requests::receive(int index, std::span<std::byte> bytes, int from, int tag) {

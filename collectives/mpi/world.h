@@ -55,6 +55,9 @@ class World {
   std::vector<std::byte*> adopted_;
 };
 
+/// When a send is done: once MPI has its bytes, or only once the receiver has a place for them.
+enum class Delivery : uint8_t { kAssumed, kConfirmed };
+
 /// Some requests, and the memory that they use. It may be destroyed at any time, and never waits.
 class Requests {
  public:
@@ -66,7 +69,7 @@ class Requests {
   std::byte* staging() const { return staging_.get(); }
 
   /// Each starts request `index`, which must be done, on bytes of staging().
-  void send(int index, std::span<const std::byte> bytes, int to, int tag);
+  void send(int index, std::span<const std::byte> bytes, int to, int tag, Delivery delivery = Delivery::kAssumed);
   void receive(int index, std::span<std::byte> bytes, int from, int tag);
 
   bool done(int index);

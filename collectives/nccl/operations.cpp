@@ -1,22 +1,20 @@
 #include "collectives/nccl/operations.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "collectives/nccl/fold.h"
 
 namespace fsdp {
 namespace {
 
-/// The types that NCCL sums as the host would, up to the order.
-std::optional<ncclDataType_t> summable(DType dtype) {
+/// Of the types that are not always folded.
+ncclDataType_t to_nccl(DType dtype) {
   switch (dtype) {
-    case DType::kFloat32: return ncclFloat32;
     case DType::kFloat64: return ncclFloat64;
     case DType::kInt64: return ncclInt64;
     case DType::kInt32: return ncclInt32;
     case DType::kUInt8: return ncclUint8;
-    default: return std::nullopt;
+    default: return ncclFloat32;
   }
 }
 
@@ -30,10 +28,11 @@ void NcclOperations::enqueue(const Collective& collective) {
   // Sizes are the same on all ranks, so all skip alike.
   if (collective.input.numel == 0 && collective.output.numel == 0) return;
   device_.activate();
+  staging_.prepare(collective);
   switch (collective.operation) {
     case Operation::kAllGather: return all_gather(collective.output, collective.input);
     case Operation::kReduceScatter: return reduce_scatter(collective);
-    case Operation::kAllReduce: return all_reduce(collective.output, collective.reduction);
+    case Operation::kAllReduce: return all_reduce(collective);
     case Operation::kBroadcast: return broadcast(collective.output, collective.root);
     case Operation::kAllToAll: return all_to_all(collective);
     case Operation::kSendReceive: return send_receive(collective);
@@ -67,35 +66,31 @@ void NcclOperations::send_receive(const Collective& collective) {
                       Transfer{Transfer::Direction::kReceive, collective.output, collective.from}});
 }
 
-void NcclOperations::all_reduce(const Elements& values, Reduction reduction) {
-  const std::optional<ncclDataType_t> type = summable(values.dtype);
-  const bool floats = is_compute_type(values.dtype) || values.dtype == DType::kFloat64;
-  if (!type || (floats && (deterministic_ || reduction == Reduction::kMax))) {
-    return all_reduce_in_order(values, reduction);
-  }
+void NcclOperations::all_reduce(const Collective& collective) {
+  const Elements& values = collective.output;
+  const Reduction reduction = collective.reduction;
+  if (staging_.folds(collective)) return all_reduce_in_order(values, reduction);
   handle_.issue("ncclAllReduce", [&](ncclComm_t comm) {
-    return ncclAllReduce(values.data, values.data, values.numel, *type,
+    return ncclAllReduce(values.data, values.data, values.numel, to_nccl(values.dtype),
                          reduction == Reduction::kSum ? ncclSum : ncclMax, comm, native(stream_));
   });
 }
 
 void NcclOperations::all_reduce_in_order(const Elements& values, Reduction reduction) {
-  const int64_t most = chunk_numel(values.dtype);
+  const int64_t most = staging_.chunk_numel(values.dtype);
   for (int64_t first = 0; first < values.numel; first += most) {
     const Elements own = chunk_of(values, first, most);
-    const Elements all = staging(own.numel * size_, own.dtype);
+    const Elements all = staging_.elements(own.numel * size_, own.dtype);
     all_gather(all, own);
     fold(device_, stream_, own, {all.data, own.bytes(), own.dtype, size_, rank_, own.data}, reduction);
   }
 }
 
 void NcclOperations::reduce_scatter(const Collective& collective) {
-  if (deterministic_ || size_ == 1 || collective.input.dtype != DType::kFloat32) {
-    return reduce_scatter_in_order(collective);
-  }
+  if (staging_.folds(collective)) return reduce_scatter_in_order(collective);
   const Elements& shard = collective.output;
   const ReduceScatterOptions& options = collective.scatter;
-  const Elements sum = options.add ? staging(shard.numel, shard.dtype) : shard;
+  const Elements sum = options.add ? staging_.elements(shard.numel, shard.dtype) : shard;
   handle_.issue("ncclReduceScatter", [&](ncclComm_t comm) {
     return ncclReduceScatter(collective.input.data, sum.data, sum.numel, ncclFloat32, ncclSum, comm, native(stream_));
   });
@@ -106,10 +101,10 @@ void NcclOperations::reduce_scatter(const Collective& collective) {
 
 void NcclOperations::reduce_scatter_in_order(const Collective& collective) {
   const Elements own_part = collective.input.part(rank_, size_);
-  const int64_t most = size_ == 1 ? own_part.numel : chunk_numel(own_part.dtype);
+  const int64_t most = size_ == 1 ? own_part.numel : staging_.chunk_numel(own_part.dtype);
   for (int64_t first = 0; first < own_part.numel; first += most) {
     const Elements own = chunk_of(own_part, first, most);
-    const Elements all = size_ == 1 ? own : staging(own.numel * size_, own.dtype);
+    const Elements all = size_ == 1 ? own : staging_.elements(own.numel * size_, own.dtype);
     std::vector<Transfer> transfers;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
@@ -139,20 +134,6 @@ void NcclOperations::exchange(std::span<const Transfer> transfers) {
         ncclGroupEnd();  // Even after a failure, or this thread's later calls would join the group.
     return result == ncclSuccess || result == ncclInProgress ? end : result;
   });
-}
-
-int64_t NcclOperations::chunk_numel(DType dtype) const {
-  const int64_t bytes = std::max<int64_t>(kStagingBytes / size_ / Pool::kAlignment, 1) * Pool::kAlignment;
-  return bytes / size_of(dtype);
-}
-
-Elements NcclOperations::staging(int64_t numel, DType dtype) {
-  if (const int64_t bytes = numel * size_of(dtype); bytes > staging_.bytes()) {
-    staging_.fence(stream_.record());
-    staging_ = {};
-    staging_ = device_.pool(Use::kStaging).allocate(bytes, stream_);
-  }
-  return {staging_.data(), numel, dtype};
 }
 
 }  // namespace fsdp

@@ -1,8 +1,9 @@
 // The C interface: shards the parameters of a model whose forward and backward passes are yours.
 //
 //     forward, for each unit:    fsdp_gather(FSDP_FORWARD);   compute with fsdp_get_parameter;  fsdp_release
-//     backward, for each unit:   fsdp_gather(FSDP_BACKWARD);  write to fsdp_get_gradient;       fsdp_release,
-//     fsdp_reduce then:                      fsdp_finish_pass, and more micro-batches, or fsdp_step and fsdp_zero_grad
+//     backward, for each unit:   fsdp_gather(FSDP_BACKWARD);  write to fsdp_get_gradient;       fsdp_release;
+//                                fsdp_reduce
+//     then:                      fsdp_finish_pass, and more micro-batches, or fsdp_step and fsdp_zero_grad
 //
 // Every rank must make the calls that are marked as collective, in the same order. One thread at a time may use a job.
 // On a GPU, compute on the job's stream: calls enqueue, and wait for the device only to return a number or a file.
@@ -61,7 +62,19 @@ typedef struct fsdp_options {
   int32_t sum_gradients;       // Over the ranks, instead of taking their mean.
   int32_t deterministic;       // Sum in rank order on GPUs too.
   int32_t reserved;
+  int64_t memory_budget;  // The most bytes of its device's memory that the job may hold. By default there is no limit.
 } fsdp_options;
+
+/// The most bytes that a rank has held so far. Later releases may add fields at the end.
+typedef struct fsdp_usage {
+  size_t size;         // sizeof(fsdp_usage), which you set.
+  int64_t peak_bytes;  // On its device: the sum of the next six.
+  int64_t parameter_bytes, gradient_bytes, optimizer_bytes;
+  int64_t gathered_bytes;                     // Whole units, and their whole gradients.
+  int64_t activation_bytes, workspace_bytes;  // Of fsdp::nn and of the job, not of your own kernels.
+  int64_t host_bytes, disk_bytes;             // Off its device.
+  int64_t sent_bytes;                         // To other ranks, since the job began.
+} fsdp_usage;
 
 typedef struct fsdp_parameter {
   const char* name;
@@ -92,6 +105,10 @@ const char* fsdp_version(void);
 /// Collective over `ranks`, which it duplicates. MPI must be running with MPI_THREAD_MULTIPLE. `options` may be null.
 /// If it fails, *job serves only for fsdp_error, and still needs fsdp_destroy.
 fsdp_status fsdp_create(MPI_Comm ranks, const fsdp_options* options, fsdp_job** job);
+/// A dry run, which needs neither MPI nor the device: the first of `ranks` ranks on `hosts` machines like this one.
+/// Make the calls of two steps, without your own arithmetic, and fsdp_get_usage says what the real job would take.
+/// Tensors have no data, numbers are zero, and the calls that move state are refused.
+fsdp_status fsdp_create_dry(int32_t ranks, int32_t hosts, const fsdp_options* options, fsdp_job** job);
 /// Collective, and due before MPI_Finalize. It lets a save finish, and frees the job whatever it returns. If the last
 /// call failed, the other ranks get its error instead of waiting. It returns, and logs, a failure that is news here.
 fsdp_status fsdp_destroy(fsdp_job* job);
@@ -103,6 +120,7 @@ const char* fsdp_error(const fsdp_job* job);
 fsdp_status fsdp_get_device(fsdp_job* job, DLDevice* device);
 /// The most that the job has held of its device's memory.
 fsdp_status fsdp_get_peak_bytes(fsdp_job* job, int64_t* bytes);
+fsdp_status fsdp_get_usage(fsdp_job* job, fsdp_usage* usage);
 
 // The model. Parameters are numbered from 0, in the order in which they are added. Names are copied.
 

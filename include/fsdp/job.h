@@ -17,6 +17,12 @@
 
 namespace fsdp {
 
+/// The ranks that a dry run stands for. See fsdp_create_dry.
+struct DryRun {
+  int32_t ranks = 1;
+  int32_t hosts = 1;
+};
+
 /// Making it and ending it are collective, as is every call but those that are const. It must end before MPI_Finalize.
 /// If an exception ends it, the other ranks fail too instead of waiting. Its end lets a save finish, but can only log a
 /// failure, so call wait_for_save() first.
@@ -35,6 +41,13 @@ class Job {
     options.size = sizeof options;
     fsdp_job* created = nullptr;
     const fsdp_status status = fsdp_create(ranks, &options, &created);
+    job_.reset(created);
+    check(status);
+  }
+  explicit Job(DryRun run, fsdp_options options = {}) {
+    options.size = sizeof options;
+    fsdp_job* created = nullptr;
+    const fsdp_status status = fsdp_create_dry(run.ranks, run.hosts, &options, &created);
     job_.reset(created);
     check(status);
   }
@@ -87,6 +100,13 @@ class Job {
     int64_t bytes = 0;
     check(fsdp_get_peak_bytes(handle(), &bytes));
     return bytes;
+  }
+
+  fsdp_usage usage() const {
+    fsdp_usage usage{};
+    usage.size = sizeof usage;
+    check(fsdp_get_usage(handle(), &usage));
+    return usage;
   }
 
   /// For the rest of fsdp.h, as in job.check(fsdp_reduce(job.handle(), unit)).

@@ -1,8 +1,6 @@
 // Causal attention. A thread takes one head at a time, and a block of queries at a time against the keys up to the
 // diagonal: the masked half is skipped, and only one block's scores exist at once.
 
-inline constexpr int64_t kQueryBlock = 64;
-
 /// The parts of qkv, in their order.
 enum class Role : uint8_t { kQuery, kKey, kValue };
 
@@ -102,7 +100,7 @@ class Head {
 template <class Body>
 void for_heads(const Context& context, const call::AttentionShape& shape, int matrices, int scores, const Body& body) {
   const int64_t heads = shape.batch * shape.heads;
-  const int64_t cost = shape.length * (shape.length + shape.head_size);
+  const int64_t cost = head_cost(shape);
   const int64_t floats = matrices * Head::matrix_floats(shape) + scores * Head::score_floats(shape);
   const Scratch<float> scratch(context.device, context.workers(heads, cost) * floats);
   std::atomic<bool> succeeded = true;

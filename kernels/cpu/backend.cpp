@@ -1,7 +1,10 @@
 #include "kernels/cpu/backend.h"
 
+#include <sched.h>
+
 #include "kernels/cpu/convolution.h"
 #include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/workspace.h"
 #include "runtime/check.h"
 #include "runtime/cpu_device.h"
 
@@ -15,6 +18,7 @@ class CpuBackend final : public Backend {
   Device& device() override { return *device_; }
 
   void launch(Stream& stream, const kernels::call::Any& call) override {
+    device_->pool(Use::kWorkspace).reserve(kernels::cpu::workspace_bytes(context_, call));
     // The compute stream is inline, and going round it saves a copy of the arguments on the heap.
     if (&stream == &device_->compute()) return kernels::cpu::run_now(context_, call);
     stream.call([this, call] { kernels::cpu::run_now(context_, call); });
@@ -27,6 +31,11 @@ class CpuBackend final : public Backend {
 };
 
 }  // namespace
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
 
 std::unique_ptr<Backend> make_cpu_backend(int threads) {
   require(threads >= 1, "the CPU needs at least 1 thread, not {}", threads);

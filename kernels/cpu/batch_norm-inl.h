@@ -6,21 +6,20 @@ class RowBlocks {
   RowBlocks(const Context& context, int64_t rows, int64_t channels)
       : context_(context), rows_(rows), channels_(channels), partial_(context.device, count() * 2 * channels) {}
 
-  int64_t count() const { return ceil_div(rows_, kRows); }
-  int64_t rows_in(int64_t block) const { return std::min(rows_ - block * kRows, int64_t{kRows}); }
+  int64_t count() const { return ceil_div(rows_, kChannelRows); }
+  int64_t rows_in(int64_t block) const { return std::min(rows_ - block * kChannelRows, kChannelRows); }
   float* partial(int64_t block) const { return partial_.data() + block * 2 * channels_; }
 
   /// Calls `body(at, first element, rows, partial results)` for each vector of channels in each block.
   template <class Body>
   HWY_INLINE void for_each(const Body& body) const {
-    for_rows(context_, count(), kRows * channels_, [this, body](int64_t block) {
-      for_vectors(0, channels_, [&](auto at) { body(at, block * kRows * channels_, rows_in(block), partial(block)); });
+    for_rows(context_, count(), kChannelRows * channels_, [this, body](int64_t block) {
+      for_vectors(0, channels_,
+                  [&](auto at) { body(at, block * kChannelRows * channels_, rows_in(block), partial(block)); });
     });
   }
 
  private:
-  static constexpr int64_t kRows = 64;
-
   const Context& context_;
   int64_t rows_;
   int64_t channels_;

@@ -4,9 +4,16 @@
 
 #include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/thread_count.h"
+#include "kernels/cpu/unfolded_convolution.h"
+#include "kernels/workspace_sum.h"
 
 namespace fsdp::kernels::cpu {
 namespace {
+
+/// Whether the operand `input`, which is null if it is the result, needs a copy in fp32.
+bool widened(const call::In& input, const call::Out& result) {
+  return input.data != nullptr ? input.dtype != DType::kFloat32 : result.dtype != DType::kFloat32 || result.add;
+}
 
 /// One of a convolution's three tensors in fp32: itself if it can be, or else workspace.
 class WideOperand {
@@ -15,7 +22,7 @@ class WideOperand {
   WideOperand(const Context& context, const call::In& input, const call::Out& result, int64_t numel)
       : context_(context), numel_(numel) {
     const bool written = input.data == nullptr;
-    if (written ? result.dtype == DType::kFloat32 && !result.add : input.dtype == DType::kFloat32) {
+    if (!widened(input, result)) {
       data_ = written ? result.data : const_cast<void*>(input.data);
       return;
     }
@@ -46,17 +53,29 @@ class WideOperand {
 
 }  // namespace
 
-const ConvolutionPlan& ConvolutionPlans::find(const call::ConvolutionShape& shape, call::Convolution::Pass pass) {
+const ConvolutionPlan& ConvolutionPlans::find(const call::ConvolutionShape& shape, call::Convolution::Pass pass,
+                                              int threads) {
   const std::tuple key(shape, pass);
   if (const auto found = plans_.find(key); found != plans_.end()) return *found->second;
   constexpr size_t kMaxPlans = 4096;  // Images of ever new sizes must not fill the memory.
   if (plans_.size() == kMaxPlans) plans_.clear();
-  return *plans_.emplace(key, plan_convolution(shape, pass)).first->second;
+  const ThreadCount count(threads);
+  std::unique_ptr<ConvolutionPlan> plan = try_unfolded_plan(shape, pass, threads);
+  return *plans_.emplace(key, plan ? std::move(plan) : plan_convolution(shape, pass)).first->second;
+}
+
+int64_t convolution_workspace_bytes(const Context& context, const call::Convolution& call) {
+  const auto copy = [&](const call::In& operand, int64_t numel) {
+    return widened(operand, call.result) ? numel * size_of(DType::kFloat32) : 0;
+  };
+  return in_blocks({copy(call.x, call.shape.x_numel()), copy(call.weight, call.shape.weight_numel()),
+                    copy(call.y, call.shape.y_numel()),
+                    context.convolutions->find(call.shape, call.pass, context.threads).workspace_bytes()});
 }
 
 void convolve(const Context& context, const call::Convolution& call) {
   const ThreadCount count(context.threads);
-  const ConvolutionPlan& plan = context.convolutions->find(call.shape, call.pass);
+  const ConvolutionPlan& plan = context.convolutions->find(call.shape, call.pass, context.threads);
   const WideOperand x(context, call.x, call.result, call.shape.x_numel());
   const WideOperand weight(context, call.weight, call.result, call.shape.weight_numel());
   const WideOperand y(context, call.y, call.result, call.shape.y_numel());

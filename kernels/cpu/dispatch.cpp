@@ -17,6 +17,7 @@
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/host_math.h"
 #include "kernels/cpu/targets.h"
+#include "kernels/cpu/workspace.h"
 #include "kernels/math/clip.h"
 #include "kernels/math/moments.h"
 #include "runtime/check.h"

@@ -36,20 +36,19 @@ inline Factor widen(const Context& context, float* to, const Factor& from, DType
 /// A tile at a time, so that the workspace stays small however large the matrices are. Tiles of bf16 go to the
 /// processor as they are if it can multiply them, and all others are widened.
 inline void multiply_halves(const Context& context, const call::Matmul& call, Strided<In> a, Strided<In> b) {
-  constexpr int64_t kTile = 1024;
-  const auto extent = [](int64_t whole, int64_t first = 0) { return std::min(whole - first, int64_t{kTile}); };
+  const auto extent = [](int64_t whole, int64_t first = 0) { return std::min(whole - first, kHalfTile); };
   const Scratch<float> wide_a(context.device, extent(call.m) * extent(call.k));
   const Scratch<float> wide_b(context.device, extent(call.k) * extent(call.n));
   const Scratch<float> wide_c(context.device, extent(call.m) * extent(call.n));
   const DType dtype = call.a.dtype;
   const bool native = dtype == DType::kBFloat16 && has_bf16_products();
   const bool biased = call.bias.data != nullptr;
-  for (int64_t row = 0; row < call.m; row += kTile) {
-    for (int64_t column = 0; column < call.n; column += kTile) {
+  for (int64_t row = 0; row < call.m; row += kHalfTile) {
+    for (int64_t column = 0; column < call.n; column += kHalfTile) {
       const int64_t m = extent(call.m, row);
       const int64_t n = extent(call.n, column);
       if (biased) copy_rows(context, {{wide_c.data()}, n}, {call.bias + column, 0}, m, n);
-      for (int64_t inner = 0; inner < call.k; inner += kTile) {
+      for (int64_t inner = 0; inner < call.k; inner += kHalfTile) {
         const int64_t k = extent(call.k, inner);
         const Factor left = tile_of(a, call.transpose_a, row, inner);
         const Factor right = tile_of(b, call.transpose_b, inner, column);

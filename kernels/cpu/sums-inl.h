@@ -6,20 +6,20 @@ class ColumnSums {
   ColumnSums(const Context& context, int64_t rows, int64_t width)
       : context_(context),
         rows_(rows),
-        blocks_(ceil_div(rows, kBlockRows)),
+        blocks_(ceil_div(rows, kSumRows)),
         stride_(round_up(width, kLanes)),
         partial_(context.device, blocks_ * stride_) {}
 
   /// Calls `body(row, sums)` for each row, which adds its terms to the `width` floats at `sums`.
   template <class Body>
   HWY_INLINE void accumulate(const Body& body) const {
-    context_.parallel(blocks_, kBlockRows * stride_, [&](Share share) {
+    context_.parallel(blocks_, kSumRows * stride_, [&](Share share) {
       const Body local = body;
       for (int64_t block = share.begin; block < share.end; ++block) {
         float* sums = partial_.data() + block * stride_;
         std::fill_n(sums, stride_, 0.0f);
-        const int64_t end = std::min(rows_, (block + 1) * kBlockRows);
-        for (int64_t row = block * kBlockRows; row < end; ++row) local(row, sums);
+        const int64_t end = std::min(rows_, (block + 1) * kSumRows);
+        for (int64_t row = block * kSumRows; row < end; ++row) local(row, sums);
       }
     });
   }
@@ -35,8 +35,6 @@ class ColumnSums {
   }
 
  private:
-  static constexpr int64_t kBlockRows = 32;
-
   const Context& context_;
   int64_t rows_;
   int64_t blocks_;

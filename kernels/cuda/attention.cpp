@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/fused_attention.h"
 #include "kernels/cuda/run.h"
+#include "kernels/cuda/workspace.h"
 
 namespace fsdp::kernels::cuda {
 namespace {
@@ -14,7 +15,6 @@ using enum FusedAttention::Slot;
 
 /// Each new shape costs a compilation, which generation, with its every length, would not repay.
 constexpr int64_t kFusedLengthUnit = 64;
-constexpr int64_t kFusedAlignment = 16;
 
 /// The largest divisor of `count` that is at most `limit`, or 0.
 int64_t largest_divisor(int64_t count, int64_t limit) {
@@ -55,12 +55,15 @@ FusedAttention::Addresses addresses_from(FusedAttention::Addresses tensors, cons
 /// False, with nothing enqueued, if the fused kernels cannot do it.
 bool try_fused(const Queue& queue, const Problem& whole, const FusedAttention::Addresses& tensors) {
   FusedAttention* fused = queue.fused_attention;
-  const auto aligned = [](const void* data) { return reinterpret_cast<uintptr_t>(data) % kFusedAlignment == 0; };
   if (fused == nullptr || whole.dtype == DType::kFloat32 || whole.length % kFusedLengthUnit != 0 ||
-      whole.head_size * size_of(whole.dtype) % kFusedAlignment != 0 || !std::ranges::all_of(tensors, aligned)) {
+      whole.head_size * size_of(whole.dtype) % kAccessBytes != 0 || !std::ranges::all_of(tensors, aligned)) {
     return false;
   }
-  const Problem piece = whole.pass == Pass::kForward ? whole : piece_of(whole, fused->max_backward_scores());
+  // The scores' gradients must fit in what is set aside for the tiled kernels, which is 12 bytes for each of a tile's.
+  const int64_t tile_scores = whole.batch * whole.heads * whole.length * std::min(kTileTokens, whole.length);
+  const int64_t max_scores = std::max(6 * tile_scores, whole.group_size * whole.length * whole.length);
+  const Problem piece =
+      whole.pass == Pass::kForward ? whole : piece_of(whole, std::min(max_scores, fused->max_backward_scores()));
   const std::optional<int64_t> workspace_bytes = piece.heads > 0 ? fused->prepare(piece) : std::nullopt;
   if (!workspace_bytes) return false;
   const Block workspace = queue.scratch(*workspace_bytes);

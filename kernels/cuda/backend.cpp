@@ -2,10 +2,12 @@
 
 #include <array>
 
+#include "kernels/call_work.h"
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/convolver.h"
 #include "kernels/cuda/fused_attention.h"
 #include "kernels/cuda/run.h"
+#include "kernels/cuda/workspace.h"
 #include "runtime/check.h"
 #include "runtime/cuda/check.h"
 #include "runtime/cuda/nvtx.h"
@@ -13,34 +15,18 @@
 namespace fsdp::kernels::cuda {
 namespace {
 
-/// For profilers, in the order of call::Variant.
-constexpr std::array kNames{
-    // clang-format off
-    "zero", "fill", "fill_random", "scale", "copy_columns", "add", "sum_rows", "activate", "activate_backward",
-    "swiglu", "swiglu_backward", "dropout", "matmul", "layer_norm", "layer_norm_backward", "rms_norm",
-    "rms_norm_backward", "rope", "attention", "attention_backward", "embedding", "embedding_backward", "cross_entropy",
-    "cross_entropy_backward", "squared_error", "squared_error_backward", "add_exactly", "add_to_norm", "total",
-    "clip_factor", "adamw_step", "sgd_step", "convolution", "pool", "pool_backward", "gate_channels",
-    "gate_channels_backward", "channel_moments", "merge_moments", "fixed_statistics", "batch_norm", "batch_norm_sums",
-    "batch_norm_backward", "log_softmax", "log_sum_exp_columns", "soft_cross_entropy", "soft_cross_entropy_backward",
-    // clang-format on
-};
-static_assert(kNames.size() == std::variant_size_v<call::Variant>);
-
 class CudaBackend final : public Backend {
  public:
   CudaBackend(std::unique_ptr<CudaDevice> device, const Logger& log)
-      : device_(std::move(device)),
-        blas_(device_->architecture()),
-        fused_attention_(make_fused_attention(log)),
-        log_(log) {}
+      : device_(std::move(device)), fused_attention_(make_fused_attention(log)), log_(log) {}
 
   Device& device() override { return *device_; }
 
   void launch(Stream& stream, const call::Any& call) override {
-    const NvtxRange range(kNames[call.arguments.index()]);
+    const NvtxRange range(call::name_of(call));
     if (const auto* attention = std::get_if<call::Attention>(&call.arguments)) note_if_tiled(*attention);
     device_->activate();
+    device_->pool(Use::kWorkspace).reserve(workspace_bytes(call));
     const Queue queue{*device_, stream, blas_, convolver_, fused_attention_.get()};
     std::visit([&](const auto& arguments) { run(queue, arguments); }, call.arguments);
   }

@@ -9,6 +9,7 @@
 #include <map>
 #include <optional>
 
+#include "kernels/cuda/workspace.h"
 #include "runtime/check.h"
 
 namespace fsdp::kernels::cuda {
@@ -79,9 +80,9 @@ Operation describe(const Product& p) {
   return operation;
 }
 
-Preference prefer(const Product& p, uint64_t workspace_bytes) {
+Preference prefer(const Product& p) {
   Preference preference = create(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy);
-  set<uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+  set<uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, blas_workspace_bytes(p.batch * p.m * p.n));
   // The other ways to split k round partial sums to c's dtype.
   set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
   set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, p.b.alignment_bytes());
@@ -97,14 +98,14 @@ struct Plan {
   std::optional<cublasLtMatmulHeuristicResult_t> choice;
 };
 
-Plan make_plan(cublasLtHandle_t handle, const Product& p, uint64_t workspace_bytes) {
+Plan make_plan(cublasLtHandle_t handle, const Product& p) {
   Plan plan{describe(p), describe(p.a, p.m, p.k, p.batch), describe(p.b, p.k, p.n, p.batch),
             describe(p.c, p.m, p.n, p.batch)};
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle, plan.operation.get(), plan.b.get(), plan.a.get(), plan.c.get(),
-                                     plan.c.get(), prefer(p, workspace_bytes).get(), 1, &best, &found);
+                                     plan.c.get(), prefer(p).get(), 1, &best, &found);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return plan;
   check(status, "cublasLtMatmulAlgoGetHeuristic");
   if (found > 0 && best.state == CUBLAS_STATUS_SUCCESS) plan.choice = best;
@@ -126,24 +127,19 @@ Key key_of(const Product& p) {
 
 struct Blas::State {
   Owned<cublasLtHandle_t> handle;
-  uint64_t max_workspace_bytes;
   std::map<Key, Plan> plans;
 };
 
-// The workspace sizes are those that cuBLAS's manual recommends.
-Blas::Blas(int architecture)
-    : state_(new State{create(cublasLtCreate, cublasLtDestroy), (architecture >= 90 ? 32U : 4U) << 20}) {}
+Blas::Blas() : state_(new State{create(cublasLtCreate, cublasLtDestroy)}) {}
 
 Blas::~Blas() = default;
 
 bool Blas::try_multiply(const Queue& queue, const Product& product) {
   if (product.batch > std::numeric_limits<int32_t>::max()) return false;
-  // The heuristic is documented to heed the bias's alignment, but some releases then fault.
-  if (reinterpret_cast<uintptr_t>(product.bias) % 16 != 0) return false;
   const Key key = key_of(product);
   auto found = state_->plans.find(key);
   if (found == state_->plans.end()) {
-    found = state_->plans.emplace(key, make_plan(state_->handle.get(), product, state_->max_workspace_bytes)).first;
+    found = state_->plans.emplace(key, make_plan(state_->handle.get(), product)).first;
   }
   const Plan& plan = found->second;
   if (!plan.choice) return false;

@@ -37,13 +37,13 @@ struct Product {
   int64_t batch = 1;
   float factor = 1;
   bool add = false;            // To what c holds.
-  const void* bias = nullptr;  // Of c's dtype.
+  const void* bias = nullptr;  // Of c's dtype, and aligned to 16 bytes.
 };
 
 /// cuBLASLt on the current GPU. It sums in fp32, never rounds inputs to TF32, and chooses by shape, never by timing.
 class Blas {
  public:
-  explicit Blas(int architecture);
+  Blas();
   ~Blas();
 
   /// False, with nothing enqueued, if cuBLASLt has no algorithm for it.

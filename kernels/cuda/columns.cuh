@@ -12,9 +12,6 @@
 
 namespace fsdp::kernels::cuda {
 
-/// Rows that a thread reads before it uses any.
-inline constexpr int kRowsInFlight = 4;
-
 /// The threads for one matrix, or for several of one shape, which for_each_matrix() then deals out.
 struct ColumnGrid {
   ColumnGrid(int64_t rows, int64_t columns, DType dtype, int64_t matrices = 1);

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "kernels/cuda/convolver.h"
+#include "kernels/cuda/workspace.h"
 #include "runtime/check.h"
 
 // A batch with more elements than this goes in pieces. The emulated GPU has a limit that tests can reach.
@@ -26,8 +27,6 @@ void move_channels(const Queue& queue, Channels place, const call::Out& to, cons
   if (place == Channels::kFirst) std::swap(c.rows, c.columns);
   run(queue, c);
 }
-
-bool aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % Convolver::kAlignmentBytes == 0; }
 
 /// Points `input` at an aligned copy, if it needs one, and returns that.
 Block align(const Queue& queue, call::In& input, int64_t numel) {
@@ -97,7 +96,9 @@ void run(const Queue& queue, const call::Convolution& c) {
           "convolution: one image or weight has {} elements, and cuDNN takes fewer than 2^31. Use smaller images, or "
           "split their height over ranks",
           largest);
-  const int64_t piece_batch = std::max<int64_t>(FSDP_CONVOLUTION_PIECE_NUMEL / image_numel, 1);
+  int64_t piece_batch = std::max<int64_t>(FSDP_CONVOLUTION_PIECE_NUMEL / image_numel, 1);
+  // Each piece then starts as aligned as the first.
+  if (piece_batch < batch && piece_batch > kAccessBytes) piece_batch -= piece_batch % kAccessBytes;
 
   call::Convolution whole = c;
   const Block weight = c.pass == Pass::kBackwardWeight ? Block() : arrange_weight(queue, whole.weight, c.shape);

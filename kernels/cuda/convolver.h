@@ -10,13 +10,11 @@ namespace fsdp::kernels::cuda {
 /// time, and are chosen by shape, never by timing. CMake picks the file that implements this.
 class Convolver {
  public:
-  static constexpr int kAlignmentBytes = 16;
-
   Convolver();
   ~Convolver();
 
   /// The weight or its gradient is [outputs, height, width, inputs / groups]. All three tensors share a dtype, are
-  /// aligned, and have fewer than 2^31 elements. Throws NotBuilt in a build without cuDNN.
+  /// aligned to 16 bytes, and have fewer than 2^31 elements. Throws NotBuilt in a build without cuDNN.
   void convolve(const Queue& queue, const call::Convolution& c);
 
  private:

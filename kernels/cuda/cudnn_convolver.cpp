@@ -9,6 +9,7 @@
 
 #include "kernels/cuda/convolver.h"
 #include "kernels/cuda/cudnn_handle.h"
+#include "kernels/cuda/workspace.h"
 
 namespace fsdp::kernels::cuda {
 namespace {
@@ -116,8 +117,8 @@ auto with_pass(const Plan& plan, const call::Convolution& c, const Body& body) {
   return body(BackwardWeight{}, plan.x.get(), c.x.data, plan.y.get(), c.y.data, plan.weight.get());
 }
 
-/// Takes the first that will do of the heuristic's suggestions, and then of those that it left out. One that needs much
-/// workspace does only if all do. Returns whether there was one.
+/// Takes the first that will do of the heuristic's suggestions, and then of those that it left out. One that needs more
+/// workspace than its allowance does only if all do. Returns whether there was one.
 bool choose_algorithm(cudnnHandle_t handle, Plan& plan, const call::Convolution& c) {
   return with_pass(plan, c, [&]<class Calls>(Calls, auto a, const void*, auto b, const void*, auto result) {
     constexpr int kMaxSuggestions = 16;  // Every algorithm, with tensor cores and without.
@@ -131,7 +132,7 @@ bool choose_algorithm(cudnnHandle_t handle, Plan& plan, const call::Convolution&
       if (plain && suggestion.status == CUDNN_STATUS_SUCCESS) candidates.push_back(suggestion.algo);
     }
     candidates.insert(candidates.end(), Calls::kAlgorithms.begin(), Calls::kAlgorithms.end());
-    constexpr size_t kMuchBytes = size_t{1} << 30;
+    const auto allowance = static_cast<size_t>(cudnn_workspace_bytes(c.shape, c.result.dtype));
     bool chosen = false;
     for (const auto algorithm : candidates) {
       size_t bytes = 0;  // A suggestion's own figure may be for another math type than ours.
@@ -140,7 +141,7 @@ bool choose_algorithm(cudnnHandle_t handle, Plan& plan, const call::Convolution&
       plan.algorithm = algorithm;
       plan.workspace_bytes = bytes;
       chosen = true;
-      if (bytes <= kMuchBytes) break;
+      if (bytes <= allowance) break;
     }
     return chosen;
   });

@@ -59,9 +59,6 @@ Block sort_tokens(const Queue& queue, const int32_t* ids, int64_t count) {
   return sorted;
 }
 
-/// Sorted tokens are cut into spans of this many, so that many threads share the sum for a frequent id.
-constexpr int64_t kSpan = 64;
-
 struct Gradient {
   call::EmbeddingBackward c;
   const Token* tokens;  // Sorted.

@@ -8,12 +8,11 @@
 
 #include "fsdp/core/dtype.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/workspace.h"
 #include "runtime/arithmetic.h"
 
 namespace fsdp::kernels::cuda {
 
-inline constexpr int kLanes = 32;     // In a warp.
-inline constexpr int kThreads = 256;  // In a block, at most.
 inline constexpr int kWarps = kThreads / kLanes;
 
 // Unless told how many blocks must be resident, ptxas may spill registers to fit one more.

@@ -8,12 +8,6 @@
 namespace fsdp::kernels::cuda {
 namespace {
 
-/// The fastest tensor-core kernels need rows of whole 16-byte units, which a vocabulary of 50257 does not give. A copy
-/// pays for itself once each element takes part in about this many multiplications.
-constexpr int64_t kMinExtentToStage = 128;
-/// Rows of c that are staged at once: enough to fill a GPU, and a small part of a batch's logits.
-constexpr int64_t kStagedRows = 4096;
-
 struct Extent {
   bool operator==(const Extent&) const = default;
   int64_t rows, columns;
@@ -115,11 +109,6 @@ void multiply_staged(const Queue& queue, const Product& whole) {
   }
 }
 
-bool faster_staged(const Product& p) {
-  return p.a.dtype != DType::kFloat32 && std::min({p.m, p.n, p.k}) >= kMinExtentToStage &&
-         !(aligned(p.a) && aligned(p.b) && aligned(p.c));
-}
-
 }  // namespace
 
 void run(const Queue& queue, const call::Matmul& c) {
@@ -131,7 +120,7 @@ void run(const Queue& queue, const call::Matmul& c) {
                         .k = c.k,
                         .add = c.c.add,
                         .bias = c.bias.data};
-  if (faster_staged(product) || !queue.blas.try_multiply(queue, product)) multiply_staged(queue, product);
+  if (staged(c) || !queue.blas.try_multiply(queue, product)) multiply_staged(queue, product);
 }
 
 void preload_matmul() { preload(FSDP_BY_TYPE(copy_matrix)); }

@@ -11,17 +11,13 @@
 
 #include "kernels/calls.h"
 #include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/workspace.h"
 
 namespace fsdp::kernels::cuda {
-
-inline constexpr int kAccessBytes = 16;
 
 /// Elements in a pack.
 template <class T>
 inline constexpr int kWidth = kAccessBytes / sizeof(T);
-
-inline int width_of(DType dtype) { return kAccessBytes / static_cast<int>(size_of(dtype)); }
-inline int64_t packs_in(int64_t numel, DType dtype = DType::kFloat32) { return ceil_div(numel, width_of(dtype)); }
 
 template <size_t kCount>
 using Floats = std::array<float, kCount>;

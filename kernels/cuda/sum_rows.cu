@@ -1,13 +1,8 @@
-#include <bit>
-
 #include "kernels/cuda/columns.cuh"
 
 namespace fsdp::kernels::cuda {
 namespace {
 
-constexpr int64_t kWantedBlocks = 1024;  // Enough to fill a large GPU.
-constexpr int64_t kMaxBands = 256;       // Few enough for one block to sum quickly.
-constexpr int64_t kMinThreadRows = 2 * kRowsInFlight;
 constexpr int64_t kMaxGridDepth = 65535;
 
 template <class T>
@@ -18,12 +13,11 @@ FSDP_KERNEL sum_rows(call::SumRows c) {
 }  // namespace
 
 ColumnGrid::ColumnGrid(int64_t rows, int64_t columns, DType dtype, int64_t matrices) {
-  const int64_t packs = packs_in(columns, dtype);
-  block.x = std::bit_ceil(static_cast<unsigned>(std::min<int64_t>(packs, kLanes)));
+  const ColumnBlocks blocks(rows, columns, dtype, matrices);
+  block.x = static_cast<unsigned>(blocks.threads_across);
   block.y = kThreads / block.x;
-  grid.x = static_cast<unsigned>(ceil_div(packs, block.x));
-  grid.y = static_cast<unsigned>(
-      std::min({ceil_div(rows, kMinThreadRows * block.y), ceil_div(kWantedBlocks, grid.x * matrices), kMaxBands}));
+  grid.x = static_cast<unsigned>(blocks.across);
+  grid.y = static_cast<unsigned>(blocks.bands);
   grid.z = static_cast<unsigned>(std::min(matrices, kMaxGridDepth));
 }
 

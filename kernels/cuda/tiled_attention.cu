@@ -14,8 +14,7 @@
 namespace fsdp::kernels::cuda {
 namespace {
 
-constexpr int64_t kTileTokens = 128;
-constexpr int64_t kPadding = kWidth<__half>;
+static_assert(kHeadPadding == kWidth<__half>);
 constexpr int kCount = kWidth<float>;
 
 /// The parts of qkv, and y.
@@ -32,8 +31,8 @@ struct Layout {
                    : part == Part::kValue ? of.heads + of.groups()
                                           : 0),
         token_stride(part == Part::kOutput ? of.heads * of.head_size : of.packed_width()),
-        length(round_up(of.length, kPadding)),
-        size(round_up(of.head_size, kPadding)) {}
+        length(round_up(of.length, kHeadPadding)),
+        size(round_up(of.head_size, kHeadPadding)) {}
 
   FSDP_HOST_DEVICE int64_t groups() const { return shape.batch * groups_per_sample; }
   FSDP_HOST_DEVICE int64_t rows() const { return groups() * length * members; }

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <vector>
 
+#include "runtime/cuda/gpu_clock.h"
+
 namespace fsdp {
 
 /// What the streams and events of one device share. Thread-safe.
@@ -26,12 +28,16 @@ class CudaContext {
   /// The event need not have been reached: a stream waits for the record that was the latest when it was told to.
   void give_back(cudaEvent_t event);
 
+  /// For the thread that records a timeline.
+  GpuClock& clock() { return clock_; }
+
   /// Keeps the first failure.
   void fail(std::exception_ptr failure) noexcept;
   void throw_if_failed() const;
 
  private:
   int ordinal_;
+  GpuClock clock_;
   mutable std::mutex mutex_;
   std::vector<cudaEvent_t> free_events_;
   std::exception_ptr failure_;

@@ -95,6 +95,11 @@ Event CudaStream::record() {
   return {std::move(event), *this, ++records_};
 }
 
+std::unique_ptr<Stamp> CudaStream::stamp() {
+  context_->activate();
+  return context_->clock().stamp(handle_);
+}
+
 void CudaStream::wait(const Event& event) {
   const auto* state = dynamic_cast<const CudaEvent*>(event.state());
   if (state == nullptr) return event.wait();

@@ -25,6 +25,7 @@ class CudaStream final : public Stream {
   cudaStream_t handle() const { return handle_; }
 
   Event record() override;
+  std::unique_ptr<Stamp> stamp() override;
   /// The GPU can wait only for its own events. For any other, the host waits here.
   void wait(const Event& event) override;
   /// CUDA runs the tasks of all streams on one thread, so a task must neither use the device nor wait for it.

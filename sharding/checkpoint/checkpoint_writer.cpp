@@ -39,6 +39,7 @@ class CheckpointWriter::Save {
       : series_(writer.series_),
         options_(writer.options_),
         host_(*writer.host_),
+        device_(writer.engine_.backend().device()),
         snapshot_(writer.snapshot_),
         extra_(std::move(extra)) {
     std::vector<Slot> slots;
@@ -124,7 +125,7 @@ class CheckpointWriter::Save {
     tensors.reserve(own_.size());
     for (const Own& each : own_) tensors.push_back({each.slot.names.front(), each.slot.dtype, {each.piece.numel}});
     SafetensorsWriter file(path, std::move(tensors), {{"format", "pt"}, {"step", std::to_string(manifest_.step)}});
-    Staging staging;
+    Staging staging(device_);
     for (const Own& each : own_) {
       const std::string& name = each.slot.names.front();
       if (each.copy.defined()) {
@@ -153,6 +154,7 @@ class CheckpointWriter::Save {
   CheckpointSeries series_;
   const CheckpointOptions& options_;
   Communicator& host_;
+  Device& device_;  // Only without a snapshot.
   SnapshotMemory& snapshot_;
   ExtraState extra_;
   Manifest manifest_;  // Only rank 0 lists the arrays.
@@ -175,7 +177,11 @@ void CheckpointWriter::save(int64_t step, Optimizer* optimizer, ExtraState extra
   engine_.require_idle("save a checkpoint");
   wait();
   auto save = std::make_unique<Save>(*this, step, optimizer, std::move(extra));
-  const bool snapshot = save->take_snapshot(*options_.snapshot_limit_bytes);
+  int64_t limit_bytes = *options_.snapshot_limit_bytes;
+  if (Device& device = engine_.backend().device(); device.space() == Space::kHost) {
+    limit_bytes = std::min(limit_bytes, device.budget().limit() - device.total_stats().reserved_bytes);
+  }
+  const bool snapshot = save->take_snapshot(limit_bytes);
   // A rank without a snapshot must write now. Its failure waits for wait(), as that of the others does.
   running_ =
       std::async(snapshot ? std::launch::async : std::launch::deferred, [save = std::move(save)] { save->run(); });

@@ -12,7 +12,7 @@ struct CheckpointOptions {
   /// How many to keep. 0 keeps all.
   int64_t keep = 0;
   /// The most host memory that this rank may take for a snapshot. By default there is no limit, but for shards that
-  /// are offloaded to disk, which get none.
+  /// are offloaded to disk, which get none. On the CPU it must also fit in what the pools leave of their budget.
   std::optional<int64_t> snapshot_limit_bytes;
   Logger log;
 };

@@ -14,7 +14,7 @@ function(fsdp_add_binding_test name)
   endforeach()
 endfunction()
 
-fsdp_add_binding_test(c_interface c_failures_test.cpp c_training_test.cpp toy.cpp)
+fsdp_add_binding_test(c_interface c_failures_test.cpp c_plan_test.cpp c_training_test.cpp toy.cpp)
 if(FSDP_WITH_CUDA)
   target_compile_definitions(c_interface_test PRIVATE FSDP_HAS_EMULATOR)
   target_link_libraries(c_interface_test PRIVATE fsdp_emulator)

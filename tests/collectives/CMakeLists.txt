@@ -10,7 +10,7 @@ set_source_files_properties(data.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-saniti
 target_link_libraries(collectives_checks PUBLIC test_ranks test_expect)
 
 fsdp_add_suite(collectives
-  SOURCES arguments_test.cpp failure_test.cpp thread_jobs.cpp
+  SOURCES arguments_test.cpp failure_test.cpp relays_test.cpp thread_jobs.cpp
   LINK collectives_checks)
 
 add_executable(collectives_mpi_test mpi_job_test.cpp mpi_jobs.cpp)

@@ -2,7 +2,9 @@
 // CUDA's error code. What only a wrong one can is a violation.
 #include <fmt/core.h>
 
+#include <chrono>
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #include "tests/emulator/kernel.h"
@@ -14,6 +16,7 @@ using namespace fsdp::emulator;
 struct CUevent_st {
   Gpu& gpu;
   Marker marker;
+  std::shared_ptr<std::chrono::steady_clock::time_point> passed;  // Null without timing.
 };
 
 namespace {
@@ -225,9 +228,11 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
 
 // Events.
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   ++current_gpu().live_handles;
   *event = new CUevent_st{current_gpu(), {}};
+  if ((flags & cudaEventDisableTiming) == 0)
+    (*event)->passed = std::make_shared<std::chrono::steady_clock::time_point>();
   return cudaSuccess;
 }
 
@@ -239,12 +244,21 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   expect(&event->gpu == &current_gpu(), "an event is recorded on a GPU other than the one it was made on");
+  if (const auto passed = event->passed)
+    event->gpu.scheduler.push_host_function(queue_of(stream), [passed] { *passed = std::chrono::steady_clock::now(); });
   event->marker = event->gpu.scheduler.mark(queue_of(stream));
   return cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return gpu_of(event).scheduler.query(event->marker) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  if (!start->passed || !end->passed) return refuse(cudaErrorInvalidResourceHandle);
+  if (cudaEventQuery(start) != cudaSuccess || cudaEventQuery(end) != cudaSuccess) return refuse(cudaErrorNotReady);
+  *milliseconds = std::chrono::duration<float, std::milli>(*end->passed - *start->passed).count();
+  return cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {

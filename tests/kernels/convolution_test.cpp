@@ -103,6 +103,13 @@ TEST_P(Kernel, ConvolutionSlidesWithAnyStridePaddingAndDilation) {
   for (const Problem& problem : problems) check_convolution(*this, problem);
 }
 
+/// The CPU unfolds these into one matrix product.
+TEST_P(Kernel, ConvolutionTakesLargeWeightsOnFewPixels) {
+  check_convolution(*this, {{2, 2, 2, 121}, {123, 121, 3, 3}, {.padding = 1}});
+  check_convolution(*this,
+                    {{1, 4, 7, 150}, {147, 150, 2, 3}, {.stride = {3, 2}, .padding = {0, 2}, .dilation = {1, 3}}});
+}
+
 TEST_P(Kernel, ConvolutionKeepsGroupsApart) {
   const std::vector<Problem> problems{
       {{2, 5, 4, 6}, {9, 2, 3, 2}, {.padding = 1, .groups = 3}},

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "runtime/check.h"
+#include "tests/kernels/workspace_watch.h"
 #include "tests/support/ranks.h"
 
 namespace fsdp::test {
@@ -175,9 +176,9 @@ testing::AssertionResult Workbench::equals(const Tensor& actual, Values expected
   return compare(read(actual), expected, [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); });
 }
 
-Kernel::Kernel() : Workbench(open_backend(), GetParam()) {}
+Kernel::Kernel() : Workbench(watch_workspace(open_backend()), GetParam()) {}
 
-Fp32Kernel::Fp32Kernel() : Workbench(open_backend(), {}) {}
+Fp32Kernel::Fp32Kernel() : Workbench(watch_workspace(open_backend()), {}) {}
 
 INSTANTIATE_TEST_SUITE_P(, Kernel,
                          testing::Values(Layout{kFp32, true}, Layout{kFp32, false}, Layout{DType::kBFloat16, true},

@@ -4,6 +4,8 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include "tests/trainer/plan_sample.h"
+
 namespace fsdp::test {
 namespace {
 
@@ -35,6 +37,24 @@ TEST_F(GpuCommand, WritesTheSameBytesOnAnyNumberOfGpusAndFollowsTheCpu) {
     ASSERT_TRUE(succeeded(result));
     EXPECT_EQ(mentions(result, "share a GPU"), gpus == 1) << result.log;
     EXPECT_TRUE(weights(std::to_string(gpus)) == weights("alone")) << gpus << " GPUs";
+  }
+}
+
+using GpuPlan = PlanTest;
+using SlowGpuPlan = PlanTest;
+
+TEST_F(GpuPlan, IsWhatTheRunThenHolds) { expect_true_plans("cuda", std::string(kEmulated), 0, 9); }
+TEST_F(SlowGpuPlan, IsWhatTheRunThenHolds) { expect_true_plans("cuda", std::string(kEmulated), 9, 45); }
+
+TEST_F(GpuCommand, TracesItsStreamsAndItsHostsUpdate) {
+  const Result result = train_with(kEmulated, 2, "--out run --offload cpu --trace trace.json");
+  EXPECT_TRUE(logged(result, {"exposed communication", "exposed offload", "finished"}));
+  const std::string trace = file_contents(folder() / "trace.json");
+  for (const char* row : {"compute", "gather", "reduce", "upload", "download", "host update"}) {
+    EXPECT_NE(trace.find(fmt::format(R"({{"name":"{}"}})", row)), std::string::npos) << row;
+  }
+  for (const auto& event : nlohmann::json::parse(trace).at("traceEvents").get<std::vector<nlohmann::json>>()) {
+    EXPECT_GE(event.value("dur", 0.0), 0) << event;
   }
 }
 

@@ -95,12 +95,12 @@ TEST_F(Nccl, HalvesAreSummedInFp32ByDefault) {
 
 TEST_F(Nccl, LargeReductionsInRankOrderTakeBoundedStaging) {
   const auto body = [](const Rank& rank) {
-    constexpr int64_t kNumel = NcclOperations::kStagingBytes / 4 / 2 + 1001;
+    constexpr int64_t kNumel = NcclStaging::kChunkBytes / 4 / 2 + 1001;
     check_reduce_scatter(rank, kNumel, {0.5, true});
     Floats expected = terms(0, kNumel);
     for (int64_t i = 0; i < kNumel; ++i) expected[i] += term(1, i);
     EXPECT_TRUE(same_bits(sum_of(rank, terms(rank.index(), kNumel)), expected));
-    EXPECT_EQ(rank.device().pool(Use::kStaging).stats().reserved_bytes, NcclOperations::kStagingBytes);
+    EXPECT_EQ(rank.device().pool(Use::kStaging).stats().reserved_bytes, NcclStaging::kChunkBytes);
   };
   run_on_gpus(2, body, {.deterministic = true});
 }

@@ -100,7 +100,7 @@ TEST_F(BadInput, Options) {
   folder().write("broken.toml", "model = tiny\n");
   expect_refused(kNoLauncher, "--config broken.toml", {"broken.toml, line 1", "quotes"});
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "train --model tiny --out run"), {"--data is required"}));
-  EXPECT_TRUE(failed_once(fsdp(2, "tran"), {"'tran'", "train, eval"}));
+  EXPECT_TRUE(failed_once(fsdp(2, "tran"), {"'tran'", "train, plan, eval"}));
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "bench vgg"), {"'vgg'", "gpt-mini"}));
 }
 

@@ -80,7 +80,10 @@ CommandTest::CommandTest() {
 std::string CommandTest::executable() { return "'" FSDP_EXECUTABLE "'"; }
 
 Result CommandTest::fsdp(int ranks, const std::string& arguments, const std::string& prefix) const {
-  const std::string launcher = ranks == kNoLauncher ? "" : fmt::format("{} {}", kLauncher, ranks);
+  return launch(ranks == kNoLauncher ? "" : fmt::format("{} {}", kLauncher, ranks), arguments, prefix);
+}
+
+Result CommandTest::launch(const std::string& launcher, const std::string& arguments, const std::string& prefix) const {
   const std::string command =
       fmt::format("cd '{}' && export FSDP_CACHE=cache && {} timeout -k 5 200 {} {} {} </dev/null >.output 2>.log",
                   folder_.path().string(), prefix, launcher, executable(), arguments);

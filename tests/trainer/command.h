@@ -56,6 +56,8 @@ class CommandTest : public testing::Test {
 
   /// `arguments` go through the shell, and so does `prefix`, which comes before the launcher.
   Result fsdp(int ranks, const std::string& arguments, const std::string& prefix = "") const;
+  /// Likewise with any launcher.
+  Result launch(const std::string& launcher, const std::string& arguments, const std::string& prefix = "") const;
   /// Trains the tiny model on the text for a few steps. Later options override earlier ones.
   Result train(int ranks, const std::string& arguments) const;
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "models/gpt2.h"
+#include "sharding/state_dict.h"
 #include "tests/models/gpt2_reference.h"
 #include "tests/support/ranks.h"
 
@@ -79,6 +80,43 @@ TEST_P(TrainerOnRanks, GivesTheBitsOfOneRankWithDropoutShufflingAndClipping) {
     const auto together = train(GetParam(), precision);
     EXPECT_TRUE(test::states_identical(together.first, alone.first));
     EXPECT_EQ(together.second, alone.second);
+  }
+}
+
+TEST(HostSharedShards, GiveTheBitsOfGatheredOnesAndTakeNoMemoryToGather) {
+  const auto train = [](int ranks, const EngineOptions& options, Precision precision, bool background) {
+    test::State result;
+    const auto run_rank = [&](const Rank& rank) {
+      nn::ShardedContext context(rank.backend, rank.communicator, options);
+      const NextTokenTask task = make_task(context, kModel, precision);
+      Trainer trainer(context, task, {.steps = 4, .global_batch = 7, .micro_batch = 2, .rule = AdamW{}});
+      for (int64_t step = 1; step <= 2; ++step) trainer.step(step);
+      EXPECT_EQ(rank.device().pool(Use::kGathered).stats().reserved_bytes == 0, options.shared_shards);
+      // Each way to change shards follows a pass that reads them.
+      evaluate(context, task, 2);
+      {
+        const FullParameters full = nn::summon_full_params(task.model(), context);
+        kernels::fill(rank.backend, full["transformer.ln_f.bias"], 0.25F);
+      }
+      trainer.step(3);
+      const StateDict saved = full_state_dict(context.engine());
+      evaluate(context, task, 2);
+      load_state_dict(context.engine(), saved);
+      trainer.step(4);
+      test::State state = test::full_state(context.engine());
+      if (rank.index() == ranks - 1) result = std::move(state);
+    };
+    test::run_ranks(ranks, run_rank, background);
+    return result;
+  };
+  for (const auto& [ranks, shard_size] : {std::pair(2, 0), std::pair(3, 0), std::pair(4, 2)}) {
+    for (const Precision precision : {Precision{}, Precision{DType::kBFloat16}}) {
+      EngineOptions options = kEngine;
+      options.shard_size = shard_size;
+      const test::State gathered = train(ranks, options, precision, false);
+      options.shared_shards = true;
+      EXPECT_TRUE(test::states_identical(train(ranks, options, precision, ranks == 3), gathered)) << ranks;
+    }
   }
 }
 

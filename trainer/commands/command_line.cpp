@@ -58,7 +58,7 @@ void add_image_size_option(OptionParser& parser, ImageOptions& options) {
                "Scale and crop images to N by N (default: the model's size, or for a preset an IDX file's)");
 }
 
-/// The options that train and bench share. Some only mean something together, so finish() follows parsing.
+/// The options that train, plan and bench share. Some only mean something together, so finish() follows parsing.
 class StepOptionReader {
  public:
   StepOptionReader(OptionParser& parser, StepOptions& options, const char* default_batch)
@@ -100,16 +100,21 @@ class StepOptionReader {
     parser.choice<DType>("--param-dtype", options.param_dtype, kDTypes,
                          "To gather and compute in; shards stay fp32, and fp16 scales the loss");
     parser.choice<DType>("--reduce-dtype", options.reduce_dtype, kDTypes, "To send gradients in (default: fp32)");
-    parser.flag("--no-reshard", options.no_reshard,
+    parser.flag("--no-reshard", no_reshard_,
                 "Keep blocks gathered from forward to backward: more memory, less traffic");
     parser.whole("--shard-size", options.shard_size, 1, kMaxBatch,
                  "Ranks that share one copy of the model; 1 is plain data parallelism (default: all)");
-    parser.flag("--recompute", options.recompute,
-                "Run each block again in backward, instead of keeping its activations");
-    parser.choice<Offload>("--offload", options.offload.to,
+    parser.flag("--recompute", recompute_, "Run each block again in backward, instead of keeping its activations");
+    parser.choice<Offload>("--offload", options.offload,
                            {{"none", Offload::kNone}, {"cpu", Offload::kHost}, {"disk", Offload::kDisk}},
                            "Where shards, gradients and optimizer state wait (default: none)");
-    parser.text("--offload-dir", "FOLDER", options.offload.folder, "For disk (default: the system's temporary folder)");
+    parser.text("--offload-dir", "FOLDER", options.offload_folder, "For disk (default: the system's temporary folder)");
+    parser.whole("--prefetch", options.prefetch, 0, 16, "Units to gather ahead, and to reduce behind (default: 1)");
+    parser.size("--memory-budget", options.memory_budget,
+                "The most for each rank. It chooses those of --micro-batch, --no-reshard, --prefetch, --recompute and "
+                "--offload that are not given");
+    parser.text("--trace", "FILE", options.trace,
+                "Write a timeline of all ranks for Perfetto, and say where time went");
   }
 
   void finish() const {
@@ -122,6 +127,8 @@ class StepOptionReader {
                 !parser_.given("--min-lr", "--schedule"),
             "--min-lr has no effect with --schedule constant. Leave it out");
     require(schedule.min_lr <= schedule.lr, "--min-lr {} is above --lr {}. Lower it", schedule.min_lr, schedule.lr);
+    if (parser_.given("--no-reshard")) options_.reshard = !no_reshard_;
+    if (parser_.given("--recompute")) options_.recompute = recompute_;
     AdamW adamw = adamw_;
     adamw.weight_decay = weight_decay_.value_or(adamw.weight_decay);
     options_.rule = sgd_ ? UpdateRule(Sgd{.momentum = momentum_, .weight_decay = weight_decay_.value_or(0)}) : adamw;
@@ -130,21 +137,22 @@ class StepOptionReader {
  private:
   OptionParser& parser_;
   StepOptions& options_;
-  bool sgd_ = false;
+  bool sgd_ = false, no_reshard_ = false, recompute_ = false;
   AdamW adamw_;
   double momentum_ = 0;
   std::optional<double> weight_decay_;
 };
 
-Command parse_train(OptionParser& parser, const Arguments& arguments) {
-  TrainOptions options;
+/// False if the arguments ask for help.
+bool parse_train_options(OptionParser& parser, const Arguments& arguments, TrainOptions& options,
+                         const OptionParser::Names& needed) {
   parser.section("Input and output");
   add_model_option(parser, options.model);
   parser.text("--data", "PATH", options.data, kDataHelp);
   parser.text("--out", "FOLDER", options.out, "Gets metrics.jsonl, tensorboard/, checkpoints/ and model/");
   parser.flag("--overwrite", options.overwrite, "Replace an earlier run in --out");
   add_export_options(parser, options.exported, "--export-dtype");
-  parser.needs({"--model", "--data", "--out"});
+  parser.needs(needed);
   parser.section("Length and validation");
   parser.whole("--steps", options.steps, 1, kMaxSteps, "Optimizer steps");
   parser.real("--epochs", options.epochs, {0, false, 1e6}, "Or passes over the data (default: 1)");
@@ -162,11 +170,30 @@ Command parse_train(OptionParser& parser, const Arguments& arguments) {
   parser.whole("--stop-after", options.stop_after, 1, kMaxSteps, "Save and stop at this step");
   parser.flag("--resume", options.resume, "Go on from the newest sound checkpoint in --out, if there is one");
   StepOptionReader step(parser, options.step, "16");
-  if (!parse_with_job_options(parser, arguments, options.job)) return Printout{parser.help()};
-
+  if (!parse_with_job_options(parser, arguments, options.job)) return false;
   step.finish();
   require(!options.resume || !options.overwrite, "--resume and --overwrite contradict each other. Give one of them");
-  return options;
+  return true;
+}
+
+Command parse_train(OptionParser& parser, const Arguments& arguments) {
+  TrainOptions options;
+  const bool parsed = parse_train_options(parser, arguments, options, {"--model", "--data", "--out"});
+  return parsed ? Command(options) : Printout{parser.help()};
+}
+
+Command parse_plan(OptionParser& parser, const Arguments& arguments) {
+  constexpr uint64_t kMaxRanks = uint64_t{1} << 20;
+  PlanOptions options;
+  parser.section("The job to plan. The other options are train's, of which --data and --out may be left out");
+  parser.whole("--ranks", options.ranks, 1, kMaxRanks, "In the job (default: as this command was launched)");
+  parser.whole("--hosts", options.hosts, 1, kMaxRanks, "That they are spread over (default: 1)");
+  parser.real("--compute-rate", options.teraflops, {1e-6, true, 1e6},
+              "TFLOP/s of each rank in matrix products, for an estimate of the time");
+  parser.size("--link-rate", options.link_rate, "That each rank can send in a second, such as 25GB, likewise");
+  parser.flag("--json", options.json, "Print one line of JSON");
+  return parse_train_options(parser, arguments, options.train, {"--model"}) ? Command(options)
+                                                                            : Printout{parser.help()};
 }
 
 Command parse_eval(OptionParser& parser, const Arguments& arguments) {
@@ -246,9 +273,11 @@ struct CommandInfo {
   Command (*parse)(OptionParser&, const Arguments&);
 };
 
-constexpr std::array<CommandInfo, 8> kCommands{{
+constexpr std::array<CommandInfo, 9> kCommands{{
     {"train", "Train a language model or an image classifier, fully sharded over the ranks",
      "mpirun -np 2 fsdp train --model gpt-nano --data input.txt --out run", parse_train},
+    {"plan", "Say what memory and traffic train would take on any number of ranks, without running it",
+     "fsdp plan --model gpt2 --ranks 8 --device cuda --param-dtype bf16 --global-batch 512", parse_plan},
     {"eval", "Measure a model's loss, and its perplexity or accuracy", "fsdp eval --model run/model --data valid.txt",
      parse_eval},
     {"generate", "Continue a text with a model", "fsdp generate --model run/model --prompt 'Once upon'",

@@ -7,6 +7,7 @@
 namespace fsdp::trainer {
 
 void run(const TrainOptions& options, MpiJob& job);
+void run(const PlanOptions& options, MpiJob& job);
 void run(const EvalOptions& options, MpiJob& job);
 void run(const GenerateOptions& options, MpiJob& job);
 void run(const ExportCommandOptions& options, MpiJob& job);

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "collectives/agreement.h"
+#include "runtime/format.h"
 #include "runtime/hash.h"
 #include "trainer/commands/image_model.h"
 #include "trainer/commands/text_model.h"
@@ -28,9 +29,15 @@ void DeclaredModel::load(Rank& rank, const nn::ShardOptions& options) const {
   if (weights) weights->load(rank.context().engine());
 }
 
-void DeclaredModel::load_for_inference(Rank& rank) const {
+void DeclaredModel::load_for_inference(Rank& rank, uint64_t seed) const {
   if (!weights) rank.log().warn(fmt::format("{} comes with no weights, so they are random", source.config.origin()));
-  rank.require_memory(stack(), sizeof(float));
+  const int64_t parameters = count_parameters(stack());
+  if (rank.device().space() == Space::kHost) {
+    rank.require_memory(parameters / rank.host().size() * size_of(DType::kFloat32),
+                        format_count(static_cast<double>(parameters)) + " parameters need",
+                        "Use more machines or a smaller model");
+  }
+  rank.start({.seed = seed});
   load(rank, {});
   stack().eval();
 }

@@ -7,8 +7,8 @@
 namespace fsdp::trainer {
 
 struct Tasks {
-  std::unique_ptr<Task> training;
-  std::unique_ptr<Task> validation;  // May be null.
+  std::unique_ptr<PlannableTask> training;
+  std::unique_ptr<PlannableTask> validation;  // May be null.
 };
 
 /// A model whose files have been checked, but which has no memory until load(). Each kind knows how to read its data,
@@ -20,10 +20,13 @@ class DeclaredModel {
                                              std::optional<float> dropout = {});
   virtual ~DeclaredModel() = default;
 
-  /// Both are collective. One comes before all that follows, since the data may decide the model's shape. `saved` is
+  /// These are collective. One comes before all that follows, since the data may decide the model's shape. `saved` is
   /// the run that this one continues, if any.
   virtual Tasks open_for_training(const TrainOptions& options, const Rank& rank, const RunState* saved) = 0;
   virtual std::unique_ptr<Task> open_for_evaluation(const EvalOptions& options, const Rank& rank) = 0;
+
+  /// For a plan without data: `samples` of the size that the options and the config give.
+  virtual std::unique_ptr<PlannableTask> open_blank(const StepOptions& options, int64_t samples) = 0;
 
   virtual models::Stack& stack() const = 0;
   /// All of an export but the weights, and the data and the options that belong to this kind. It may read all the data.
@@ -32,7 +35,7 @@ class DeclaredModel {
   /// Makes sure that all ranks have the same model, shards it and reads its weights, if it has any.
   void load(Rank& rank, const nn::ShardOptions& options) const;
   /// The same for eval and generate, which warn if the weights are random.
-  void load_for_inference(Rank& rank) const;
+  void load_for_inference(Rank& rank, uint64_t seed = 0) const;
 
   models::ModelSource source;
   std::optional<WeightFiles> weights;

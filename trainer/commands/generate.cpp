@@ -46,7 +46,7 @@ std::vector<int32_t> encode_prompt(const std::string& prompt, const Tokenizer& t
 }  // namespace
 
 void run(const GenerateOptions& options, MpiJob& job) {
-  Rank rank(job, options.job, {.seed = options.seed});
+  Rank rank(job, options.job);
   TextModel declared(models::ModelSource::find(options.model), rank.log());
   const Tokenizer& tokenizer = declared.text.tokenizer();
   const std::vector<int32_t> stops = declared.text.stop_tokens();
@@ -60,7 +60,7 @@ void run(const GenerateOptions& options, MpiJob& job) {
     rank.log().warn(fmt::format("the prompt has {} tokens, and the model sees only the last {}", tokens.size(),
                                 declared.model->context()));
   }
-  declared.load_for_inference(rank);
+  declared.load_for_inference(rank, options.seed);
 
   // Every rank computes the same text, since each is needed to gather the weights.
   const nn::NoGrad no_grad(rank.context());

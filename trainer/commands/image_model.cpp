@@ -18,7 +18,7 @@ void refuse_text_options(std::optional<int64_t> seq_len, std::optional<float> dr
 
 /// For a model that starts afresh, and whose config does not say.
 models::ImageInput input_for(const ImageSet& images, const models::ResNetOptions& model) {
-  if (const auto shape = images.store->shape())
+  if (const auto shape = images.store ? images.store->shape() : std::nullopt)
     return models::ImageInput::whole(shape->channels, shape->height, shape->width);
   const int64_t side = model.small_images ? 32 : 224;
   return models::ImageInput::whole(3, side, side);
@@ -51,7 +51,7 @@ Tasks ImageModel::open_for_training(const TrainOptions& options, const Rank& ran
   return tasks;
 }
 
-std::unique_ptr<Task> ImageModel::train_on(ImageSet images, const StepOptions& options, const Rank& rank) {
+std::unique_ptr<PlannableTask> ImageModel::train_on(ImageSet images, const StepOptions& options, const Rank& rank) {
   refuse_text_options(options.seq_len, options.dropout);
   require(images.classes.size() > 1,
           "{} has just one class, {}, so there is nothing to tell apart. Give the folder that has two or more",
@@ -79,6 +79,12 @@ std::unique_ptr<Task> ImageModel::open_for_evaluation(const EvalOptions& options
   source.weights.empty() ? adopt_classes(images) : match_classes(images);
   declare(images, options.images, {});
   return std::make_unique<ImageTask>(model_, std::move(images), *config_.input, Augmentation(), rank.threads());
+}
+
+std::unique_ptr<PlannableTask> ImageModel::open_blank(const StepOptions& options, int64_t samples) {
+  refuse_text_options(options.seq_len, options.dropout);
+  declare({}, options.images, {});
+  return std::make_unique<BlankImageTask>(model_, *config_.input, samples);
 }
 
 void ImageModel::adopt_classes(const ImageSet& images) {

@@ -14,11 +14,12 @@ class ImageModel final : public DeclaredModel {
 
   Tasks open_for_training(const TrainOptions& options, const Rank& rank, const RunState* saved) override;
   std::unique_ptr<Task> open_for_evaluation(const EvalOptions& options, const Rank& rank) override;
+  std::unique_ptr<PlannableTask> open_blank(const StepOptions& options, int64_t samples) override;
   models::Stack& stack() const override { return *model_; }
   RunState describe(const TrainOptions& options, const Task& training) const override;
 
   /// Declares the model for these images, with a new head unless it has their classes.
-  std::unique_ptr<Task> train_on(ImageSet images, const StepOptions& options, const Rank& rank);
+  std::unique_ptr<PlannableTask> train_on(ImageSet images, const StepOptions& options, const Rank& rank);
 
  private:
   /// Takes the classes of `images` in place of the config's.

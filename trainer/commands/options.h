@@ -31,7 +31,7 @@ struct ImageOptions {
   bool any() const { return size || random_crop || random_flip; }
 };
 
-/// For train and bench.
+/// For train, plan and bench.
 struct StepOptions {
   std::optional<int64_t> global_batch, micro_batch, seq_len;
   UpdateRule rule;
@@ -39,14 +39,18 @@ struct StepOptions {
   float clip = 1;
   uint64_t seed = 0;
   bool no_shuffle = false;
-  bool no_reshard = false;
   std::optional<float> dropout;
   std::optional<DType> param_dtype;
   DType reduce_dtype = DType::kFloat32;
   std::vector<std::string> freeze;
   int shard_size = 0;
-  bool recompute = false;
-  OffloadOptions offload;
+  // What is left out here, like the micro-batch, is for the budget to choose.
+  std::optional<bool> reshard, recompute;
+  std::optional<int> prefetch;
+  std::optional<Offload> offload;
+  std::string offload_folder;
+  int64_t memory_budget = 0;  // 0 is none.
+  std::string trace;
   ImageOptions images;
 };
 
@@ -63,6 +67,15 @@ struct TrainOptions {
   bool resume = false;
   bool overwrite = false;
   ExportOptions exported;
+};
+
+struct PlanOptions {
+  TrainOptions train;
+  std::optional<int> ranks;
+  int hosts = 1;
+  std::optional<double> teraflops;
+  int64_t link_rate = 0;  // 0 is not given.
+  bool json = false;
 };
 
 struct ExportCommandOptions {
@@ -115,8 +128,8 @@ struct Printout {
   std::string text;
 };
 
-using Command = std::variant<Printout, TrainOptions, EvalOptions, GenerateOptions, ExportCommandOptions, InspectOptions,
-                             TokenizeOptions, BenchOptions, SelftestOptions>;
+using Command = std::variant<Printout, TrainOptions, PlanOptions, EvalOptions, GenerateOptions, ExportCommandOptions,
+                             InspectOptions, TokenizeOptions, BenchOptions, SelftestOptions>;
 
 std::vector<std::string_view> command_names();
 

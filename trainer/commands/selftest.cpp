@@ -63,7 +63,7 @@ double measure_error(Bench& bench, const Operation& operation, Bench& reference,
 
 void run(const SelftestOptions& options, MpiJob& job) {
   Rank rank(job, options.job);
-  Backend& backend = rank.context().backend();
+  Backend& backend = rank.backend();
   const std::unique_ptr<Backend> cpu = make_cpu_backend(rank.threads());
   const bool on_cpu = backend.device().space() == Space::kHost;
   const int64_t rows = options.rows.value_or(on_cpu ? 512 : 8192);

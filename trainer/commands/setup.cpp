@@ -3,8 +3,8 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <cmath>
 
-#include "fsdp/nn/recompute.h"
 #include "platform/connect.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
@@ -29,7 +29,7 @@ PlatformOptions choose_platform(const Topology& topology, const JobOptions& opti
           .communication = {.timeout = std::chrono::duration<double>(options.timeout_seconds), .log = log}};
 }
 
-void freeze(const nn::Module& model, const std::string& pattern) {
+void freeze_matches(const nn::Module& model, const std::string& pattern) {
   const auto matches = [&](const std::string& name) { return fnmatch(pattern.c_str(), name.c_str(), 0) == 0; };
   const std::vector<nn::Parameter> parameters = model.parameters();
   bool found = false;
@@ -43,59 +43,44 @@ void freeze(const nn::Module& model, const std::string& pattern) {
           quote(pattern), parameters[parameters.size() / 2].spec().name);
 }
 
-EngineOptions choose_engine(const StepOptions& step, const Platform& platform, int threads, const Logger& log) {
-  const int ranks = platform.communicator->size();
-  require(step.shard_size == 0 || ranks % step.shard_size == 0,
-          "--shard-size {} does not divide the number of ranks, which is {}. Give one that does", step.shard_size,
-          ranks);
-  EngineOptions options{.seed = step.seed,
-                        .gradients = EngineOptions::Combine::kSum,
-                        .shard_size = step.shard_size,
-                        .offload = step.offload};
-  options.offload.threads = threads;
-  options.offload.log = log;
-  if (step.offload.to == Offload::kHost && platform.backend->device().space() == Space::kHost) {
-    log.info("--offload cpu saves nothing when training on the CPU. --offload disk does");
-  }
-  if (step.offload.to != Offload::kDisk && !step.offload.folder.empty())
-    log.info("--offload-dir is not used without --offload disk");
-  return options;
-}
-
 }  // namespace
 
-Rank::Rank(MpiJob& job, const JobOptions& options, const StepOptions& step)
+Rank::Rank(MpiJob& job, const JobOptions& options)
     : topology_(job.topology()),
       log_(Logger::standard_error(topology_.rank).once()),
       platform_options_(choose_platform(topology_, options, Logger::standard_error(topology_.rank))),
       host_(connect(job, platform_options_, options.summary)),
-      platform_(open_platform(*host_, platform_options_)),
-      context_(*platform_.backend, *platform_.communicator, choose_engine(step, platform_, threads(), log_)) {}
+      platform_(open_platform(*host_, platform_options_)) {}
+
+void Rank::start(const EngineOptions& options) { context_.emplace(backend(), communicator(), options); }
+
+DryJob Rank::as_dry_job() const {
+  return {device().space(),
+          threads(),
+          {.size = topology_.size,
+           .background = platform_options_.communication.background,
+           .deterministic = platform_options_.deterministic,
+           .one_node = topology_.local_size == topology_.size}};
+}
 
 std::string Rank::describe() const {
   const auto counted = [](int count, const char* noun) {
     return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
   };
-  const Device& device = context_.device();
   const std::string ranks = counted(topology_.size, "rank");
   const bool alone = topology_.size == 1;
-  if (device.space() == Space::kHost) {
-    return fmt::format("{} on {}, {}{}", ranks, device.name(), counted(threads(), "thread"), alone ? "" : " each");
+  if (device().space() == Space::kHost) {
+    return fmt::format("{} on {}, {}{}", ranks, device().name(), counted(threads(), "thread"), alone ? "" : " each");
   }
-  return fmt::format("{}{} on {}", ranks, alone ? "" : ", the first", device.name());
+  return fmt::format("{}{} on {}", ranks, alone ? "" : ", the first", device().name());
 }
 
-void Rank::require_memory(const nn::Module& model, int64_t bytes_per_parameter) {
-  const Engine& engine = context_.engine();
-  const Offload offload = engine.options().offload.to;
-  if (offload == Offload::kDisk || (offload == Offload::kNone && context_.device().space() != Space::kHost)) return;
+void Rank::require_memory(int64_t bytes, std::string_view what, std::string_view remedy) const {
   const int64_t available = host_memory_bytes();
-  const int64_t parameters = count_parameters(model);
-  const int64_t local_parameters = parameters / engine.groups().gather->size() * topology_.local_size;
-  require(local_parameters <= available / bytes_per_parameter,
-          "{} parameters need {} bytes each, which is more than this machine's {} can hold. Use more machines or a "
-          "smaller model, or train with --offload disk",
-          format_count(static_cast<double>(parameters)), bytes_per_parameter, format_bytes(available));
+  require(bytes <= available / ranks_on_node(),
+          "{} {} of host memory{}, which is more than this machine's {} can hold. {}", what, format_bytes(bytes),
+          ranks_on_node() > 1 ? fmt::format(" on each of {} ranks", ranks_on_node()) : "", format_bytes(available),
+          remedy);
 }
 
 int64_t count_parameters(const nn::Module& model) {
@@ -104,20 +89,10 @@ int64_t count_parameters(const nn::Module& model) {
   return count;
 }
 
-nn::ShardOptions prepare_for_training(Rank& rank, const models::Stack& model, const StepOptions& options) {
-  for (const std::string& pattern : options.freeze) freeze(model, pattern);
+void freeze(const nn::Module& model, const std::vector<std::string>& patterns) {
+  for (const std::string& pattern : patterns) freeze_matches(model, pattern);
   require(std::ranges::any_of(model.parameters(), [](const nn::Parameter& each) { return each.spec().trainable; }),
           "--freeze leaves nothing to train. Give a narrower pattern");
-
-  // A lower bound: the weights, and unless some are frozen, the gradients and AdamW's two moments.
-  const int64_t copies = !options.freeze.empty() ? 1 : std::holds_alternative<AdamW>(options.rule) ? 4 : 2;
-  rank.require_memory(model, copies * size_of(DType::kFloat32));
-
-  if (options.recompute) {
-    for (nn::Module* block : model.blocks()) nn::checkpoint_activations(*block, rank.context());
-  }
-  const Precision precision{options.param_dtype.value_or(DType::kFloat32), options.reduce_dtype};
-  return {precision, options.no_reshard ? std::optional(false) : std::nullopt};
 }
 
 TrainSettings make_settings(const StepOptions& options, int ranks, int64_t global_batch, int64_t micro_batch) {
@@ -132,6 +107,17 @@ TrainSettings make_settings(const StepOptions& options, int ranks, int64_t globa
           .seed = options.seed,
           .shuffle = !options.no_shuffle,
           .scale_loss = options.param_dtype == DType::kFloat16 || options.reduce_dtype == DType::kFloat16};
+}
+
+TrainSettings choose_settings(const TrainOptions& options, const Task& task, int ranks, int64_t steps,
+                              int64_t samples) {
+  constexpr int64_t kDefaultGlobalBatch = 16;
+  TrainSettings settings = make_settings(options.step, ranks, kDefaultGlobalBatch, task.usual_micro_batch());
+  const double samples_left = options.epochs * static_cast<double>(task.samples()) - static_cast<double>(samples);
+  const auto steps_left = static_cast<int64_t>(std::ceil(samples_left / static_cast<double>(settings.global_batch)));
+  settings.steps = options.steps.value_or(steps + steps_left);
+  require(steps <= settings.steps, "the run is at step {}, past its end. Raise --steps or --epochs", steps);
+  return settings;
 }
 
 }  // namespace fsdp::trainer

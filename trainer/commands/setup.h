@@ -2,21 +2,29 @@
 #pragma once
 
 #include "models/stack.h"
+#include "platform/dry_platform.h"
 #include "trainer/commands/commands.h"
 #include "trainer/trainer.h"
 
 namespace fsdp::trainer {
 
-/// This process as a rank of the job: connected to the others, with a device and an engine.
+/// This process as a rank of the job: connected to the others, with a device, and once it is started with an engine.
 class Rank {
  public:
-  Rank(MpiJob& job, const JobOptions& options, const StepOptions& step = {});
+  Rank(MpiJob& job, const JobOptions& options);
+
+  /// Collective.
+  void start(const EngineOptions& options);
 
   /// Speaks on rank 0 only.
   const Logger& log() const { return log_; }
   Communicator& host() const { return *host_; }
   Communicator& communicator() const { return *platform_.communicator; }
-  nn::ShardedContext& context() { return context_; }
+  Backend& backend() const { return *platform_.backend; }
+  Device& device() const { return backend().device(); }
+  nn::ShardedContext& context() { return context_.value(); }
+  /// What a dry run needs to know of the job.
+  DryJob as_dry_job() const;
 
   /// "2 ranks on cpu, 1 thread each".
   std::string describe() const;
@@ -24,9 +32,9 @@ class Rank {
   int ranks_on_node() const { return topology_.local_size; }
   bool first_on_node() const { return topology_.local_rank == 0; }
 
-  /// Throws if this node's ranks cannot hold that much state for each of the model's parameters. Without this check
-  /// the system would promise the memory, and kill a process when it is touched.
-  void require_memory(const nn::Module& model, int64_t bytes_per_parameter);
+  /// Throws if this node's ranks cannot each have `bytes` of its memory, for `what`. Without this check the system
+  /// would promise the memory, and kill a process when it is touched.
+  void require_memory(int64_t bytes, std::string_view what, std::string_view remedy) const;
 
  private:
   Topology topology_;
@@ -34,15 +42,19 @@ class Rank {
   PlatformOptions platform_options_;
   std::unique_ptr<Communicator> host_;
   Platform platform_;
-  nn::ShardedContext context_;
+  std::optional<nn::ShardedContext> context_;
 };
 
 int64_t count_parameters(const nn::Module& model);
 
-/// Applies --freeze and --recompute, checks that training fits in memory, and says how to shard.
-nn::ShardOptions prepare_for_training(Rank& rank, const models::Stack& model, const StepOptions& options);
+/// Applies --freeze.
+void freeze(const nn::Module& model, const std::vector<std::string>& patterns);
 
 /// `global_batch` and `micro_batch` are those to use where the options give none.
 TrainSettings make_settings(const StepOptions& options, int ranks, int64_t global_batch, int64_t micro_batch);
+
+/// Those of `fsdp train`, for a run that has taken `samples` in `steps` already, perhaps in batches of another size.
+TrainSettings choose_settings(const TrainOptions& options, const Task& task, int ranks, int64_t steps = 0,
+                              int64_t samples = 0);
 
 }  // namespace fsdp::trainer

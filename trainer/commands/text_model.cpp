@@ -74,6 +74,11 @@ std::unique_ptr<Task> TextModel::open_for_evaluation(const EvalOptions& options,
   return make_task(open_data(options.data, rank, length), rank, length);
 }
 
+std::unique_ptr<PlannableTask> TextModel::open_blank(const StepOptions& options, int64_t samples) {
+  refuse_image_options(options.images, source.config.origin());
+  return std::make_unique<BlankTextTask>(model, samples, options.seq_len.value_or(default_length()));
+}
+
 RunState TextModel::describe(const TrainOptions& options, const Task& training) const {
   RunState state{.today = today_.value_or(std::tm()),
                  .fixed = {{"data", describe_data(options.data)}, {"seq-len", std::to_string(training.length())}},
@@ -101,7 +106,7 @@ Data TextModel::open_data(const std::string& path, const Rank& rank, int64_t len
   return data;
 }
 
-std::unique_ptr<Task> TextModel::make_task(const Data& data, const Rank& rank, int64_t length) const {
+std::unique_ptr<PlannableTask> TextModel::make_task(const Data& data, const Rank& rank, int64_t length) const {
   if (const auto* records = std::get_if<Records>(&data)) return std::make_unique<RecordTask>(model, *records, length);
   auto task = std::make_unique<NextTokenTask>(model, std::get<TokenStream>(data), length);
   task->check_tokens(rank.host());

@@ -13,6 +13,7 @@ class TextModel final : public DeclaredModel {
 
   Tasks open_for_training(const TrainOptions& options, const Rank& rank, const RunState* saved) override;
   std::unique_ptr<Task> open_for_evaluation(const EvalOptions& options, const Rank& rank) override;
+  std::unique_ptr<PlannableTask> open_blank(const StepOptions& options, int64_t samples) override;
   models::Stack& stack() const override { return *model; }
   RunState describe(const TrainOptions& options, const Task& training) const override;
 
@@ -28,7 +29,7 @@ class TextModel final : public DeclaredModel {
   /// For samples of `length`, with a warning if that cuts records short.
   Data open_data(const std::string& path, const Rank& rank, int64_t length);
   /// Checks the data against the model, and between the ranks.
-  std::unique_ptr<Task> make_task(const Data& data, const Rank& rank, int64_t length) const;
+  std::unique_ptr<PlannableTask> make_task(const Data& data, const Rank& rank, int64_t length) const;
 
   std::optional<std::tm> today_;  // What chat templates print. The first open_data() sets it, unless a saved run has.
 };

@@ -4,27 +4,18 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "sharding/checkpoint/checkpoint_writer.h"
+#include "sharding/checkpoint/shared_folder.h"
 #include "trainer/commands/describe_run.h"
 #include "trainer/machine.h"
+#include "trainer/plan/start.h"
 #include "trainer/progress.h"
 #include "trainer/run_folder.h"
+#include "trainer/tracer.h"
 
 namespace fsdp::trainer {
 namespace {
 
-constexpr int64_t kDefaultGlobalBatch = 16;
 constexpr int64_t kDefaultKeep = 2;
-
-/// For a run that has taken `samples` in `steps` already, perhaps in batches of another size.
-TrainSettings choose_settings(const TrainOptions& options, const Task& task, int ranks, int64_t steps,
-                              int64_t samples) {
-  TrainSettings settings = make_settings(options.step, ranks, kDefaultGlobalBatch, task.usual_micro_batch());
-  const double samples_left = options.epochs * static_cast<double>(task.samples()) - static_cast<double>(samples);
-  const auto steps_left = static_cast<int64_t>(std::ceil(samples_left / static_cast<double>(settings.global_batch)));
-  settings.steps = options.steps.value_or(steps + steps_left);
-  require(steps <= settings.steps, "the run is at step {}, past its end. Raise --steps or --epochs", steps);
-  return settings;
-}
 
 /// `samples` is how many the run will have taken at its end.
 void announce(const TrainOptions& options, const DeclaredModel& declared, std::string_view origin, const Task& task,
@@ -45,7 +36,7 @@ class TrainingJob {
  public:
   TrainingJob(const TrainOptions& options, MpiJob& job)
       : options_(options),
-        rank_(job, options.job, options.step),
+        rank_(job, options.job),
         declared_(DeclaredModel::find(options.model, rank_.log(), options.step.dropout)),
         series_(RunFolder::checkpoints(options.out)) {}
 
@@ -53,9 +44,13 @@ class TrainingJob {
     prepare();
     const bool finished = train();
     if (writer_) writer_->wait();
-    if (finished) return export_model();
-    rank_.log().info(fmt::format("stopped at step {}, which is saved in {}. Add --resume to go on", steps_done_,
-                                 series_.committed(steps_done_).string()));
+    if (finished) {
+      export_model();
+    } else {
+      rank_.log().info(fmt::format("stopped at step {}, which is saved in {}. Add --resume to go on", steps_done_,
+                                   series_.committed(steps_done_).string()));
+    }
+    if (tracer_) finish_trace();  // Last, so that its failure loses nothing.
   }
 
  private:
@@ -82,7 +77,8 @@ class TrainingJob {
     if (saved && !options_.step.micro_batch && !tasks_.training->mixes_samples())
       settings_.micro_batch = std::min(settings_.micro_batch, saved->micro_batch);
     keep_ = options_.keep.value_or(saved ? saved->keep : kDefaultKeep);
-    const nn::ShardOptions sharding = prepare_for_training(rank_, declared_->stack(), options_.step);
+    const Strategy strategy = start_engine(saved.has_value());
+    settings_.micro_batch = strategy.micro_batch;
     if (rank_.host().rank() == 0) state_ = describe_run(options_, *declared_, *tasks_.training, settings_, keep_);
     if (tasks_.training->mixes_samples()) {
       const int64_t together = std::min(settings_.global_batch, rank_.host().size() * settings_.micro_batch);
@@ -93,7 +89,7 @@ class TrainingJob {
       declared_->weights.reset();
     }
 
-    declared_->load(rank_, sharding);
+    declared_->load(rank_, strategy.apply(declared_->stack(), rank_.context(), options_.step));
     Trainer& trainer = trainer_.emplace(rank_.context(), *tasks_.training, settings_);
     if (saved) {
       checkpoint->load(rank_.context().engine(), &trainer.optimizer());
@@ -103,6 +99,7 @@ class TrainingJob {
     if (!options_.resume) claim_folder();
     if (folder_) folder_->require_room(count_parameters(declared_->stack()) * size_of(options_.exported.dtype));
     rank_.host().barrier("--out has room");
+    if (!options_.step.trace.empty()) tracer_.emplace(rank_.device().timeline(), rank_.host(), options_.step.trace);
     const std::string origin = checkpoint           ? fmt::format("resumed from step {}", steps_done_)
                                : declared_->weights ? "loaded"
                                                     : "random";
@@ -115,12 +112,33 @@ class TrainingJob {
     }
   }
 
+  Strategy start_engine(bool resumes) {
+    Run run{.options = options_.step,
+            .settings = settings_,
+            .training = *tasks_.training,
+            .validation = tasks_.validation.get(),
+            .eval_every = options_.eval_every,
+            .job = rank_.as_dry_job(),
+            .keeps_micro_batch = resumes};
+    run.settings.steps = std::max<int64_t>(settings_.steps - steps_done_, 1);
+    const Plan plan = start_by_plan(rank_, run);
+    planned_bytes_ = plan.peak_bytes();
+    return plan.strategy;
+  }
+
   void claim_folder() {
     using enum RunFolder::Earlier;
     if (rank_.host().rank() == 0) {
       folder_.emplace(options_.out, options_.resume ? kResume : options_.overwrite ? kOverwrite : kRefuse);
     }
     rank_.host().barrier("--out is locked");
+    const std::optional<int> outsider = first_rank_outside(options_.out, rank_.host());
+    if (!outsider) return;
+    const std::string problem = fmt::format(
+        "rank {} does not see what rank 0 writes to {}, so no checkpoint can be saved", *outsider, options_.out);
+    require(options_.save_every == 0 && !options_.stop_after && !options_.resume,
+            "{}. Choose an --out on a file system that all ranks share", problem);
+    rank_.log().warn(problem + ", as on SIGUSR1. Rank 0 will still write the model");
   }
 
   /// False if it stopped before the last step.
@@ -132,6 +150,7 @@ class TrainingJob {
     for (bool stop = false; !stop && steps_done_ < last;) {
       StepMetrics metrics = take_step(steps_done_ + 1, last);
       ++steps_done_;
+      if (tracer_) tracer_->after_step();
       validate(metrics);
       if (folder_) folder_->record(metrics);
       progress.report(metrics);
@@ -175,6 +194,7 @@ class TrainingJob {
     if (!due || !tasks_.validation || !std::isfinite(metrics.loss)) return;
     try {
       metrics.validation = evaluate(rank_.context(), *tasks_.validation, settings_.micro_batch);
+      metrics.peak_bytes = peak_bytes_of_any_rank(rank_.context().engine());
     } catch (const BadData& error) {
       if (folder_) folder_->record(metrics);
       save(series_);
@@ -185,16 +205,27 @@ class TrainingJob {
 
   void save(const CheckpointSeries& series) {
     if (!writer_) {
-      // By now training has all the memory that it will need.
       CheckpointOptions options{.keep = keep_, .log = rank_.log()};
-      if (options_.step.offload.to != Offload::kDisk) {
-        options.snapshot_limit_bytes = available_memory_bytes() / 2 / rank_.ranks_on_node();
+      if (rank_.context().engine().options().offload.to != Offload::kDisk) {
+        // The pools may not yet have taken all that they will.
+        const int64_t unplanned = rank_.device().budget().limit() - planned_bytes_;
+        options.snapshot_limit_bytes =
+            std::min(available_memory_bytes() / 2 / rank_.ranks_on_node(),
+                     rank_.device().space() == Space::kHost ? unplanned : Budget::kUnlimited);
       }
       writer_.emplace(rank_.context().engine(), series, options);
     }
     state_.position = trainer_->position();
     if (folder_) folder_->sync();
     writer_->save(steps_done_, &trainer_->optimizer(), folder_ ? state_.to_extra() : ExtraState());
+  }
+
+  void finish_trace() {
+    const Profile profile = tracer_->finish();
+    if (profile.steps > 0) {
+      for (const std::string& line : profile.describe()) rank_.log().info(line);
+    }
+    rank_.log().info(fmt::format("the timeline is in {}, which Perfetto opens", options_.step.trace));
   }
 
   /// A job that is queued once too often leaves the model alone, with whatever has been put beside it.
@@ -225,6 +256,8 @@ class TrainingJob {
   std::optional<Trainer> trainer_;
   std::optional<Progress> progress_;
   std::optional<CheckpointWriter> writer_;  // Ends before the folder's lock does.
+  std::optional<Tracer> tracer_;
+  int64_t planned_bytes_ = 0;
   int64_t keep_ = 0;
   int64_t steps_done_ = 0;
 };

@@ -17,7 +17,6 @@ class ImageLoader {
   ImageLoader& operator=(const ImageLoader&) = delete;
 
   const ImageSet& images() const { return images_; }
-  const models::ImageInput& input() const { return input_; }
 
   /// Starts on a batch, unless it has. Only the last two are kept, and an error waits until the batch is taken.
   void start(const Batch& batch);

@@ -1,0 +1,63 @@
+#include "collectives/dry_communicator.h"
+
+#include "collectives/nccl/staging.h"
+#include "runtime/check.h"
+
+namespace fsdp {
+namespace {
+
+class DryCommunicator final : public Communicator {
+ public:
+  DryCommunicator(DryDevice& device, const DryRanks& ranks, Space space)
+      : Communicator(ranks.rank, ranks.size, space),
+        device_(device),
+        ranks_(ranks),
+        stream_(space == Space::kDevice || ranks.background ? device.make_stream() : device.make_inline_stream()) {
+    if (space == Space::kHost) return;
+    host_ = std::make_unique<DryCommunicator>(device, ranks, Space::kHost);
+    staging_.emplace(device, *stream_, ranks.size, ranks.deterministic);
+  }
+
+  Stream& stream() override { return *stream_; }
+  Communicator& host() override { return host_ ? *host_ : *this; }
+  void abort(std::string_view /*reason*/) noexcept override {}
+  void note_failure(std::string_view /*site*/) noexcept override {}
+  void throw_if_aborted() override {}
+
+  std::unique_ptr<Communicator> split(int /*color*/, int /*key*/) override {
+    fail("a dry run cannot split its ranks by color. Use groups of consecutive ranks");
+  }
+  std::unique_ptr<Communicator> consecutive(int size) override { return part(rank() % size, size); }
+  std::unique_ptr<Communicator> strided(int stride) override { return part(rank() / stride, size() / stride); }
+
+  std::shared_ptr<std::byte> share_memory(int64_t bytes) override {
+    if (host_ || !ranks_.one_node) return nullptr;
+    return {device_.invent_addresses(bytes), [](std::byte* /*data*/) {}};
+  }
+
+ private:
+  void enqueue(Collective collective) override {
+    if (staging_) staging_->prepare(collective);
+  }
+
+  std::unique_ptr<Communicator> part(int rank, int size) const {
+    DryRanks ranks = ranks_;
+    ranks.rank = rank;
+    ranks.size = size;
+    return std::make_unique<DryCommunicator>(device_, ranks, host_ ? Space::kDevice : Space::kHost);
+  }
+
+  DryDevice& device_;
+  DryRanks ranks_;
+  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Communicator> host_;  // These two are a GPU's.
+  std::optional<NcclStaging> staging_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_dry_communicator(DryDevice& device, const DryRanks& ranks) {
+  return std::make_unique<DryCommunicator>(device, ranks, device.space());
+}
+
+}  // namespace fsdp

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "collectives/communicator.h"
+#include "runtime/dry_device.h"
+
+namespace fsdp {
+
+/// One rank of a job that is not there, and how that job would communicate.
+struct DryRanks {
+  int rank = 0;
+  int size = 1;
+  bool background = false;     // For the CPU. See CommunicatorOptions.
+  bool deterministic = false;  // For GPUs.
+  bool one_node = false;
+};
+
+/// Moves nothing, so the host sees its own values come back, as if all ranks were alike. It takes the memory that the
+/// real one would. It splits only into consecutive or strided groups, since it cannot ask the others for their colors.
+std::unique_ptr<Communicator> make_dry_communicator(DryDevice& device, const DryRanks& ranks);
+
+}  // namespace fsdp

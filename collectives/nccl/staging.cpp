@@ -1,0 +1,33 @@
+#include "collectives/nccl/staging.h"
+
+namespace fsdp {
+
+bool NcclStaging::folds(const Collective& collective) const {
+  const DType dtype = collective.input.dtype;
+  if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return true;
+  if (collective.operation == Operation::kReduceScatter) return deterministic_ || ranks_ == 1;
+  const bool floats = dtype == DType::kFloat32 || dtype == DType::kFloat64;
+  return floats && (deterministic_ || collective.reduction == Reduction::kMax);
+}
+
+int64_t NcclStaging::chunk_numel(DType dtype) const {
+  return std::max<int64_t>(kChunkBytes / ranks_ / Pool::kAlignment, 1) * Pool::kAlignment / size_of(dtype);
+}
+
+int64_t NcclStaging::bytes_for(const Collective& collective) const {
+  const bool scatters = collective.operation == Operation::kReduceScatter;
+  if (scatters ? ranks_ == 1 : collective.operation != Operation::kAllReduce) return 0;
+  if (!folds(collective)) return scatters && collective.scatter.add ? collective.output.bytes() : 0;
+  const DType dtype = collective.input.dtype;
+  return std::min(collective.output.numel, chunk_numel(dtype)) * ranks_ * size_of(dtype);
+}
+
+void NcclStaging::prepare(const Collective& collective) {
+  const int64_t bytes = bytes_for(collective);
+  if (bytes <= block_.bytes()) return;
+  block_.fence(stream_.record());
+  block_ = {};
+  block_ = device_.pool(Use::kStaging).allocate(bytes, stream_);
+}
+
+}  // namespace fsdp

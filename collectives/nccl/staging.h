@@ -1,0 +1,37 @@
+// Which calls fold the ranks' parts themselves, and the memory that they receive them in. It needs no CUDA, so that a
+// dry run can take the same.
+#pragma once
+
+#include "collectives/collective.h"
+
+namespace fsdp {
+
+class NcclStaging {
+ public:
+  /// Parts that are to be folded arrive in chunks that fill at most this.
+  static constexpr int64_t kChunkBytes = int64_t{32} << 20;
+
+  NcclStaging(Device& device, Stream& stream, int ranks, bool deterministic)
+      : device_(device), stream_(stream), ranks_(ranks), deterministic_(deterministic) {}
+
+  /// For a reduction. NCCL's own sum in an order that depends on the machine, round 16-bit sums at every hop, and drop
+  /// NaNs from a maximum. Where that matters, the ranks exchange their parts unreduced.
+  bool folds(const Collective& collective) const;
+  /// How many elements of each rank are folded at once.
+  int64_t chunk_numel(DType dtype) const;
+
+  /// Makes room for a call.
+  void prepare(const Collective& collective);
+  Elements elements(int64_t numel, DType dtype) const { return {block_.data(), numel, dtype}; }
+
+ private:
+  int64_t bytes_for(const Collective& collective) const;
+
+  Device& device_;
+  Stream& stream_;
+  int ranks_;
+  bool deterministic_;
+  Block block_;  // Kept: from the pool it would come with other communicators' fences.
+};
+
+}  // namespace fsdp

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "runtime/device.h"
+
+namespace fsdp {
+
+/// How fast a rank's hardware is taken to be. All but the last two are per second.
+struct Rates {
+  /// Round figures for a server's cores with fp32, or for an H100 with or without its tensor cores.
+  static Rates of_cpu(int threads, bool one_host);
+  static Rates of_gpu(bool half_precision, bool one_host);
+
+  double flops = 1;
+  double memory_bytes = 1;
+  double link_bytes = 1;     // That a rank sends.
+  double host_bytes = 20e9;  // Between a GPU and its host, and through the host's update of offloaded shards.
+  double disk_bytes = 1e9;
+  double launch_seconds = 0;  // For each kernel.
+  double call_seconds = 0;    // For each collective.
+};
+
+/// A CPU or a GPU that is not there. Its pools hand out addresses with no memory behind them, and so count what the
+/// real ones would hold. Its streams run nothing, and only keep the time that the work of a timeline would take.
+/// Whatever is downloaded is zero.
+class DryDevice final : public Device {
+ public:
+  DryDevice(Space space, const Rates& rates);
+  ~DryDevice() override;
+
+  std::string name() const override { return space() == Space::kHost ? "cpu" : "cuda"; }
+  bool dry() const override { return true; }
+  Stream& compute() override { return *compute_; }
+  std::unique_ptr<Stream> make_stream() override;
+  std::unique_ptr<Stream> make_host_stream() override;
+  /// Holds the host up, as an inline stream does.
+  std::unique_ptr<Stream> make_inline_stream();
+  void upload(void* /*to*/, const void* /*from*/, int64_t /*bytes*/) override {}
+  void download(void* to, const void* from, int64_t bytes) override;
+
+  /// Addresses for memory that is in no pool.
+  std::byte* invent_addresses(int64_t bytes);
+
+  struct Clocks;
+
+ private:
+  DryDevice(const std::shared_ptr<Allocator>& own, const Rates& rates);
+
+  std::shared_ptr<Allocator> addresses_;
+  std::shared_ptr<Clocks> clocks_;
+  std::unique_ptr<Stream> compute_;
+};
+
+}  // namespace fsdp

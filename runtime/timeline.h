@@ -1,0 +1,85 @@
+// What each stream did when: the source of traces, of profiles, and in a dry run of estimates.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "runtime/stream.h"
+
+namespace fsdp {
+
+/// Work that is over.
+struct Stretch {
+  const char* stream;
+  std::string name;
+  Work work;
+  int64_t begin_ns, end_ns;
+};
+
+/// Collects the spans of one rank, while it is recording. One thread at a time may use it.
+class Timeline {
+ public:
+  bool recording() const { return recording_; }
+  void set_recording(bool recording) { recording_ = recording; }
+
+  /// Hands over the spans that have ended since the last call. Blocks until their streams have passed them.
+  std::vector<Stretch> collect();
+
+  /// What collectives have sent to other ranks. It is counted whether recording or not.
+  int64_t sent_bytes = 0;
+
+ private:
+  friend class Span;
+  struct Entry {
+    Stretch stretch;
+    std::unique_ptr<Stamp> begin, end;
+  };
+
+  bool recording_ = false;
+  std::vector<Entry> entries_;
+};
+
+/// Covers what is enqueued on a stream while it lives. Unless the timeline is recording, it costs a branch.
+class Span {
+ public:
+  Span() = default;
+  Span(Timeline& timeline, Stream& stream, std::string_view name, const Work& work = {}) {
+    if (timeline.recording()) open(timeline, stream, name, work);
+  }
+  Span(Span&&) = default;
+  Span& operator=(Span&&) = delete;
+  ~Span() {
+    if (entry_) close();
+  }
+
+ private:
+  void open(Timeline& timeline, Stream& stream, std::string_view name, const Work& work);
+  void close() noexcept;
+
+  Timeline* timeline_ = nullptr;
+  Stream* stream_ = nullptr;
+  std::unique_ptr<Timeline::Entry> entry_;
+};
+
+/// Where time went. Each moment counts once, so communication and transfers are here only as far as they are exposed.
+struct Breakdown {
+  /// Of the stretches within `whole`.
+  static Breakdown of(std::span<const Stretch> stretches, const Stretch& whole);
+
+  double operator[](Activity activity) const { return seconds.at(static_cast<size_t>(activity)); }
+  double compute() const { return (*this)[Activity::kProducts] + (*this)[Activity::kKernels]; }
+  double offload() const { return (*this)[Activity::kTransfer] + (*this)[Activity::kDisk]; }
+  /// What no stream was busy for, such as the host's own bookkeeping.
+  double other() const;
+  void add(const Breakdown& more, double times = 1);
+
+  std::array<double, kActivities> seconds{};
+  double total_seconds = 0;
+  double communication_seconds = 0;  // Hidden or not.
+  double flops = 0;
+  double sent_bytes = 0;
+};
+
+}  // namespace fsdp

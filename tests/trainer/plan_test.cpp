@@ -1,0 +1,139 @@
+// fsdp plan, --memory-budget and --trace.
+#include <fmt/core.h>
+#include <nlohmann/json.hpp>
+
+#include <regex>
+#include <set>
+
+#include "tests/trainer/plan_sample.h"
+
+namespace fsdp::test {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+using SlowPlanTest = PlanTest;
+
+constexpr std::string_view kJob = "--model wide --data text.txt --device cpu --steps 3 --global-batch 12 ";
+
+TEST_F(PlanTest, IsWhatTheRunThenHolds) { expect_true_plans("cpu", "", 0, 9); }
+TEST_F(SlowPlanTest, IsWhatTheRunThenHolds) { expect_true_plans("cpu", "", 9, 90); }
+
+TEST_F(PlanTest, AgreesWithArithmeticForALargeJobOnGpusThatAreNotThere) {
+  folder().write("70b/config.json", R"({"model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192,
+      "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256})");
+  constexpr double kParameters = 70'553'706'496;
+  constexpr double kShard = kParameters / 512;
+  constexpr double kTokens = 5 * 1024;
+  const std::string job =
+      "--model 70b --device cuda --hosts 64 --param-dtype bf16 --global-batch 2560 --micro-batch 1 ";
+  const json plain = plan(512, job + "--compute-rate 500 --link-rate 10GB");
+  EXPECT_EQ(plain["parameters"], kParameters);
+  EXPECT_NEAR(plain["device"]["parameters"], 6 * kShard, 0.01 * kShard);
+  EXPECT_NEAR(plain["device"]["optimizer"], 8 * kShard, 0.01 * kShard);
+  // Five times, two gathers in bf16 and a reduction in fp32. The last block is gathered once.
+  constexpr double kBlock = 855'654'400;
+  const double sent = 5 * (8 * kParameters - 2 * kBlock) * 511 / 512;
+  EXPECT_NEAR(plain["network_bytes"], sent, 0.001 * sent);
+  // The link is far too slow to hide, so it sets the pace.
+  const json& estimate = plain["estimate"];
+  EXPECT_NEAR(estimate["step_ms"], sent / 1e7, 0.02 * sent / 1e7);
+  const double products_ms = 6 * kParameters * kTokens / 500e9;
+  EXPECT_NEAR(estimate["compute_ms"], 1.25 * products_ms, 0.25 * products_ms);
+  EXPECT_GT(estimate["exposed_communication_ms"], 0.9 * estimate["step_ms"].get<double>());
+
+  for (const auto& [offload, place] : {std::pair("cpu", "host"), std::pair("disk", "disk")}) {
+    const json offloaded = plan(512, fmt::format("{} --offload {} --offload-dir absent", job, offload));
+    EXPECT_EQ(offloaded["device"]["optimizer"], 0);
+    EXPECT_NEAR(offloaded[place]["total"], 18 * kShard, 0.05 * kShard);
+    EXPECT_FALSE(offloaded.contains("estimate"));
+  }
+  EXPECT_FALSE(fs::exists(folder() / "absent"));
+}
+
+TEST_F(PlanTest, SaysItInWordsAndRefusesWhatTrainWould) {
+  const Result result = fsdp(kNoLauncher, "plan --model resnet18 --ranks 4 --device cpu --link-rate 1GB");
+  ASSERT_TRUE(succeeded(result));
+  for (const char* part : {"4 CPU ranks", "gathered units", "peak", "Each rank sends", "An estimate"}) {
+    EXPECT_NE(result.output.find(part), std::string::npos) << result.output;
+  }
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "plan --model wide --ranks 4 --shard-size 3"), {"does not divide"}));
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "plan --model wide --ranks 2 --hosts 3"), {"3 hosts"}));
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "plan --model wide --seq-len 101"), {"context of 100"}));
+}
+
+TEST_F(PlanTest, ABudgetGivesUpSpeedAsItShrinksAndHoldsThroughSavingAndExport) {
+  const std::string job = fmt::format("{} --save-every 2 --export-dtype bf16 --offload none ", kJob);
+  json last = plan(2, job + "--memory-budget 1GiB");
+  EXPECT_EQ(last["settings"]["micro_batch"], 6);
+  EXPECT_EQ(last["settings"]["recompute"], false);
+  for (int cut = 0; cut < 3; ++cut) {
+    const int64_t budget = last["peak_bytes"].get<int64_t>() - 1;
+    const json next = plan(2, fmt::format("{} --memory-budget {}", job, budget));
+    EXPECT_LE(next["peak_bytes"], budget);
+    last = next;
+  }
+  const int64_t tight = last["peak_bytes"];
+  EXPECT_EQ(measure_peak(2, fmt::format("{} --memory-budget {}", job, tight)), tight);
+  const std::string chosen = weights("run");
+  measure_peak(1, fmt::format("{} --micro-batch {}", job, last["settings"]["micro_batch"].get<int>()));
+  EXPECT_TRUE(weights("run") == chosen);
+}
+
+TEST_F(PlanTest, AShortBudgetIsRefusedBeforeStepOneWithTheSmallestThatWillDo) {
+  for (const char* offload : {"--offload none", "--offload disk", "--offload-dir ."}) {
+    const std::string job =
+        fmt::format("train {} --threads 1 --out run --overwrite {} --memory-budget ", kJob, offload);
+    fs::remove_all(folder() / "run");
+    const Result refusal = fsdp(2, job + "100KiB");
+    ASSERT_TRUE(failed_once(refusal, {"--memory-budget of 100 KiB", "of activations", "--micro-batch 1"}));
+    EXPECT_FALSE(fs::exists(folder() / "run"));
+    std::smatch least;
+    ASSERT_TRUE(std::regex_search(refusal.log, least, std::regex("would do is (\\d+)KiB")));
+    const int64_t kib = std::stoll(least[1]);
+    EXPECT_TRUE(failed_once(fsdp(2, fmt::format("{}{}KiB", job, kib - 1)), {"nothing fits"}));
+    EXPECT_TRUE(logged(fsdp(2, fmt::format("{}{}KiB", job, kib)), {"the choice is --micro-batch 1", "finished"}));
+    EXPECT_LE(metrics("run").back()["peak_bytes"], kib << 10);
+  }
+}
+
+TEST_F(PlanTest, ABudgetTurnsToTheDiskForStateThatDoesNotFit) {
+  const json chosen = plan(2, "--model gpt2 --device cpu --seq-len 64 --memory-budget 700MiB --offload-dir /var/tmp");
+  EXPECT_EQ(chosen["settings"]["offload"], "disk");
+  EXPECT_TRUE(
+      failed_once(fsdp(kNoLauncher, "plan --model gpt2 --device cpu --memory-budget 1GiB --offload-dir /dev/shm/a"),
+                  {"an --offload-dir that is on a disk"}));
+}
+
+TEST_F(PlanTest, ATraceHasEveryRankAndStreamAndChangesNoBit) {
+  ASSERT_TRUE(succeeded(train(3, "--offload disk")));
+  const std::string untraced = weights("run");
+  const Result result = train(3, "--offload disk --overwrite --trace run/new/trace.json");
+  EXPECT_TRUE(logged(result, {"compute", "exposed communication", "optimizer", "data wait", "the slowest rank is"}));
+  EXPECT_TRUE(weights("run") == untraced);
+
+  const json events = json::parse(file_contents(folder() / "run/new/trace.json"))["traceEvents"];
+  std::map<int, std::string> names;
+  for (const json& event : events) {
+    if (event["ph"] == "M") names[event["tid"]] = event["args"]["name"];
+  }
+  std::set<std::string> seen;
+  for (const json& event : events) {
+    if (event["ph"] != "X") continue;
+    EXPECT_GE(event["dur"], 0);
+    seen.insert(fmt::format("{}/{}/{}", names[event["pid"]], names[event["tid"]], event["name"].get<std::string>()));
+  }
+  for (const int rank : {0, 1, 2}) {
+    for (const char* span :
+         {"compute/step 3", "compute/batch", "compute/matmul", "compute/adamw_step",
+          "compute/backward of unit transformer.h.1", "upload/read", "download/write", "file reader/read",
+          "file writer/write", "gather/all_gather unit transformer.h.0 at step 1",
+          "reduce/reduce_scatter unit transformer.h.0 at step 3"}) {
+      EXPECT_TRUE(seen.contains(fmt::format("rank {}/{}", rank, span))) << rank << span;
+    }
+  }
+  EXPECT_TRUE(failed_once(train(2, "--out other --trace wide"), {"--trace wide", "not a regular file"}));
+}
+
+}  // namespace
+}  // namespace fsdp::test
