@@ -56,8 +56,6 @@ class Tensor {
   int64_t bytes() const { return numel() * size_of(dtype_); }
   Space space() const { return storage().space(); }
   Storage& storage() const;
-  /// For watching the storage without keeping it alive.
-  std::weak_ptr<Storage> weak_storage() const { return storage_; }
 
   /// True if no other tensor can see these elements, so that overwriting them harms nobody.
   bool unique() const { return storage_.use_count() == 1 && storage_->owns_memory(); }

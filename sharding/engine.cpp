@@ -14,12 +14,12 @@ namespace {
 /// All that decides which collectives are issued, or what they compute.
 std::string describe(const EngineOptions& options, Communicator& group) {
   constexpr std::array kPlaces{"none", "host", "disk"};
-  return fmt::format("seed {}, {}, overlap {}, alignment {}, shard size {}, bucket cap {}, offload {}{}", options.seed,
-                     options.gradients == EngineOptions::Combine::kSum ? "sum" : "mean",
+  return fmt::format("seed {}, {}, overlap {}, alignment {}, shard size {}, bucket cap {}, offload {}{}{}",
+                     options.seed, options.gradients == EngineOptions::Combine::kSum ? "sum" : "mean",
                      group.stream().asynchronous() ? options.overlap : 0, options.alignment,
                      options.shard_size == 0 ? group.size() : options.shard_size, options.bucket_cap_bytes,
                      kPlaces.at(static_cast<size_t>(options.offload.to)),
-                     options.shared_shards ? ", shared shards" : "");
+                     options.shared_shards ? ", shared shards" : "", options.matrices_first ? ", matrices first" : "");
 }
 
 EngineOptions checked(EngineOptions options) {

@@ -38,6 +38,9 @@ struct EngineOptions {
   /// Lays the CPU's shards side by side in shared memory, where a unit is whole without being gathered. A bucket is
   /// gathered as usual if its ranks are on several nodes, if it is offloaded, or if there is no room.
   bool shared_shards = false;
+  /// Puts a bucket's matrices before its vectors. With weight decay for the former alone, an update is then two
+  /// kernels.
+  bool matrices_first = false;
 };
 
 /// How far a backward pass takes its gradients. What it leaves undone, the next one with kAll or an update completes.

@@ -91,6 +91,9 @@ UnitId Engine::add_unit(UnitSpec spec) {
     const ParameterId id{static_cast<int>(places_.size() + members.size())};
     members.push_back({unit.parameters.emplace_back(id), std::move(parameter)});
   }
+  if (options_.matrices_first) {
+    std::ranges::stable_partition(members, [](const Bucket::Member& each) { return each.spec.shape.dims() >= 2; });
+  }
   const Bucket::Home home{backend_, groups_, *vault_, options_.alignment, options_.seed, options_.shared_shards};
   std::vector<std::unique_ptr<Bucket>> buckets;
   for (BucketPlan& plan : plan_buckets(unit.label, std::move(members), spec.flatten)) {

@@ -57,6 +57,7 @@ Slot make_slot(Engine& engine, ParameterId id, const Store& store) {
       .shape = engine.spec(id).shape,
       .layout = &place.bucket->layout(),
       .member = place.index,
+      .bucket = &store == &place.bucket->shard() ? place.bucket : nullptr,
       .read = [&vault, &store, shift](int64_t first, const Tensor& to) { vault.load(to, store, first + shift); },
       .write = [&vault, &store, shift](int64_t first, const Tensor& from) { vault.save(store, first + shift, from); }};
 }

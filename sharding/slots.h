@@ -27,6 +27,7 @@ struct Slot {
   DType dtype = DType::kFloat32;   // Or int32 or int64.
   const Layout* layout = nullptr;  // Null if every rank holds all of it.
   int member = 0;
+  Bucket* bucket = nullptr;  // Whose half-precision copy a write leaves stale.
   /// Both block, and take flat host tensors. Writing belongs inside Engine::update_shards.
   std::function<void(int64_t first, const Tensor& to)> read;
   std::function<void(int64_t first, const Tensor& from)> write;

@@ -108,11 +108,13 @@ LoadReport scatter(Engine& engine, const std::vector<Slot>& slots, const StateDi
   });
   host.broadcast(Tensor::borrow(present), 0, "scattered names").wait();
 
-  engine.update_shards([&] {
+  const auto write_present = [&] {
     Staging staging;
+    std::vector<Bucket*> changed;
     for (size_t i = 0; i < slots.size(); ++i) {
       if (present[i] == 0) continue;
       const Slot& slot = slots[i];
+      if (slot.bucket != nullptr && std::ranges::count(changed, slot.bucket) == 0) changed.push_back(slot.bucket);
       Piece held = slot.held_by(engine.groups().shard_host().rank());
       held.offset = held.first;
       staging.for_each_chunk({.numel = slot.shape.numel()}, slot.dtype, [&](int64_t first, const Tensor& values) {
@@ -122,7 +124,9 @@ LoadReport scatter(Engine& engine, const std::vector<Slot>& slots, const StateDi
         if (own.numel > 0) slot.write(own.first, values.slice(own.offset, own.numel));
       });
     }
-  });
+    std::ranges::for_each(changed, &Bucket::refresh_cast_shard);
+  };
+  engine.update_shards(write_present, Engine::Casts::kWritten);
   return plan ? plan->report : LoadReport();
 }
 

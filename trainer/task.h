@@ -2,15 +2,13 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "fsdp/core/error.h"
-#include "models/language_model.h"
-#include "models/mlp.h"
+#include "models/stack.h"
 #include "trainer/data/batch.h"
-#include "trainer/data/records.h"
-#include "trainer/data/token_stream.h"
 
 namespace fsdp::trainer {
 
@@ -68,94 +66,15 @@ class PlannableTask : public Task {
   virtual bool shapes_vary() const { return false; }
 };
 
-/// Cross-entropy between a language model's logits and the tokens that came next.
-class TextTask : public PlannableTask {
- public:
-  models::Stack& model() const final { return *model_; }
-  StandIns stand_ins() const final;
-
- protected:
-  /// Throws if `length` is past the model's context.
-  TextTask(nn::Handle<models::LanguageModel> model, int64_t length);
-
-  /// Fills a sample's row, which starts as zeros.
-  using Read = std::function<void(int64_t sample, std::span<int32_t> row)>;
-  nn::Variable loss_on(nn::Context& context, const Batch& batch, int64_t columns, const Read& inputs,
-                       const Read& targets) const;
-
-  nn::Handle<models::LanguageModel> model_;
-};
-
-/// Every token is 0.
-class BlankTextTask final : public TextTask {
- public:
-  BlankTextTask(nn::Handle<models::LanguageModel> model, int64_t samples, int64_t length)
-      : TextTask(std::move(model), length), samples_(samples), length_(length) {}
-
-  int64_t samples() const override { return samples_; }
-  int64_t targets(int64_t /*sample*/) const override { return length_; }
-  int64_t length() const override { return length_; }
-  nn::Variable loss(nn::Context& context, const Batch& batch) const override;
-
- private:
-  int64_t samples_, length_;
-};
-
-/// With length T, sample i is tokens iT to iT + T: the first T are inputs and the last T targets.
-class NextTokenTask final : public TextTask {
- public:
-  NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length);
-
-  int64_t samples() const override { return (tokens_.size() - 1) / length_; }
-  int64_t targets(int64_t /*sample*/) const override { return length_; }
-  int64_t length() const override { return length_; }
-  nn::Variable loss(nn::Context& context, const Batch& batch) const override;
-
-  /// Makes sure that all ranks have the same data, and looks for tokens outside the vocabulary, each rank in its own
-  /// part. In a file too long for that to be quick, the rest are checked as they are used.
-  void check_tokens(Communicator& ranks) const;
-
- private:
-  TokenStream tokens_;
-  int64_t length_;
-};
-
-/// Each record is a sample, cut to `length` inputs. A micro-batch is padded to a little over its own longest.
-class RecordTask final : public TextTask {
- public:
-  /// Throws if a token is outside the vocabulary, or if there are no targets at all.
-  RecordTask(nn::Handle<models::LanguageModel> model, Records records, int64_t length);
-
-  int64_t samples() const override { return records_.size(); }
-  int64_t targets(int64_t sample) const override;
-  bool shapes_vary() const override { return true; }
-  int64_t length() const override { return length_; }
-  nn::Variable loss(nn::Context& context, const Batch& batch) const override;
-
- private:
-  Records records_;
-  int64_t length_ = 0;
-};
-
-/// Squared error between random normal inputs and targets.
-class RandomRegressionTask final : public PlannableTask {
- public:
-  /// Inputs are cast to `dtype`.
-  RandomRegressionTask(nn::Handle<models::Mlp> model, const models::MlpOptions& shape, DType dtype, int64_t samples,
-                       uint64_t seed);
-
-  models::Stack& model() const override { return *model_; }
-  StandIns stand_ins() const override;
-  int64_t samples() const override { return std::ssize(targets_) / shape_.outputs; }
-  int64_t targets(int64_t /*sample*/) const override { return shape_.outputs; }
-  int64_t length() const override { return 1; }
-  nn::Variable loss(nn::Context& context, const Batch& batch) const override;
-
- private:
-  nn::Handle<models::Mlp> model_;
-  models::MlpOptions shape_;
-  DType dtype_;
-  std::vector<float> inputs_, targets_;
-};
+/// A matrix with a row for each sample, which `read(sample, row)` fills.
+template <class T, class Read>
+nn::Variable collate(nn::Context& context, const Batch& batch, int64_t columns, Read read) {
+  const Span span(context.device().timeline(), context.device().compute(), "batch", {Activity::kData});
+  std::vector<T> values(batch.size() * columns);
+  for (int64_t row = 0; row < batch.size(); ++row) {
+    read(batch.samples[row], std::span(values).subspan(row * columns, columns));
+  }
+  return {context, values, {batch.size(), columns}};
+}
 
 }  // namespace fsdp::trainer

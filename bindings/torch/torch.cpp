@@ -481,6 +481,7 @@ void fully_shard(torch::nn::Module& model, Job& job, const ShardOptions& options
   for (const Member& member : survey.parameters) check_type(member, false);
   for (const Member& member : survey.buffers) check_type(member, true);
 
+  job.check(fsdp_set_weights(job.handle(), nullptr, nullptr, 0));  // A dry run refuses it, before anything changes.
   DLDevice device{};
   job.check(fsdp_get_device(job.handle(), &device));
   const auto link = std::make_shared<Link>(Link{&job, to_torch(device), 0, {}});

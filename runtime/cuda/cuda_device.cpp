@@ -47,7 +47,6 @@ CudaDevice::CudaDevice(int ordinal, cudaStream_t borrowed)
   check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
   name_ = fmt::format("cuda:{} ({})", ordinal, static_cast<const char*>(properties.name));
   multiprocessors_ = properties.multiProcessorCount;
-  architecture_ = 10 * properties.major + properties.minor;
   compute_ = borrowed != nullptr ? std::make_unique<CudaStream>(context_, borrowed)
                                  : std::make_unique<CudaStream>(context_, CudaStream::Priority::kNormal);
 }

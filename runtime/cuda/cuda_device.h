@@ -18,8 +18,6 @@ class CudaDevice final : public Device {
 
   int ordinal() const override { return context_->ordinal(); }
   int multiprocessors() const { return multiprocessors_; }
-  /// 80 for sm_80, and so on.
-  int architecture() const { return architecture_; }
   /// Makes it current on this thread.
   void activate() const { context_->activate(); }
   const std::shared_ptr<CudaContext>& context() const { return context_; }
@@ -33,7 +31,6 @@ class CudaDevice final : public Device {
   std::shared_ptr<CudaContext> context_;
   std::string name_;
   int multiprocessors_;
-  int architecture_;
   Uploader uploader_;  // Outlives the stream, whose destructor waits for the uploads.
   std::unique_ptr<CudaStream> compute_;
 };

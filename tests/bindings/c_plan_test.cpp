@@ -1,3 +1,4 @@
+#include "fsdp/nn.h"
 #include "tests/bindings/toy.h"
 
 namespace fsdp::test {
@@ -51,6 +52,27 @@ TEST(CInterface, ADryRunTakesWhatTheRealOneDoes) {
     }
     EXPECT_EQ(planned.disk_bytes > 0, offload == FSDP_OFFLOAD_DISK);
   }
+}
+
+TEST(CInterface, ADryRunOfModulesCountsTheirActivations) {
+  const auto train = [](Job& job) {
+    nn::JobContext context(job);
+    const auto model =
+        nn::make<nn::Sequential>(nn::make<nn::Linear>(30, 500), nn::make<nn::Gelu>(), nn::make<nn::Linear>(500, 3));
+    nn::fully_shard(model, context);
+    job.add_optimizer(Sgd{});
+    for (int step = 0; step < 2; ++step) {
+      nn::sum(model(nn::Variable(context, std::vector<float>(3000), {100, 30}))).backward();
+      job.step();
+      job.zero_grad();
+    }
+    return job.usage();
+  };
+  Job dry(DryRun{size_in()}, test_options());
+  Job real(MPI_COMM_WORLD, test_options());
+  const fsdp_usage planned = train(dry);
+  EXPECT_GT(planned.activation_bytes, 2 * 100 * 500 * 4);
+  EXPECT_EQ(train(real).peak_bytes, planned.peak_bytes);
 }
 
 TEST(CInterface, ADryRunHasNoValuesAndShowsThatABudgetIsShort) {

@@ -255,6 +255,8 @@ TEST_F(Torch, RefusesWhatItCannotShardAndSurvivesAFailedCall) {
   layer->to(torch::kDouble);
   EXPECT_TRUE(fails_with([&] { libtorch::fully_shard(*layer, job); }, {"'weight' is of type Double"}));
   layer->to(torch::kFloat);
+  Job dry(DryRun{2});
+  EXPECT_TRUE(fails_with([&] { libtorch::fully_shard(*layer, dry); }, {"a dry run"}));
   libtorch::fully_shard(*layer, job);
   job.add_optimizer(Sgd{});
   EXPECT_TRUE(fails_with([&] { libtorch::fully_shard(*layer, job); }, {"sharded already"}));

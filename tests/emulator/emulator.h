@@ -25,11 +25,9 @@ void enqueue(cudaStream_t stream, std::function<void()> work);
 /// Likewise for work that depends on something outside the GPU. `attempt` is repeated until it returns true.
 void enqueue_until(cudaStream_t stream, std::function<bool()> attempt);
 
-/// A violation, naming `what`, unless the range is empty or lies in one live allocation of the current GPU.
-void expect_device_memory(const void* data, int64_t bytes, std::string_view what);
-
-/// Device addresses are not valid on the host: using one crashes. This checks the range as above, and gives the
-/// address at which enqueued work can reach it. Kernels need not ask, since their arguments are translated.
+/// Device addresses are not valid on the host: using one crashes. This gives the address at which enqueued work can
+/// reach a range. It is a violation, naming `what`, unless that is empty or lies in one live allocation of the current
+/// GPU. Kernels need not ask, since their arguments are translated.
 void* reach_bytes(const void* data, int64_t bytes, std::string_view what);
 
 template <class T>

@@ -119,8 +119,6 @@ void enqueue_until(cudaStream_t stream, std::function<bool()> attempt) {
   current_gpu().scheduler.push_external(queue_of(stream), std::move(attempt));
 }
 
-void expect_device_memory(const void* data, int64_t bytes, std::string_view what) { reach_bytes(data, bytes, what); }
-
 void* reach_bytes(const void* data, int64_t bytes, std::string_view what) {
   if (bytes == 0) return nullptr;
   void* found = current_gpu().memory.find(data, bytes);

@@ -74,10 +74,7 @@ inline constexpr int warpSize = fsdp::emulator::kWarpSize;
 
 inline void __syncthreads(int line = __builtin_LINE()) { fsdp::emulator::synchronize_block(line); }
 inline void __syncwarp(unsigned mask = ~0U) { fsdp::emulator::synchronize_warp(mask); }
-inline void __threadfence() {}
 inline unsigned __ballot_sync(unsigned mask, int predicate) { return fsdp::emulator::ballot(mask, predicate != 0); }
-inline int __any_sync(unsigned mask, int predicate) { return __ballot_sync(mask, predicate) != 0; }
-inline int __all_sync(unsigned mask, int predicate) { return __ballot_sync(mask, predicate) == mask; }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source, int width = warpSize) {
@@ -102,17 +99,8 @@ T atomicAdd(T* address, std::type_identity_t<T> value) {
   return std::exchange(*address, *address + value);
 }
 template <class T>
-T atomicOr(T* address, std::type_identity_t<T> value) {
-  return std::exchange(*address, *address | value);
-}
-template <class T>
 T atomicMax(T* address, std::type_identity_t<T> value) {
   return std::exchange(*address, std::max(*address, value));
-}
-
-template <class T>
-T __ldg(const T* address) {
-  return *address;
 }
 
 template <class T>
@@ -126,19 +114,9 @@ using std::min;
 // The C library declares the first two names for itself.
 #define __expf expf
 #define __logf logf
-inline float rsqrtf(float x) { return 1 / sqrtf(x); }
-inline float __fdividef(float x, float y) { return x / y; }
-inline float __frcp_rn(float x) { return 1 / x; }
 inline float __fadd_rn(float x, float y) { return x + y; }
 inline float __fmul_rn(float x, float y) { return x * y; }
-inline float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
-inline float __int_as_float(int bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
-inline int __float_as_int(float x) { return std::bit_cast<int>(x); }
-inline unsigned __umulhi(unsigned x, unsigned y) { return static_cast<unsigned>(uint64_t{x} * y >> 32); }
-inline int __popc(unsigned bits) { return std::popcount(bits); }
-inline int __clz(int bits) { return std::countl_zero(static_cast<unsigned>(bits)); }
-inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 // NOLINTEND(bugprone-reserved-identifier,bugprone-sizeof-expression,readability-identifier-naming)

@@ -83,10 +83,6 @@ Images average(const Images& x) {
   return y;
 }
 
-std::vector<float> read(const nn::Variable& x) {
-  return to_host<float>(x.context().device(), nn::cast({x.context(), x.value()}, DType::kFloat32).value());
-}
-
 testing::AssertionResult close_at_scale(std::span<const float> actual, std::span<const float> expected, double relative,
                                         double of_largest) {
   double largest = 0;

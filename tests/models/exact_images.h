@@ -35,9 +35,6 @@ Images operator+(Images a, const Images& b);
 /// To one pixel.
 Images average(const Images& x);
 
-/// As floats. Waits for the device.
-std::vector<float> read(const nn::Variable& x);
-
 /// all_close, where the absolute tolerance is `of_largest` times the largest expected magnitude. Fails if that is zero.
 testing::AssertionResult close_at_scale(std::span<const float> actual, std::span<const float> expected, double relative,
                                         double of_largest);

@@ -72,7 +72,7 @@ class Share {
 
   void put(const nn::Variable& values, std::vector<float>& whole) const {
     ASSERT_EQ(values.shape(), shape);
-    const std::vector<float> part = exact::read(values);
+    const std::vector<float> part = values.to_vector();
     for (int64_t i = 0; i < shape[0]; ++i) std::copy_n(&part[i * run_], run_, &whole[first_ + i * stride_]);
   }
 

@@ -81,8 +81,7 @@ void expect_loss(const std::vector<int64_t>& counts, const SwavLossOptions& opti
     nn::Context context(rank.backend);
     const Samples samples(counts, rank.index());
     const Shape shape{options.crops * samples.total, 1, 1, kPrototypes};
-    const std::vector<float> all =
-        exact::read(nn::cast({context, random_floats(shape.numel(), 3, 0.3F), shape}, dtype));
+    const std::vector<float> all = nn::cast({context, random_floats(shape.numel(), 3, 0.3F), shape}, dtype).to_vector();
     const nn::Variable own(context, samples.of(all, options.crops), {options.crops * samples.count, kPrototypes});
     const nn::Variable scores = nn::Variable::leaf(nn::cast(own, dtype));
     const nn::Variable loss = models::swav_loss_sum(scores, nn::Group(rank.communicator.duplicate()), options);
@@ -101,7 +100,7 @@ void expect_loss(const std::vector<int64_t>& counts, const SwavLossOptions& opti
       }
     }
     // Sinkhorn's exponents are fp32, and up to 1 / epsilon.
-    EXPECT_TRUE(all_close(exact::read({context, scores.grad().value()}), samples.of(slopes, options.crops),
+    EXPECT_TRUE(all_close(nn::Variable(context, scores.grad().value()).to_vector(), samples.of(slopes, options.crops),
                           1e-4 + rounding, 1e-6 / options.epsilon));
   });
 }
@@ -142,7 +141,7 @@ TEST(L2Normalize, LeavesARowOfZerosAndTakesOneWhoseSquaresLeaveFp16) {
   const nn::Variable x(context, std::vector<float>{0, 0, 0, 3000, 0, -4000}, {2, 3});
   const nn::Variable y = nn::l2_normalize(nn::cast(x, DType::kFloat16));
   EXPECT_EQ(y.dtype(), DType::kFloat16);
-  EXPECT_TRUE(all_close(exact::read(y), std::vector<double>{0, 0, 0, 0.6, 0, -0.8}, 1e-3, 0));
+  EXPECT_TRUE(all_close(y.to_vector(), std::vector<double>{0, 0, 0, 0.6, 0, -0.8}, 1e-3, 0));
 }
 
 /// With SyncBN. The gradients are checked in fp32 alone: rounding to a half type moves values across ReLUs.
@@ -338,8 +337,8 @@ void expect_unsharded_step(const Pretraining& run, const History& history, const
     const std::string name = parameter.spec().name;
     const std::vector<float>& gradient = step.gradients.at(name);
     // Sinkhorn sums in another order, and its exponents of up to 1 / epsilon make that 1e-5 of an assignment.
-    EXPECT_TRUE(exact::close_at_scale(gradient, exact::read({context, parameter.binding()->variable.grad().value()}),
-                                      1e-4, 1e-4))
+    EXPECT_TRUE(exact::close_at_scale(
+        gradient, nn::Variable(context, parameter.binding()->variable.grad().value()).to_vector(), 1e-4, 1e-4))
         << name;
     const bool frozen = name == "head.prototypes.weight" && step.number < Pretraining::kFrozenSteps;
     std::vector<double> moved(step.before.at(name).begin(), step.before.at(name).end());

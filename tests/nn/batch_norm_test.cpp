@@ -83,8 +83,6 @@ struct Repeated : Module {
   int calls;
 };
 
-Floats read(const Variable& x) { return read_floats(x.context().backend(), x.value()); }
-
 int64_t batches_tracked(const BatchNorm& norm) {
   const Variable& count = norm.num_batches_tracked;
   return to_host<int64_t>(count.context().device(), count.value()).front();
@@ -136,7 +134,7 @@ Outcome solve(const Problem& problem, const Rank& rank) {
   const Shape shape = problem.shape.with(0, std::ssize(input) / problem.shape.with(0, 1).numel());
   const Variable x = Variable::leaf(cast({context, input, shape}, problem.dtype));
   const Variable dy = cast({context, random_floats(shape.numel(), 50 + rank.index()), shape}, problem.dtype);
-  Outcome outcome{.x = read(x), .dy = read(dy)};
+  Outcome outcome{.x = x.to_vector(), .dy = dy.to_vector()};
   const int exchanges = context.group(problem.group_size).size() > 1 ? problem.calls : 0;
   const auto own_calls = [&] {
     return std::ranges::count_if(
@@ -146,15 +144,15 @@ Outcome solve(const Problem& problem, const Rank& rank) {
   const Variable y = net(x);
   EXPECT_EQ(y.dtype(), problem.dtype);
   EXPECT_EQ(own_calls(), exchanges);
-  outcome.y = read(y);
-  const Floats mean_after_forward = read(net->norm->running_mean);
+  outcome.y = y.to_vector();
+  const Floats mean_after_forward = Variable(net->norm->running_mean).to_vector();
   backward_from(y, dy.value());
   EXPECT_EQ(own_calls(), exchanges);
   EXPECT_EQ(batches_tracked(*net->norm), problem.calls);
 
-  outcome.dx = read(x.grad());
-  outcome.running_mean = read(net->norm->running_mean);
-  outcome.running_var = read(net->norm->running_var);
+  outcome.dx = x.grad().to_vector();
+  outcome.running_mean = Variable(net->norm->running_mean).to_vector();
+  outcome.running_var = Variable(net->norm->running_var).to_vector();
   EXPECT_TRUE(same_bits(outcome.running_mean, mean_after_forward));
   outcome.gradients = full_state(context.engine(), Contents::kGradients);
   return outcome;
@@ -255,7 +253,7 @@ TEST(SyncBatchNorm, OneValuePerChannelIsAnErrorOnEveryRank) {
     fully_shard(net, context);
     const Variable x = Batch{context}.floats({rank.index() == 1 ? 1 : 0, 2});
     EXPECT_TRUE(fails_with([&] { net(x); }, {"'norm'", "one value per channel", "3 ranks", "larger batches"}));
-    EXPECT_EQ(read(net->norm->running_var), Floats({1, 1}));
+    EXPECT_EQ(Variable(net->norm->running_var).to_vector(), Floats({1, 1}));
   });
 }
 
@@ -329,19 +327,19 @@ TEST(SyncBatchNorm, AModelConvertsToItForTrainingAndBack) {
     synchronize_batch_norms(net, context.group());
     for (int step = 0; step < 3; ++step) {
       const Variable y = norm(batch(step));
-      EXPECT_TRUE(all_close(read(y), dealt(-3.5, 1 / std::sqrt(5.25001)), 1e-5, 1e-8));
+      EXPECT_TRUE(all_close(y.to_vector(), dealt(-3.5, 1 / std::sqrt(5.25001)), 1e-5, 1e-8));
       sum(head(y)).backward();
       optimizer.step();
       optimizer.zero_grad();
     }
-    EXPECT_FLOAT_EQ(read(norm->running_mean)[0], 3.2685);
-    EXPECT_FLOAT_EQ(read(norm->running_var)[0], 2.355);
+    EXPECT_FLOAT_EQ(Variable(norm->running_mean).to_vector()[0], 3.2685);
+    EXPECT_FLOAT_EQ(Variable(norm->running_var).to_vector()[0], 2.355);
     net->eval();
-    EXPECT_TRUE(all_close(read(norm(batch(0))), dealt(-3.2685, 1 / std::sqrt(2.35501)), 1e-5, 1e-6));
+    EXPECT_TRUE(all_close(norm(batch(0)).to_vector(), dealt(-3.2685, 1 / std::sqrt(2.35501)), 1e-5, 1e-6));
 
     synchronize_batch_norms(net, {});
     net->train();
-    EXPECT_TRUE(all_close(read(norm(batch(0))), dealt(-3 - rank.index(), 1 / std::sqrt(5.00001)), 1e-5, 1e-8));
+    EXPECT_TRUE(all_close(norm(batch(0)).to_vector(), dealt(-3 - rank.index(), 1 / std::sqrt(5.00001)), 1e-5, 1e-8));
   });
 }
 
@@ -358,10 +356,10 @@ TEST(SyncBatchNorm, DropoutAfterItIsRecomputedWithTheSameMask) {
       const Floats values = rank.index() == 0 ? Floats{0, 1, 2, -1} : Floats{3, 0.5, 1, 1.5};
       const Variable x = Variable::leaf({context, to_device(rank.device(), values, {4, 1})});
       const Variable loss = sum(net(x));
-      EXPECT_FLOAT_EQ(read(norm->running_mean)[0], 0.1);
+      EXPECT_FLOAT_EQ(Variable(norm->running_mean).to_vector()[0], 0.1);
       loss.backward();
-      EXPECT_FLOAT_EQ(read(norm->running_mean)[0], 0.1);
-      gradients.push_back(read(x.grad()));
+      EXPECT_FLOAT_EQ(Variable(norm->running_mean).to_vector()[0], 0.1);
+      gradients.push_back(x.grad().to_vector());
     }
     EXPECT_NE(gradients[0], Floats(4));
     EXPECT_TRUE(same_bits(gradients[1], gradients[0]));
@@ -398,10 +396,10 @@ TEST(FrozenBatchNorm, IsAConstantAffineMapWithoutEpsilon) {
 
     const Variable x = Variable::leaf({context, to_device(rank.device(), Floats{1, 2}, {2, 1})});
     const Variable y = norm(x);
-    EXPECT_TRUE(all_close(read(y), Doubles{7, 307}, 1e-6, 0));
+    EXPECT_TRUE(all_close(y.to_vector(), Doubles{7, 307}, 1e-6, 0));
     sum(y).backward();
-    EXPECT_TRUE(all_close(read(x.grad()), Doubles{300, 300}, 1e-6, 0));
-    EXPECT_EQ(read(norm->running_mean), Floats{1});
+    EXPECT_TRUE(all_close(x.grad().to_vector(), Doubles{300, 300}, 1e-6, 0));
+    EXPECT_EQ(Variable(norm->running_mean).to_vector(), Floats{1});
     EXPECT_TRUE(fails_with([&] { norm(Batch{context}.floats({1, 2})); }, {"1 channels, which come last", "[1, 2]"}));
   });
 }

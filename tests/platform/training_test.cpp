@@ -2,6 +2,7 @@
 #include "models/gpt2.h"
 #include "tests/platform/emulated.h"
 #include "tests/support/state.h"
+#include "trainer/text_task.h"
 #include "trainer/trainer.h"
 
 namespace fsdp::test {

@@ -8,6 +8,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <fstream>
 #include <sstream>
 #include <thread>
 
@@ -60,6 +61,20 @@ void RunningJob::signal_launcher(int signal) const { kill(launcher_, signal); }
 
 void RunningJob::signal_rank(int rank, int signal) const {
   kill(std::stoi(file_contents(folder_ / fmt::format(".pid{}", rank))), signal);
+}
+
+int64_t RunningJob::watch_memory(int rank) {
+  const int pid = std::stoi(file_contents(folder_ / fmt::format(".pid{}", rank)));
+  int64_t most_kib = 0;
+  poll_until([&] {
+    std::ifstream sizes(fmt::format("/proc/{}/smaps_rollup", pid));
+    int64_t kib = 0;
+    for (std::string word; sizes >> word;) {
+      if (word == "Pss:" && sizes >> kib) most_kib = std::max(most_kib, kib);
+    }
+    return status_.has_value();
+  });
+  return most_kib << 10;
 }
 
 Result RunningJob::wait() {

@@ -29,6 +29,8 @@ class RunningJob {
   bool await(std::string_view text);
   void signal_launcher(int signal) const;
   void signal_rank(int rank, int signal) const;
+  /// The most of a rank's proportional set size, looking until the job ends.
+  int64_t watch_memory(int rank);
   /// The status is -1 if it did not end in time.
   Result wait();
 

@@ -19,6 +19,24 @@ constexpr std::string_view kJob = "--model wide --data text.txt --device cpu --s
 TEST_F(PlanTest, IsWhatTheRunThenHolds) { expect_true_plans("cpu", "", 0, 9); }
 TEST_F(SlowPlanTest, IsWhatTheRunThenHolds) { expect_true_plans("cpu", "", 9, 90); }
 
+TEST_F(SlowPlanTest, IsNearWhatTheSystemSaysThatARankHolds) {
+  folder().write("big/config.json", R"({"model_type": "llama", "num_hidden_layers": 6, "num_attention_heads": 8,
+      "hidden_size": 512, "intermediate_size": 1376, "vocab_size": 16000, "max_position_embeddings": 256})");
+  for (const char* settings : {"gpt-mini --data text.txt", "gpt-mini --data text.txt --recompute --param-dtype bf16",
+                               "gpt2 --data text.txt --seq-len 32 --offload disk", "big --data text.txt",
+                               "big --data text.txt --memory-budget 250MiB --save-every 1",
+                               "resnet18 --data digits --image-size 96", "resnet50 --data digits --image-size 64"}) {
+    const std::string arguments = fmt::format("--model {} --device cpu --steps 3 --global-batch 8", settings);
+    const double planned = plan(2, arguments)["peak_bytes"];
+    RunningJob job(folder().path(), 2, "train --out run --overwrite --threads 1 " + arguments);
+    ASSERT_TRUE(job.await("steps of"));
+    const auto held = static_cast<double>(job.watch_memory(0));
+    ASSERT_TRUE(succeeded(job.wait()));
+    fmt::print("{}: {:.0f} MiB planned, {:.0f} MiB held\n", settings, planned / (1 << 20), held / (1 << 20));
+    EXPECT_NEAR(held, planned, 0.1 * planned + (64 << 20)) << settings;
+  }
+}
+
 TEST_F(PlanTest, AgreesWithArithmeticForALargeJobOnGpusThatAreNotThere) {
   folder().write("70b/config.json", R"({"model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192,
       "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256})");

@@ -6,6 +6,8 @@
 #include "sharding/state_dict.h"
 #include "tests/models/gpt2_reference.h"
 #include "tests/support/ranks.h"
+#include "trainer/regression_task.h"
+#include "trainer/text_task.h"
 
 namespace fsdp::trainer {
 namespace {

@@ -8,6 +8,7 @@
 #include "runtime/format.h"
 #include "trainer/commands/commands.h"
 #include "trainer/commands/option_parser.h"
+#include "trainer/commands/workloads.h"
 
 namespace fsdp::trainer {
 namespace {

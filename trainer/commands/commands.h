@@ -16,8 +16,6 @@ void run(const TokenizeOptions& options, MpiJob& job);
 void run(const BenchOptions& options, MpiJob& job);
 void run(const SelftestOptions& options, MpiJob& job);
 
-std::vector<std::string_view> workload_names();
-
 /// Whether this process has had SIGUSR1.
 bool stop_requested();
 

@@ -2,6 +2,7 @@
 
 #include "trainer/commands/declared_model.h"
 #include "trainer/data/data.h"
+#include "trainer/text_task.h"
 
 namespace fsdp::trainer {
 

@@ -70,7 +70,7 @@ std::string plan_as_text(const Run& run, const Plan& plan, std::string_view mode
   if (!timed) return text + "For an estimate of its time, give --compute-rate and --link-rate.\n";
   return text +
          fmt::format(
-             "An estimate, at {:g} TFLOP/s and {:g} GB/s: {} a step, of which {} is compute, {} is exposed "
+             "An estimate, at {:g} TFLOP/s and {:g} GB/s: {} a step.\nOf that, {} is compute, {} is exposed "
              "communication{}.\n",
              run.rates.flops / 1e12, run.rates.link_bytes / 1e9, format_seconds(step.total_seconds),
              format_seconds(step.compute()), format_seconds(step[Activity::kCommunication]),

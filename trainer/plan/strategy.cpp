@@ -43,7 +43,8 @@ EngineOptions Strategy::engine_options(const StepOptions& options) const {
           .overlap = prefetch,
           .shard_size = options.shard_size,
           .offload = {.to = offload, .folder = options.offload_folder},
-          .shared_shards = shared_shards};
+          .shared_shards = shared_shards,
+          .matrices_first = true};
 }
 
 nn::ShardOptions Strategy::apply(models::Stack& model, nn::Context& context, const StepOptions& options) const {

@@ -1,0 +1,105 @@
+#include "trainer/text_task.h"
+
+#include <algorithm>
+
+#include "collectives/agreement.h"
+#include "fsdp/nn/functional.h"
+#include "runtime/arithmetic.h"
+#include "runtime/check.h"
+#include "runtime/hash.h"
+
+namespace fsdp::trainer {
+
+TextTask::TextTask(nn::Handle<models::LanguageModel> model, int64_t length) : model_(std::move(model)) {
+  require(length <= model_->context(), "--seq-len {} is past the model's context of {}. Give {} or less", length,
+          model_->context(), model_->context());
+}
+
+PlannableTask::StandIns TextTask::stand_ins() const {
+  return [twin = model_->twin()](int64_t samples, int64_t length) {
+    return std::make_unique<BlankTextTask>(twin, samples, length);
+  };
+}
+
+nn::Variable TextTask::loss_on(nn::Context& context, const Batch& batch, int64_t columns, const Read& inputs,
+                               const Read& targets) const {
+  const nn::Variable tokens = collate<int32_t>(context, batch, columns, inputs);
+  const nn::Variable wanted = collate<int32_t>(context, batch, columns, targets);
+  return nn::cross_entropy_sum(model_(tokens), wanted);
+}
+
+nn::Variable BlankTextTask::loss(nn::Context& context, const Batch& batch) const {
+  const auto nothing = [](int64_t /*sample*/, std::span<int32_t> /*row*/) {};
+  return loss_on(context, batch, length_, nothing, nothing);
+}
+
+NextTokenTask::NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length)
+    : TextTask(std::move(model), length), tokens_(std::move(tokens)), length_(length) {
+  require(samples() > 0,
+          "{} is too short: it has {} tokens, and one sample of length {} needs {}. Give it more data, or "
+          "lower --seq-len",
+          tokens_.name(), tokens_.size(), length, length + 1);
+}
+
+nn::Variable NextTokenTask::loss(nn::Context& context, const Batch& batch) const {
+  const auto shifted_by = [&](int64_t shift) {
+    return [this, shift](int64_t sample, std::span<int32_t> row) {
+      tokens_.read(sample * length_ + shift, row, model_->vocabulary());
+    };
+  };
+  return loss_on(context, batch, length_, shifted_by(0), shifted_by(1));
+}
+
+void NextTokenTask::check_tokens(Communicator& ranks) const {
+  require_agreement(ranks, "the data", fingerprint(tokens_.bytes()));
+  constexpr int64_t kMaxTokensPerRank = int64_t{1} << 28;
+  const int64_t share = std::min(ceil_div(tokens_.size(), ranks.size()), kMaxTokensPerRank);
+  const int64_t first = std::min(ranks.rank() * share, tokens_.size());
+  tokens_.check(first, std::min(share, tokens_.size() - first), model_->vocabulary());
+  ranks.barrier("tokens checked");
+}
+
+RecordTask::RecordTask(nn::Handle<models::LanguageModel> model, Records records, int64_t length)
+    : TextTask(std::move(model), length), records_(std::move(records)) {
+  require(samples() > 0, "{} has no records. Give it more data", records_.name());
+  const int64_t vocabulary = model_->vocabulary();
+  for (int64_t sample = 0; sample < samples(); ++sample) {
+    const std::span tokens = records_.cut(sample, length);
+    const auto outside = std::ranges::find_if(tokens, [&](MarkedToken token) { return token.id() >= vocabulary; });
+    if (outside != tokens.end()) {
+      fail("token {} in record {} of {} is outside the model's vocabulary of {}. Use a tokenizer that fits the model",
+           outside->id(), sample + 1, records_.name(), vocabulary);
+    }
+    length_ = std::max(length_, std::ssize(tokens) - 1);
+  }
+  require(length_ > 0,
+          "{} has no target within --seq-len {}. Raise that, or give records with a completion or an assistant's turn",
+          records_.name(), length);
+}
+
+int64_t RecordTask::targets(int64_t sample) const {
+  return std::ranges::count_if(records_.cut(sample, length_), &MarkedToken::is_target);
+}
+
+nn::Variable RecordTask::loss(nn::Context& context, const Batch& batch) const {
+  // Few shapes mean few plans for the libraries to make. Attention is causal, so padding at the end affects nothing.
+  constexpr int64_t kColumnStep = 32;
+  int64_t longest = 1;
+  for (const int64_t sample : batch.samples) longest = std::max(longest, std::ssize(records_.cut(sample, length_)) - 1);
+  const int64_t columns = std::min(round_up(longest, kColumnStep), length_);
+
+  const auto inputs = [&](int64_t sample, std::span<int32_t> row) {
+    const std::span tokens = records_.cut(sample, length_);
+    for (size_t i = 1; i < tokens.size(); ++i) row[i - 1] = tokens[i - 1].id();
+  };
+  const auto targets = [&](int64_t sample, std::span<int32_t> row) {
+    const std::span tokens = records_.cut(sample, length_);
+    std::ranges::fill(row, kIgnoreTarget);
+    for (size_t i = 1; i < tokens.size(); ++i) {
+      if (tokens[i].is_target()) row[i - 1] = tokens[i].id();
+    }
+  };
+  return loss_on(context, batch, columns, inputs, targets);
+}
+
+}  // namespace fsdp::trainer
