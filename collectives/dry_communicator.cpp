@@ -1,6 +1,7 @@
 #include "collectives/dry_communicator.h"
 
 #include "collectives/nccl/staging.h"
+#include "runtime/arithmetic.h"
 #include "runtime/check.h"
 
 namespace fsdp {
@@ -27,23 +28,41 @@ class DryCommunicator final : public Communicator {
   std::unique_ptr<Communicator> split(int /*color*/, int /*key*/) override {
     fail("a dry run cannot split its ranks by color. Use groups of consecutive ranks");
   }
-  std::unique_ptr<Communicator> consecutive(int size) override { return part(rank() % size, size); }
-  std::unique_ptr<Communicator> strided(int stride) override { return part(rank() / stride, size() / stride); }
+  std::unique_ptr<Communicator> consecutive(int size) override { return part(rank() % size, size, ranks_.per_host); }
+  std::unique_ptr<Communicator> strided(int stride) override {
+    return part(rank() / stride, size() / stride, std::max(ranks_.per_host / stride, 1));
+  }
 
   std::shared_ptr<std::byte> share_memory(int64_t bytes) override {
-    if (host_ || !ranks_.one_node) return nullptr;
+    if (host_ || !ranks_.one_host()) return nullptr;
     return {device_.invent_addresses(bytes), [](std::byte* /*data*/) {}};
   }
 
  private:
   void enqueue(Collective collective) override {
     if (staging_) staging_->prepare(collective);
+    if (!ranks_.one_host()) device_.send_over_network(*stream_, bytes_to_other_hosts(collective));
   }
 
-  std::unique_ptr<Communicator> part(int rank, int size) const {
+  /// A part that is gathered goes to each other host once, as one that NCCL sums does. Sums in rank order send a part
+  /// to every rank.
+  int64_t bytes_to_other_hosts(const Collective& collective) const {
+    const int64_t hosts = ceil_div(size(), ranks_.per_host) - 1;
+    const int64_t summers = staging_ && !staging_->folds(collective) ? hosts : size() - ranks_.per_host;
+    const int64_t bytes = collective.input.bytes();
+    switch (collective.operation) {
+      case Operation::kAllGather: return bytes * hosts;
+      case Operation::kReduceScatter: return bytes / size() * summers;
+      case Operation::kAllReduce: return bytes / size() * (summers + hosts);
+      default: return 0;  // No step sends much by the others.
+    }
+  }
+
+  std::unique_ptr<Communicator> part(int rank, int size, int per_host) const {
     DryRanks ranks = ranks_;
     ranks.rank = rank;
     ranks.size = size;
+    ranks.per_host = per_host;
     return std::make_unique<DryCommunicator>(device_, ranks, host_ ? Space::kDevice : Space::kHost);
   }
 

@@ -11,7 +11,9 @@ struct DryRanks {
   int size = 1;
   bool background = false;     // For the CPU. See CommunicatorOptions.
   bool deterministic = false;  // For GPUs.
-  bool one_node = false;
+  int per_host = 1;            // Consecutive ranks.
+
+  bool one_host() const { return per_host >= size; }
 };
 
 /// Moves nothing, so the host sees its own values come back, as if all ranks were alike. It takes the memory that the

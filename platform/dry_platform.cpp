@@ -10,18 +10,19 @@ namespace fsdp {
 DryJob DryJob::on(Space space, int ranks, int hosts, std::optional<int> threads, bool deterministic) {
   require(hosts >= 1 && hosts <= ranks, "{} ranks cannot be spread over {} hosts. Give at least one rank for each",
           ranks, hosts);
-  const int cores = std::max(1, usable_cores() / static_cast<int>(ceil_div(ranks, hosts)));
+  const auto per_host = static_cast<int>(ceil_div(ranks, hosts));
+  const int cores = std::max(1, usable_cores() / per_host);
   const bool spare_core = space != Space::kHost || cores > threads.value_or(cores);
   return {space,
           threads.value_or(cores),
           {.size = ranks,
            .background = runs_in_background(ranks, hosts == 1, spare_core),
            .deterministic = deterministic,
-           .one_node = hosts == 1}};
+           .per_host = per_host}};
 }
 
 Rates DryJob::rates(bool half_precision) const {
-  return space == Space::kHost ? Rates::of_cpu(threads, ranks.one_node) : Rates::of_gpu(half_precision, ranks.one_node);
+  return space == Space::kHost ? Rates::of_cpu(threads) : Rates::of_gpu(half_precision);
 }
 
 Platform open_dry_platform(const DryJob& job, const Rates& rates) {

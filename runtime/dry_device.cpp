@@ -11,7 +11,7 @@ namespace fsdp {
 /// The times, in seconds, at which what all streams share is next free.
 struct DryDevice::Clocks {
   Rates rates;
-  double host = 0, link = 0, disk = 0;
+  double host = 0, link = 0, network = 0, disk = 0;
 };
 
 namespace {
@@ -91,14 +91,18 @@ class DryStream final : public Stream {
       }
       case Activity::kCommunication:
         advance_to(now() + rates.call_seconds);
-        // A small message slips in between the chunks of a large one.
-        if (work.bytes >= Pool::kMinSegmentBytes) queue_for(clocks_->link, bytes / rates.link_bytes);
-        return;
+        return send(clocks_->link, work.bytes, rates.link_bytes);
       case Activity::kTransfer: return advance_to(now() + bytes / rates.host_bytes);
       case Activity::kDisk: return queue_for(clocks_->disk, bytes / rates.disk_bytes);
       case Activity::kData:
       case Activity::kMark: return;
     }
+  }
+
+  void send(double& link, int64_t bytes, double rate) {
+    constexpr int64_t kChunkBytes = 32 << 10;  // A smaller message slips in between the chunks of a large one.
+    const double seconds = static_cast<double>(bytes) / rate;
+    bytes < kChunkBytes ? advance_to(now() + seconds) : queue_for(link, seconds);
   }
 
  private:
@@ -123,18 +127,20 @@ class DryStream final : public Stream {
 
 }  // namespace
 
-Rates Rates::of_cpu(int threads, bool one_host) {
+Rates Rates::of_cpu(int threads) {
   return {.flops = 100e9 * threads,
           .memory_bytes = 20e9 * std::sqrt(threads),
-          .link_bytes = one_host ? 5e9 : 1e9,
+          .link_bytes = 5e9,
+          .network_bytes = 1e9,
           .launch_seconds = 1e-6,
-          .call_seconds = one_host ? 2e-6 : 100e-6};
+          .call_seconds = 5e-6};
 }
 
-Rates Rates::of_gpu(bool half_precision, bool one_host) {
+Rates Rates::of_gpu(bool half_precision) {
   return {.flops = half_precision ? 600e12 : 50e12,
           .memory_bytes = 2.5e12,
-          .link_bytes = one_host ? 200e9 : 25e9,
+          .link_bytes = 300e9,
+          .network_bytes = 25e9,
           .launch_seconds = 4e-6,
           .call_seconds = 20e-6};
 }
@@ -165,6 +171,12 @@ std::unique_ptr<Stream> DryDevice::make_inline_stream() {
 void DryDevice::download(void* to, const void* /*from*/, int64_t bytes) {
   compute_->synchronize();
   if (bytes > 0) std::memset(to, 0, bytes);
+}
+
+void DryDevice::send_over_network(Stream& stream, int64_t bytes) {
+  network_bytes_ += bytes;
+  if (timeline().recording())
+    dynamic_cast<DryStream&>(stream).send(clocks_->network, bytes, clocks_->rates.network_bytes);
 }
 
 std::byte* DryDevice::invent_addresses(int64_t bytes) { return addresses_->allocate(std::max<int64_t>(bytes, 1)); }

@@ -7,12 +7,13 @@ namespace fsdp {
 /// How fast a rank's hardware is taken to be. All but the last two are per second.
 struct Rates {
   /// Round figures for a server's cores with fp32, or for an H100 with or without its tensor cores.
-  static Rates of_cpu(int threads, bool one_host);
-  static Rates of_gpu(bool half_precision, bool one_host);
+  static Rates of_cpu(int threads);
+  static Rates of_gpu(bool half_precision);
 
   double flops = 1;
   double memory_bytes = 1;
-  double link_bytes = 1;     // That a rank sends.
+  double link_bytes = 1;     // That a rank sends within its host.
+  double network_bytes = 1;  // That it sends to other hosts.
   double host_bytes = 20e9;  // Between a GPU and its host, and through the host's update of offloaded shards.
   double disk_bytes = 1e9;
   double launch_seconds = 0;  // For each kernel.
@@ -37,6 +38,10 @@ class DryDevice final : public Device {
   void upload(void* /*to*/, const void* /*from*/, int64_t /*bytes*/) override {}
   void download(void* to, const void* from, int64_t bytes) override;
 
+  /// Counts what a collective on `stream` sends to other hosts, and has it wait its turn for that.
+  void send_over_network(Stream& stream, int64_t bytes);
+  int64_t network_bytes() const { return network_bytes_; }
+
   /// Addresses for memory that is in no pool.
   std::byte* invent_addresses(int64_t bytes);
 
@@ -48,6 +53,7 @@ class DryDevice final : public Device {
   std::shared_ptr<Allocator> addresses_;
   std::shared_ptr<Clocks> clocks_;
   std::unique_ptr<Stream> compute_;
+  int64_t network_bytes_ = 0;
 };
 
 }  // namespace fsdp

@@ -1,11 +1,28 @@
 #include "trainer/run_folder.h"
 
+#include <algorithm>
+#include <array>
+
 #include "runtime/check.h"
 #include "runtime/format.h"
 
 namespace fsdp::trainer {
 
 namespace fs = std::filesystem;
+
+bool RunFolder::uses(const Path& run, const Path& path) {
+  const auto resolved = [](const Path& each) {
+    std::error_code unreadable;
+    return fs::weakly_canonical(fs::absolute(each), unreadable);
+  };
+  const Path inside = resolved(path).lexically_relative(resolved(run));
+  if (inside.empty()) return false;
+  const std::string first = inside.begin()->string();
+  constexpr std::array kOwn{
+      ".",     ".exported",     ".lock",      "checkpoints", "diverged", "metrics.jsonl", "metrics.jsonl.old",
+      "model", "model.partial", "tensorboard"};
+  return std::ranges::find(kOwn, first) != kOwn.end();
+}
 
 RunFolder::RunFolder(Path path, Earlier earlier) : path_(std::move(path)), earlier_(earlier) {
   make_folder(path_);

@@ -16,6 +16,9 @@ class RunFolder {
   static CheckpointSeries checkpoints(const Path& run) { return CheckpointSeries(run / "checkpoints"); }
   static Path model(const Path& run) { return run / "model"; }
 
+  /// Whether `path` is the folder, or is or lies in anything that a run writes there.
+  static bool uses(const Path& run, const Path& path);
+
   /// Makes the folder. Throws if another job holds it.
   RunFolder(Path path, Earlier earlier);
   RunFolder(const RunFolder&) = delete;

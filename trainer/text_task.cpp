@@ -24,13 +24,19 @@ PlannableTask::StandIns TextTask::stand_ins() const {
 nn::Variable TextTask::loss_on(nn::Context& context, const Batch& batch, int64_t columns, const Read& inputs,
                                const Read& targets) const {
   const nn::Variable tokens = collate<int32_t>(context, batch, columns, inputs);
-  const nn::Variable wanted = collate<int32_t>(context, batch, columns, targets);
-  return nn::cross_entropy_sum(model_(tokens), wanted);
+  return loss_of(tokens, collate<int32_t>(context, batch, columns, targets));
+}
+
+nn::Variable TextTask::loss_of(const nn::Variable& tokens, const nn::Variable& targets) const {
+  return nn::cross_entropy_sum(model_(tokens), targets);
 }
 
 nn::Variable BlankTextTask::loss(nn::Context& context, const Batch& batch) const {
-  const auto nothing = [](int64_t /*sample*/, std::span<int32_t> /*row*/) {};
-  return loss_on(context, batch, length_, nothing, nothing);
+  const auto unwritten = [&] {
+    return nn::Variable(context, Tensor::empty(context.device(), {batch.size(), length_}, DType::kInt32));
+  };
+  const nn::Variable tokens = unwritten();
+  return loss_of(tokens, unwritten());
 }
 
 NextTokenTask::NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length)

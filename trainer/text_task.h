@@ -22,11 +22,12 @@ class TextTask : public PlannableTask {
   using Read = std::function<void(int64_t sample, std::span<int32_t> row)>;
   nn::Variable loss_on(nn::Context& context, const Batch& batch, int64_t columns, const Read& inputs,
                        const Read& targets) const;
+  nn::Variable loss_of(const nn::Variable& tokens, const nn::Variable& targets) const;
 
   nn::Handle<models::LanguageModel> model_;
 };
 
-/// Every token is 0.
+/// Its tokens are never written, so it is for a dry run alone.
 class BlankTextTask final : public TextTask {
  public:
   BlankTextTask(nn::Handle<models::LanguageModel> model, int64_t samples, int64_t length)

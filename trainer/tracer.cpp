@@ -26,6 +26,18 @@ std::string metadata(const char* kind, int rank, size_t row, const std::string& 
                      row_of(rank, row), arguments);
 }
 
+constexpr std::string_view kOpening = R"({"displayTimeUnit":"ms","traceEvents":[)";
+
+void require_replaceable(const Path& file) {
+  std::error_code unreadable;
+  require(file.has_filename() && (!present(file) || std::filesystem::is_regular_file(file, unreadable)),
+          "--trace {} is not a regular file. Give the name of one, such as trace.json", file.string());
+  if (!present(file)) return;
+  const Mapping contents = File(file, File::Mode::kRead).map();
+  require(contents.text().empty() || contents.text().starts_with(kOpening),
+          "--trace would replace {}, which is not a trace. Give another name", file.string());
+}
+
 }  // namespace
 
 std::vector<std::string> Profile::describe() const {
@@ -40,7 +52,7 @@ std::vector<std::string> Profile::describe() const {
   std::vector lines{text + "other " + part(mean.other())};
   if (communication_seconds > 0) {
     lines.push_back(fmt::format(
-        "each rank sends {}. On the one that waits least for others, that takes {}, and all but {} is hidden ({:.0f}%)",
+        "each rank sends {}. Without waiting for slower ranks that takes {}, of which {} is exposed and {:.0f}% hidden",
         format_bytes(std::llround(mean.sent_bytes)), format_seconds(communication_seconds),
         format_seconds(exposed_seconds), 100 * (1 - exposed_seconds / communication_seconds)));
   }
@@ -56,10 +68,7 @@ Tracer::Tracer(Timeline& timeline, Communicator& host, Path file)
     : timeline_(timeline), host_(host), file_(std::move(file)) {
   together(host, "start of the trace", [&] {
     if (host.rank() != 0 || file_.empty()) return;
-    std::error_code unreadable;
-    const auto kind = std::filesystem::status(file_, unreadable).type();
-    require(kind == std::filesystem::file_type::regular || !present(file_),
-            "--trace {} is not a regular file. Give the name of one, such as trace.json", file_.string());
+    require_replaceable(file_);
     if (file_.has_parent_path()) make_folder(file_.parent_path());
     output_.emplace(partial(), File::Mode::kCreate);
   });
@@ -93,7 +102,7 @@ void Tracer::after_step() {
 
 Profile Tracer::finish() {
   timeline_.set_recording(false);
-  if (!file_.empty()) write();
+  if (!file_.empty() && steps_ > 0) write();
   const double share = 1 / std::max(1.0, static_cast<double>(sums_.steps));
   Profile profile{.steps = sums_.steps,
                   .communication_seconds = share * sums_.communication_seconds,
@@ -118,7 +127,7 @@ void Tracer::write() {
   kept_.resize(steps_ - missing_steps[0]);
 
   std::string text = events();
-  if (output_) output_->append(R"({"displayTimeUnit":"ms","traceEvents":[)" + text.substr(1));
+  if (output_) output_->append(std::string(kOpening).append(text, 1));
   for (int rank = 1; rank < host_.size(); ++rank) {
     std::array length{std::ssize(text)};
     if (host_.rank() == rank) {

@@ -14,7 +14,7 @@ struct Profile {
 
   int64_t steps = 0;
   Breakdown mean;  // Over the ranks.
-  /// A collective also lasts while it waits for a slower rank. These are of the rank that waited least in each step.
+  /// A collective also lasts while it waits for a slower rank. These are the least of any rank in each step.
   double communication_seconds = 0, exposed_seconds = 0;
   std::vector<double> busy_seconds;  // By rank: in compute, the optimizer and waiting for data.
 };
@@ -33,7 +33,8 @@ class Tracer {
 
   /// Call just after each Trainer::step. Collective.
   void after_step();
-  /// Stops, and writes the file. The first step is left out of the profile if there are more. Collective.
+  /// Stops, and writes the file if there was a step. The first step is left out of the profile if there are more.
+  /// Collective.
   Profile finish();
 
  private:

@@ -49,6 +49,22 @@ TEST_F(TwoHosts, SendEachGatheredShardAcrossOnce) {
   EXPECT_NEAR(std::stod(file_contents(folder() / "sent")), 0.52 * kModelBytes, 0.03 * kModelBytes);
 }
 
+TEST_F(TwoHosts, SendWhatThePlanSays) {
+  for (const char* sharding : {"", "--shard-size 2"}) {
+    const std::string job =
+        fmt::format("--model gpt-nano --data text.txt --device cpu --threads 1 --global-batch 4 {}", sharding);
+    const double planned =
+        nlohmann::json::parse(fsdp(kNoLauncher, "plan --json --ranks 4 --hosts 2 " + job).output)["network_bytes"];
+    const auto sent_in = [&](int steps) {
+      EXPECT_TRUE(succeeded(run_on_hosts("--ranks 2 --count sent",
+                                         fmt::format("train {} --out run --overwrite --steps {}", job, steps))));
+      return std::stod(file_contents(folder() / "sent"));
+    };
+    // Two steps of two ranks, with the headers of TCP and of our chunks.
+    EXPECT_NEAR((sent_in(3) - sent_in(1)) / 4, 1.03 * planned, 0.04 * planned) << sharding;
+  }
+}
+
 TEST_F(TwoHosts, EndWhenTheLinkIsCutAndResume) {
   const std::string run = "--steps 300 --save-every 10 --timeout 5 --resume ";
   const Result cut = train_on_hosts("--cut-when run/checkpoints/step-10", run);

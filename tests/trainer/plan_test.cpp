@@ -45,17 +45,19 @@ TEST_F(PlanTest, AgreesWithArithmeticForALargeJobOnGpusThatAreNotThere) {
   constexpr double kTokens = 5 * 1024;
   const std::string job =
       "--model 70b --device cuda --hosts 64 --param-dtype bf16 --global-batch 2560 --micro-batch 1 ";
-  const json plain = plan(512, job + "--compute-rate 500 --link-rate 10GB");
+  const json plain = plan(512, job + "--compute-rate 500 --link-rate 1GB");
   EXPECT_EQ(plain["parameters"], kParameters);
   EXPECT_NEAR(plain["device"]["parameters"], 6 * kShard, 0.01 * kShard);
   EXPECT_NEAR(plain["device"]["optimizer"], 8 * kShard, 0.01 * kShard);
   // Five times, two gathers in bf16 and a reduction in fp32. The last block is gathered once.
   constexpr double kBlock = 855'654'400;
   const double sent = 5 * (8 * kParameters - 2 * kBlock) * 511 / 512;
-  EXPECT_NEAR(plain["network_bytes"], sent, 0.001 * sent);
+  EXPECT_NEAR(plain["sent_bytes"], sent, 0.001 * sent);
+  const double to_other_hosts = sent * 63 / 511;
+  EXPECT_NEAR(plain["network_bytes"], to_other_hosts, 0.001 * to_other_hosts);
   // The link is far too slow to hide, so it sets the pace.
   const json& estimate = plain["estimate"];
-  EXPECT_NEAR(estimate["step_ms"], sent / 1e7, 0.02 * sent / 1e7);
+  EXPECT_NEAR(estimate["step_ms"], to_other_hosts / 1e6, 0.04 * to_other_hosts / 1e6);
   const double products_ms = 6 * kParameters * kTokens / 500e9;
   EXPECT_NEAR(estimate["compute_ms"], 1.25 * products_ms, 0.25 * products_ms);
   EXPECT_GT(estimate["exposed_communication_ms"], 0.9 * estimate["step_ms"].get<double>());
@@ -77,6 +79,7 @@ TEST_F(PlanTest, SaysItInWordsAndRefusesWhatTrainWould) {
   }
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "plan --model wide --ranks 4 --shard-size 3"), {"does not divide"}));
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "plan --model wide --ranks 2 --hosts 3"), {"3 hosts"}));
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "plan --model wide --val-fraction 0.1"), {"Add --data"}));
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "plan --model wide --seq-len 101"), {"context of 100"}));
 }
 
@@ -112,6 +115,25 @@ TEST_F(PlanTest, AShortBudgetIsRefusedBeforeStepOneWithTheSmallestThatWillDo) {
     EXPECT_TRUE(failed_once(fsdp(2, fmt::format("{}{}KiB", job, kib - 1)), {"nothing fits"}));
     EXPECT_TRUE(logged(fsdp(2, fmt::format("{}{}KiB", job, kib)), {"the choice is --micro-batch 1", "finished"}));
     EXPECT_LE(metrics("run").back()["peak_bytes"], kib << 10);
+  }
+}
+
+TEST_F(PlanTest, ABudgetKeepsItsMicroBatchOnResuming) {
+  // The default would be 250, in two rounds.
+  const std::string job = "--global-batch 500 --memory-budget 1GiB --out ";
+  ASSERT_TRUE(logged(train(kNoLauncher, job + "whole"), {"the choice is --micro-batch 500"}));
+  ASSERT_TRUE(succeeded(train(kNoLauncher, job + "parts --stop-after 1")));
+  ASSERT_TRUE(logged(train(kNoLauncher, job + "parts --resume"), {"the choice is --micro-batch 500"}));
+  EXPECT_TRUE(weights("parts") == weights("whole"));
+}
+
+TEST_F(PlanTest, RecordsOfEveryLengthFitInTheBudgetOfTheirPlan) {
+  for (const char* settings :
+       {"llama --recompute --dropout 0.1", "wide --param-dtype bf16", "llama-nano --recompute"}) {
+    const std::string job =
+        fmt::format("--model {} --data records.jsonl --device cpu --global-batch 1 --epochs 1", settings);
+    const int64_t planned = plan(1, job)["peak_bytes"];
+    EXPECT_EQ(measure_peak(1, job), planned) << settings;
   }
 }
 
@@ -151,6 +173,8 @@ TEST_F(PlanTest, ATraceHasEveryRankAndStreamAndChangesNoBit) {
     }
   }
   EXPECT_TRUE(failed_once(train(2, "--out other --trace wide"), {"--trace wide", "not a regular file"}));
+  EXPECT_TRUE(failed_once(train(kNoLauncher, "--out other --trace text.txt"), {"text.txt", "not a trace"}));
+  EXPECT_TRUE(failed_once(train(kNoLauncher, "--out other --trace other/model/a"), {"writes something else"}));
 }
 
 }  // namespace

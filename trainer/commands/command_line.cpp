@@ -186,12 +186,13 @@ Command parse_train(OptionParser& parser, const Arguments& arguments) {
 Command parse_plan(OptionParser& parser, const Arguments& arguments) {
   constexpr uint64_t kMaxRanks = uint64_t{1} << 20;
   PlanOptions options;
-  parser.section("The job to plan. The other options are train's, of which --data and --out may be left out");
+  parser.section("The job to plan (the options after these are train's; those for its output have no effect here)");
   parser.whole("--ranks", options.ranks, 1, kMaxRanks, "In the job (default: as this command was launched)");
   parser.whole("--hosts", options.hosts, 1, kMaxRanks, "That they are spread over (default: 1)");
   parser.real("--compute-rate", options.teraflops, {1e-6, true, 1e6},
               "TFLOP/s of each rank in matrix products, for an estimate of the time");
-  parser.size("--link-rate", options.link_rate, "That each rank can send in a second, such as 25GB, likewise");
+  parser.size("--link-rate", options.link_rate,
+              "What a rank can send in a second, such as 25GB: to other hosts, if there are any");
   parser.flag("--json", options.json, "Print one line of JSON");
   return parse_train_options(parser, arguments, options.train, {"--model"}) ? Command(options)
                                                                             : Printout{parser.help()};

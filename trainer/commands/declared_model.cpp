@@ -4,12 +4,18 @@
 #include <nlohmann/json.hpp>
 
 #include "collectives/agreement.h"
+#include "runtime/check.h"
 #include "runtime/format.h"
 #include "runtime/hash.h"
 #include "trainer/commands/image_model.h"
 #include "trainer/commands/text_model.h"
 
 namespace fsdp::trainer {
+
+void Tasks::check(const TrainOptions& options) const {
+  require(options.eval_every == 0 || validation,
+          "--eval-every has no data to validate on. Add --val-data or --val-fraction");
+}
 
 std::unique_ptr<DeclaredModel> DeclaredModel::find(const std::string& name, const Logger& log,
                                                    std::optional<float> dropout) {

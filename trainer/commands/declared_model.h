@@ -7,6 +7,9 @@
 namespace fsdp::trainer {
 
 struct Tasks {
+  /// Throws if the options ask for validation that there is no data for.
+  void check(const TrainOptions& options) const;
+
   std::unique_ptr<PlannableTask> training;
   std::unique_ptr<PlannableTask> validation;  // May be null.
 };

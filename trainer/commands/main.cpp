@@ -30,7 +30,7 @@ void run(const Printout& printout, MpiJob& job) { print(job, printout.text); }
 
 std::string describe(const Outcome& outcome, const std::exception_ptr& failure) {
   constexpr std::string_view kLessMemory =
-      "--memory-budget chooses settings that fit. More ranks or --offload leave each less of the parameters, gradients "
+      "fsdp plan says what settings need. More ranks or --offload leave each less of the parameters, gradients "
       "and optimizer state. Activations "
       "shrink with --micro-batch and --seq-len, and in training with --recompute and --param-dtype bf16. Other "
       "processes may hold memory too";

@@ -1,3 +1,4 @@
+#include "runtime/check.h"
 #include "trainer/commands/commands.h"
 #include "trainer/commands/declared_model.h"
 #include "trainer/plan/budget.h"
@@ -16,9 +17,12 @@ void run(const PlanOptions& options, MpiJob& job) {
   const Space space = train.job.device == DeviceChoice::kCuda ? Space::kDevice : rank.device().space();
   const int ranks = options.ranks.value_or(rank.host().size());
 
+  require(!train.data.empty() || (train.val_data.empty() && train.val_fraction == 0),
+          "validation can be planned only with the data. Add --data, or leave it out");
   const auto declared = DeclaredModel::find(train.model, rank.log(), train.step.dropout);
   const Tasks tasks = train.data.empty() ? Tasks{declared->open_blank(train.step, kBlankSamples)}
                                          : declared->open_for_training(train, rank, nullptr);
+  tasks.check(train);
   Run run{.options = train.step,
           .settings = choose_settings(train, *tasks.training, ranks),
           .training = *tasks.training,
@@ -29,7 +33,8 @@ void run(const PlanOptions& options, MpiJob& job) {
 
   // The rates that are given are for the estimate alone: train would choose by the usual ones.
   if (options.teraflops) run.rates.flops = *options.teraflops * 1e12;
-  if (options.link_rate > 0) run.rates.link_bytes = static_cast<double>(options.link_rate);
+  if (options.link_rate > 0)
+    (options.hosts > 1 ? run.rates.network_bytes : run.rates.link_bytes) = static_cast<double>(options.link_rate);
   const bool timed = options.teraflops || options.link_rate > 0;
   const Plan plan = dry_run(run, strategy);
   print(job, options.json ? plan_as_json(run, plan, timed) : plan_as_text(run, plan, train.model, timed));

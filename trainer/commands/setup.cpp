@@ -60,7 +60,7 @@ DryJob Rank::as_dry_job() const {
           {.size = topology_.size,
            .background = platform_options_.communication.background,
            .deterministic = platform_options_.deterministic,
-           .one_node = topology_.local_size == topology_.size}};
+           .per_host = topology_.local_size}};
 }
 
 std::string Rank::describe() const {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/arithmetic.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "sharding/checkpoint/checkpoint_writer.h"
@@ -56,6 +57,8 @@ class TrainingJob {
  private:
   /// All that can be refused is, before anything in --out changes.
   void prepare() {
+    require(options_.step.trace.empty() || !RunFolder::uses(options_.out, options_.step.trace),
+            "--trace {} is where the run writes something else. Give another name", options_.step.trace);
     std::optional<Checkpoint> checkpoint;
     std::optional<RunState> saved;
     if (options_.resume) {
@@ -68,16 +71,20 @@ class TrainingJob {
     }
 
     tasks_ = declared_->open_for_training(options_, rank_, saved ? &*saved : nullptr);
-    require(options_.eval_every == 0 || tasks_.validation,
-            "--eval-every has no data to validate on. Add --val-data or --val-fraction");
+    tasks_.check(options_);
     const int64_t samples_taken = saved ? saved->position.samples : 0;
     settings_ = choose_settings(options_, *tasks_.training, rank_.host().size(), steps_done_, samples_taken);
     // The default follows the number of ranks, and the bits of the result follow it. With batch norm they follow the
     // samples of all ranks in one pass instead, which the default keeps as they were.
-    if (saved && !options_.step.micro_batch && !tasks_.training->mixes_samples())
-      settings_.micro_batch = std::min(settings_.micro_batch, saved->micro_batch);
+    const bool keeps_micro_batch = saved && !options_.step.micro_batch && !tasks_.training->mixes_samples();
+    if (keeps_micro_batch) {
+      // A budget may have chosen more than the default.
+      const int64_t most = options_.step.memory_budget > 0 ? ceil_div(settings_.global_batch, rank_.host().size())
+                                                           : settings_.micro_batch;
+      settings_.micro_batch = std::min(most, saved->micro_batch);
+    }
     keep_ = options_.keep.value_or(saved ? saved->keep : kDefaultKeep);
-    const Strategy strategy = start_engine(saved.has_value());
+    const Strategy strategy = start_engine(keeps_micro_batch);
     settings_.micro_batch = strategy.micro_batch;
     if (rank_.host().rank() == 0) state_ = describe_run(options_, *declared_, *tasks_.training, settings_, keep_);
     if (tasks_.training->mixes_samples()) {
@@ -112,16 +119,14 @@ class TrainingJob {
     }
   }
 
-  Strategy start_engine(bool resumes) {
-    Run run{.options = options_.step,
-            .settings = settings_,
-            .training = *tasks_.training,
-            .validation = tasks_.validation.get(),
-            .eval_every = options_.eval_every,
-            .job = rank_.as_dry_job(),
-            .keeps_micro_batch = resumes};
-    run.settings.steps = std::max<int64_t>(settings_.steps - steps_done_, 1);
-    const Plan plan = start_by_plan(rank_, run);
+  Strategy start_engine(bool keeps_micro_batch) {
+    const Plan plan = start_by_plan(rank_, {.options = options_.step,
+                                            .settings = settings_,
+                                            .training = *tasks_.training,
+                                            .validation = tasks_.validation.get(),
+                                            .eval_every = options_.eval_every,
+                                            .job = rank_.as_dry_job(),
+                                            .keeps_micro_batch = keeps_micro_batch});
     planned_bytes_ = plan.peak_bytes();
     return plan.strategy;
   }
@@ -222,9 +227,8 @@ class TrainingJob {
 
   void finish_trace() {
     const Profile profile = tracer_->finish();
-    if (profile.steps > 0) {
-      for (const std::string& line : profile.describe()) rank_.log().info(line);
-    }
+    if (profile.steps == 0) return;
+    for (const std::string& line : profile.describe()) rank_.log().info(line);
     rank_.log().info(fmt::format("the timeline is in {}, which Perfetto opens", options_.step.trace));
   }
 

@@ -30,14 +30,23 @@ std::vector<T> given_or(const std::optional<T>& given, std::vector<T> choices) {
 
 class Search {
  public:
-  explicit Search(const Run& run) : run_(run), micro_batches_(list_micro_batches()) {}
+  explicit Search(const Run& run)
+      : run_(run), disk_is_memory_(!run.options.offload && in_memory(run.options.offload_folder)) {}
 
   Plan run() {
+    if (run_.keeps_micro_batch) search({run_.settings.micro_batch});
+    if (!best_) search(list_micro_batches());
+    if (!best_) refuse();
+    return *best_;
+  }
+
+ private:
+  void search(std::vector<int64_t> micro_batches) {
+    micro_batches_ = std::move(micro_batches);
     const StepOptions& options = run_.options;
     std::vector offloads{Offload::kNone};
     if (run_.job.space != Space::kHost) offloads.push_back(Offload::kHost);
-    const bool disk_is_memory = !options.offload && in_memory(options.offload_folder);
-    if (!disk_is_memory) offloads.push_back(Offload::kDisk);
+    if (!disk_is_memory_) offloads.push_back(Offload::kDisk);
 
     // Offload and recomputation only ever cost time, so they come last, and not at all if the rest fits as it is.
     Strategy strategy = run_.usual_strategy();
@@ -46,14 +55,11 @@ class Search {
       for (const bool recompute : given_or(options.recompute, {false, true})) {
         strategy.recompute = recompute;
         try_gathering(strategy);
-        if (best_ && !best_->strategy.recompute && best_->strategy.micro_batch == micro_batches_.back()) return *best_;
+        if (best_ && !best_->strategy.recompute && best_->strategy.micro_batch == micro_batches_.back()) return;
       }
     }
-    if (!best_) refuse(disk_is_memory);
-    return *best_;
   }
 
- private:
   /// Ascending. Each fills the rounds of a step as evenly as their number allows.
   std::vector<int64_t> list_micro_batches() const {
     if (run_.options.micro_batch) return {*run_.options.micro_batch};
@@ -111,7 +117,7 @@ class Search {
     return true;
   }
 
-  [[noreturn]] void refuse(bool disk_is_memory) const {
+  [[noreturn]] void refuse() const {
     const Plan& least = smallest_.value();
     const bool large = least.peak_bytes() >= int64_t{100} << 20;
     fail(
@@ -120,10 +126,11 @@ class Search {
         "more ranks{}, shorter samples or --param-dtype bf16",
         format_bytes(run_.options.memory_budget), ceil_div(least.peak_bytes(), large ? 1 << 20 : 1 << 10),
         large ? "MiB" : "KiB", least.strategy.describe(), list_parts(least.memory.device),
-        disk_is_memory ? ", an --offload-dir that is on a disk" : "");
+        disk_is_memory_ ? ", an --offload-dir that is on a disk" : "");
   }
 
   const Run& run_;
+  bool disk_is_memory_;
   std::vector<int64_t> micro_batches_;
   std::optional<Plan> best_, smallest_;
 };

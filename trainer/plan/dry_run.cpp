@@ -14,6 +14,16 @@ constexpr int64_t kSteps = 3;
 /// A first, a middle and a last micro-batch. More in the middle change nothing but the time.
 constexpr int64_t kRounds = 3;
 
+struct StepCost {
+  void add(const StepCost& more, double times) {
+    parts.add(more.parts, times);
+    network_bytes += times * more.network_bytes;
+  }
+
+  Breakdown parts;
+  double network_bytes = 0;
+};
+
 /// One rank of the run.
 class DryRank {
  public:
@@ -25,7 +35,9 @@ class DryRank {
         context_(*platform_.backend, *platform_.communicator, strategy.engine_options(run.options)),
         stand_in_(run.training.stand_ins()) {}
 
-  Plan run() {
+  /// It starts with one range of `activation_bytes`.
+  Plan run(int64_t activation_bytes) {
+    context_.device().pool(Use::kActivations).reserve(activation_bytes);
     TrainSettings settings = run_.settings;
     settings.micro_batch = strategy_.micro_batch;
     settings.global_batch = shorten(settings.global_batch, kRounds);
@@ -37,7 +49,7 @@ class DryRank {
     Trainer trainer(context_, *task, settings);
 
     const int64_t steps = std::min(run_.settings.steps, kSteps);
-    Breakdown last_step;
+    StepCost last_step;
     for (int64_t step = 1; step <= steps; ++step) {
       if (step < steps) {
         trainer.step(step);
@@ -46,15 +58,16 @@ class DryRank {
       }
       if (step == steps || (run_.eval_every > 0 && step % run_.eval_every == 0)) validate();
     }
-    Plan plan{strategy_, MemoryUse::of(context_.engine()),
-              context_.device().pool(Use::kWorkspace).stats().reserved_bytes, last_step};
+    const MemoryUse memory = MemoryUse::of(context_.engine());
+    const int64_t workspace_bytes = context_.device().pool(Use::kWorkspace).stats().reserved_bytes;
+
     if (const int64_t skipped = ceil_div(run_.settings.global_batch, round_samples_) - kRounds; skipped > 0) {
-      Breakdown round = plan.step;
+      StepCost round = last_step;
       trainer.set_global_batch(settings.global_batch - round_samples_);
       round.add(time(trainer, kSteps), -1);
-      plan.step.add(round, static_cast<double>(skipped));
+      last_step.add(round, static_cast<double>(skipped));
     }
-    return plan;
+    return {strategy_, memory, workspace_bytes, last_step.parts, last_step.network_bytes};
   }
 
  private:
@@ -69,12 +82,13 @@ class DryRank {
     return samples - std::max<int64_t>(ceil_div(samples, round_samples_) - rounds, 0) * round_samples_;
   }
 
-  Breakdown time(Trainer& trainer, int64_t step) {
-    Timeline& timeline = context_.device().timeline();
-    timeline.set_recording(true);
+  StepCost time(Trainer& trainer, int64_t step) {
+    auto& device = dynamic_cast<DryDevice&>(context_.device());
+    const int64_t before = device.network_bytes();
+    device.timeline().set_recording(true);
     trainer.step(step);
-    timeline.set_recording(false);
-    return break_down_step(timeline.collect());
+    device.timeline().set_recording(false);
+    return {break_down_step(device.timeline().collect()), static_cast<double>(device.network_bytes() - before)};
   }
 
   void validate() {
@@ -91,24 +105,39 @@ class DryRank {
   PlannableTask::StandIns stand_in_;
 };
 
+Plan run_ranks(const Run& run, const Strategy& strategy, int64_t activation_bytes) {
+  // Rank 0 has the most samples, but a rank that also gets a short micro-batch may find no place for it.
+  std::set<int> others;
+  for (const int64_t samples : {run.settings.global_batch, run.validation != nullptr ? run.validation->samples() : 0}) {
+    if (samples % strategy.micro_batch != 0)
+      others.insert(static_cast<int>(samples / strategy.micro_batch % run.job.ranks.size));
+  }
+  others.erase(0);
+  Plan plan = DryRank(run, strategy, 0).run(activation_bytes);
+  for (const int rank : others) {
+    const Plan other = DryRank(run, strategy, rank).run(activation_bytes);
+    if (other.peak_bytes() <= plan.peak_bytes()) continue;
+    plan.memory = other.memory;
+    plan.kernel_workspace_bytes = other.kernel_workspace_bytes;
+  }
+  return plan;
+}
+
 }  // namespace
 
 int64_t Run::parameters() const { return count_parameters(training.model()); }
 
 Plan dry_run(const Run& run, const Strategy& strategy) {
-  // Rank 0 has the most samples, but a rank that also gets a short micro-batch may find no place for it.
-  std::set<int> others;
-  for (const int64_t samples : {run.settings.global_batch, run.validation ? run.validation->samples() : 0}) {
-    if (samples % strategy.micro_batch != 0)
-      others.insert(static_cast<int>(samples / strategy.micro_batch % run.job.ranks.size));
+  Plan plan = run_ranks(run, strategy, 0);
+  if (!run.shapes_vary()) return plan;
+  // The run will then have one range for its activations, in which they lie otherwise.
+  int64_t range = 0;
+  while (plan.memory.device.activations > range) {
+    range = plan.memory.device.activations;
+    plan = run_ranks(run, strategy, range);
   }
-  others.erase(0);
-  Plan plan = DryRank(run, strategy, 0).run();
-  for (const int rank : others) {
-    const Plan other = DryRank(run, strategy, rank).run();
-    if (other.peak_bytes() > plan.peak_bytes())
-      plan = {strategy, other.memory, other.kernel_workspace_bytes, plan.step};
-  }
+  constexpr int64_t kSpareShare = 16;  // A batch that is a little shorter may leave other gaps.
+  plan.memory.device.activations += round_up(range / kSpareShare, Pool::kAlignment);
   return plan;
 }
 

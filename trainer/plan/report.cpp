@@ -58,35 +58,39 @@ std::string list_parts(const Place& place) {
 std::string plan_as_text(const Run& run, const Plan& plan, std::string_view model, bool timed) {
   const bool on_gpu = run.job.space != Space::kHost;
   const int ranks = run.job.ranks.size;
+  const bool one_host = run.job.ranks.one_host();
   const Breakdown& step = plan.step;
   std::string text = fmt::format(
-      "{} ({} parameters) on {} {} rank{}, in steps of {} samples{}\n{} {}\n\n{}\nEach rank sends {} in a step.\n",
+      "{} ({} parameters) on {} {} rank{}, in steps of {} samples{}\n{} {}\n\n{}\nEach rank sends {} in a step{}.\n",
       model, format_count(static_cast<double>(run.parameters())), ranks, on_gpu ? "GPU" : "CPU", ranks == 1 ? "" : "s",
       run.settings.global_batch,
       run.training.mixes_samples() ? "" : fmt::format(" of {} tokens", run.training.length()),
       run.options.memory_budget > 0 ? fmt::format("For a budget of {}:", format_bytes(run.options.memory_budget))
                                     : "With",
-      plan.strategy.describe(), table(plan.memory, on_gpu), format_bytes(std::llround(step.sent_bytes)));
+      plan.strategy.describe(), table(plan.memory, on_gpu), format_bytes(std::llround(step.sent_bytes)),
+      one_host ? "" : fmt::format(", and {} of that to other hosts", format_bytes(std::llround(plan.network_bytes))));
   if (!timed) return text + "For an estimate of its time, give --compute-rate and --link-rate.\n";
   return text +
          fmt::format(
              "An estimate, at {:g} TFLOP/s and {:g} GB/s: {} a step.\nOf that, {} is compute, {} is exposed "
              "communication{}.\n",
-             run.rates.flops / 1e12, run.rates.link_bytes / 1e9, format_seconds(step.total_seconds),
-             format_seconds(step.compute()), format_seconds(step[Activity::kCommunication]),
+             run.rates.flops / 1e12, (one_host ? run.rates.link_bytes : run.rates.network_bytes) / 1e9,
+             format_seconds(step.total_seconds), format_seconds(step.compute()),
+             format_seconds(step[Activity::kCommunication]),
              fmt::format(" and {} is the optimizer{}", format_seconds(step[Activity::kOptimizer] + step.offload()),
                          step.offload() > 0 ? " and offload" : ""));
 }
 
 std::string plan_as_json(const Run& run, const Plan& plan, bool timed) {
-  const auto& [strategy, memory, kernel_workspace_bytes, step] = plan;
+  const auto& [strategy, memory, kernel_workspace_bytes, step, network_bytes] = plan;
   Json json{{"ranks", run.job.ranks.size},
             {"parameters", run.parameters()},
             {"peak_bytes", plan.peak_bytes()},
             {"device", to_json(memory.device)},
             {"host", to_json(memory.host)},
             {"disk", to_json(memory.disk)},
-            {"network_bytes", std::llround(step.sent_bytes)},
+            {"sent_bytes", std::llround(step.sent_bytes)},
+            {"network_bytes", std::llround(run.job.ranks.one_host() ? step.sent_bytes : network_bytes)},
             {"settings",
              {{"device", run.job.space == Space::kHost ? "cpu" : "cuda"},
               {"global_batch", run.settings.global_batch},

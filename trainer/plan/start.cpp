@@ -37,6 +37,9 @@ void explain(const Logger& log, const Run& run, const Plan& plan) {
 Plan start_by_plan(Rank& rank, Run run) {
   freeze(run.training.model(), run.options.freeze);
   run.host_bytes_per_rank = host_memory_bytes() / rank.ranks_on_node();
+  std::array most_threads{run.job.threads};
+  rank.host().all_reduce(Tensor::borrow(most_threads), Reduction::kMax, "threads").wait();
+  run.job.threads = most_threads[0];
   const Plan plan = agree_on_plan(rank.host(), run);
   explain(rank.log(), run, plan);
   Device& device = rank.device();
@@ -47,10 +50,9 @@ Plan start_by_plan(Rank& rank, Run run) {
 
   if (run.options.memory_budget > 0) device.budget().set_limit(run.options.memory_budget);
   // Batches of ever other shapes would each add segments of their own sizes. In one range, they all find room.
-  if (run.training.shapes_vary() || (run.validation != nullptr && run.validation->shapes_vary())) {
-    device.pool(Use::kActivations).reserve(plan.memory.device.activations);
+  if (run.shapes_vary()) device.pool(Use::kActivations).reserve(plan.memory.device.activations);
+  if (run.shapes_vary() || rank.threads() != run.job.threads)
     device.pool(Use::kWorkspace).reserve(plan.kernel_workspace_bytes);
-  }
   EngineOptions options = plan.strategy.engine_options(run.options);
   options.offload.threads = rank.threads();
   options.offload.log = rank.log();

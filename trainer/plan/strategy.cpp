@@ -9,7 +9,7 @@ namespace {
 /// Settled beforehand, since the plan depends on it.
 bool can_share_shards(const StepOptions& options, const DryJob& job, int64_t parameters) {
   constexpr double kSpareBytesPerRank = 16 << 20;  // For the links between ranks, and Open MPI's own.
-  if (job.space != Space::kHost || !job.ranks.one_node) return false;
+  if (job.space != Space::kHost || !job.ranks.one_host()) return false;
   const int copies = options.shard_size > 0 ? job.ranks.size / options.shard_size : 1;
   const double bytes =
       static_cast<double>(parameters * size_of(options.param_dtype.value_or(DType::kFloat32))) * copies;
