@@ -15,7 +15,7 @@
 namespace fsdp {
 namespace {
 
-constexpr std::string_view kRemedy = "Check that the weights and the configuration belong to the same model";
+constexpr std::string_view kMismatchRemedy = "Check that the weights and the configuration belong to the same model";
 constexpr int64_t kMaxIndexBytes = int64_t{16} << 20;
 
 }  // namespace
@@ -78,10 +78,10 @@ void WeightFiles::check_slots(const std::vector<Slot>& slots) const {
     const std::vector<Entry> copies = find(slot);
     require(!copies.empty() || !floating || left_out_.contains(slot.names.front()), "{}{} has no weights for '{}'. {}",
             files_.front()->path().string(), files_.size() > 1 ? " with its other parts" : "", slot.names.front(),
-            kRemedy);
+            kMismatchRemedy);
     for (const auto& [file, tensor] : copies) {
       require(tensor->shape == slot.shape, "'{}' has shape {} in {}, but the model needs {}. {}", tensor->name,
-              tensor->shape, file->path().string(), slot.shape, kRemedy);
+              tensor->shape, file->path().string(), slot.shape, kMismatchRemedy);
       require(floating ? is_compute_type(tensor->dtype) : tensor->dtype == slot.dtype, "'{}' is {} in {}. Save {}",
               tensor->name, tensor->dtype, file->path().string(),
               floating ? "the model as fp32, bf16 or fp16" : fmt::format("it as {}", slot.dtype));
@@ -91,7 +91,7 @@ void WeightFiles::check_slots(const std::vector<Slot>& slots) const {
   for (const auto& [name, entry] : entries_) {
     if (claimed.contains(entry.tensor)) continue;
     fail("{} holds {}, which the model does not have. {}", entry.file->path().string(), quote(entry.tensor->name),
-         kRemedy);
+         kMismatchRemedy);
   }
 }
 
