@@ -25,6 +25,7 @@ double median(std::vector<double> values) {
 double measure_matrix_rate(const Rank& rank, DType dtype) {
   constexpr double kLongEnoughSeconds = 0.005;
   constexpr int64_t kLargestSide = 8192;
+  constexpr int kRepeats = 40;  // The best counts, since a virtual core often has only half of a real one.
   Device& device = rank.device();
   rank.host().barrier("the matrix rate");
   for (int64_t side = 128;; side *= 2) {
@@ -35,7 +36,7 @@ double measure_matrix_rate(const Rank& rank, DType dtype) {
     kernels::fill_random(rank.backend(), noise, 0, {kernels::Random::Distribution::kUniform, 1, 0});
     kernels::copy(rank.backend(), factor, noise);
     double best_seconds = std::numeric_limits<double>::infinity();
-    for (int repeat = 0; repeat < 5; ++repeat) {
+    for (int repeat = 0; repeat < kRepeats; ++repeat) {
       const auto begin = device.compute().stamp();
       kernels::matmul(rank.backend(), product, factor, factor);
       const auto end = device.compute().stamp();
