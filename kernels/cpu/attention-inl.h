@@ -22,7 +22,7 @@ class Head {
         length(shape.length),
         size(shape.head_size),
         first_row(index * length),
-        score_stride(round_up(length, kLanes)),
+        score_stride(spread_stride(length)),
         scale(1 / std::sqrt(static_cast<float>(size))),
         shape_(shape),
         alone_{device, 1},
@@ -34,9 +34,7 @@ class Head {
   static int64_t matrix_floats(const call::AttentionShape& shape) {
     return round_up(shape.length * shape.head_size, kLanes);
   }
-  static int64_t score_floats(const call::AttentionShape& shape) {
-    return kQueryBlock * round_up(shape.length, kLanes);
-  }
+  static int64_t score_floats(const call::AttentionShape& shape) { return kQueryBlock * spread_stride(shape.length); }
 
   /// Scratch for a matrix of `length` by `size`, or for a block of scores.
   float* take_matrix() { return std::exchange(scratch_, scratch_ + matrix_floats(shape_)); }

@@ -29,16 +29,17 @@ inline Factor tile_of(Strided<In> whole, bool transposed, int64_t row, int64_t c
 /// A copy of `rows` by `columns` of a factor, in fp32 at `to`.
 inline Factor widen(const Context& context, float* to, const Factor& from, DType dtype, int64_t rows, int64_t columns) {
   if (from.transposed) std::swap(rows, columns);
-  copy_rows(context, {{to}, columns}, {{from.data, dtype}, from.stride}, rows, columns);
-  return {to, columns, from.transposed};
+  const int64_t stride = spread_stride(columns);
+  copy_rows(context, {{to}, stride}, {{from.data, dtype}, from.stride}, rows, columns);
+  return {to, stride, from.transposed};
 }
 
 /// A tile at a time, so that the workspace stays small however large the matrices are. Tiles of bf16 go to the
 /// processor as they are if it can multiply them, and all others are widened.
 inline void multiply_halves(const Context& context, const call::Matmul& call, Strided<In> a, Strided<In> b) {
   const auto extent = [](int64_t whole, int64_t first = 0) { return std::min(whole - first, kHalfTile); };
-  const Scratch<float> wide_a(context.device, extent(call.m) * extent(call.k));
-  const Scratch<float> wide_b(context.device, extent(call.k) * extent(call.n));
+  const Scratch<float> wide_a(context.device, widened_floats(call.m, call.k));
+  const Scratch<float> wide_b(context.device, widened_floats(call.k, call.n));
   const Scratch<float> wide_c(context.device, extent(call.m) * extent(call.n));
   const DType dtype = call.a.dtype;
   const bool native = dtype == DType::kBFloat16 && has_bf16_products();
@@ -63,6 +64,27 @@ inline void multiply_halves(const Context& context, const call::Matmul& call, St
   }
 }
 
+/// For a product that spreads_b.
+inline void multiply_spread(const Context& context, const Gemm& whole) {
+  const int64_t stride = spread_stride(kSpreadColumns);
+  const Scratch<float> tile(context.device, kSpreadRows * stride);
+  const Strided<In> a{{whole.a.data}, whole.a.stride};
+  for (int64_t column = 0; column < whole.n; column += kSpreadColumns) {
+    for (int64_t inner = 0; inner < whole.k; inner += kSpreadRows) {
+      Gemm part = whole;
+      part.c += column;
+      part.a = tile_of(a, whole.a.transposed, 0, inner);
+      part.b = {tile.data(), stride};
+      part.n = std::min(whole.n - column, kSpreadColumns);
+      part.k = std::min(whole.k - inner, kSpreadRows);
+      part.add = whole.add || inner > 0;
+      const In corner = In{whole.b.data} + (inner * whole.b.stride + column);
+      copy_rows(context, {{tile.data()}, stride}, {corner, whole.b.stride}, part.k, part.n);
+      require_product(multiply(part, context.threads));
+    }
+  }
+}
+
 inline void run(const Context& context, const call::Matmul& call) {
   const int64_t a_stride = call.transpose_a ? call.m : call.k;
   const int64_t b_stride = call.transpose_b ? call.k : call.n;
@@ -73,5 +95,6 @@ inline void run(const Context& context, const call::Matmul& call) {
   const Factor a{call.a.data, a_stride, call.transpose_a};
   const Factor b{call.b.data, b_stride, call.transpose_b};
   const Gemm product{static_cast<float*>(call.c.data), call.n, a, b, call.m, call.n, call.k, biased || call.c.add};
+  if (HWY_TARGET == HWY_AVX2 && spreads_b(call)) return multiply_spread(context, product);
   require_product(multiply(product, context.threads));
 }

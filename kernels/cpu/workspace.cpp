@@ -26,11 +26,9 @@ struct Needs {
   }
 
   int64_t operator()(const call::Matmul& c) const {
-    if (c.a.dtype == DType::kFloat32) return 0;
-    const int64_t m = std::min(c.m, kHalfTile);
-    const int64_t n = std::min(c.n, kHalfTile);
-    const int64_t k = std::min(c.k, kHalfTile);
-    return in_blocks({m * k * kFloat, k * n * kFloat, m * n * kFloat});
+    if (c.a.dtype == DType::kFloat32) return spreads_b(c) ? kSpreadRows * spread_stride(kSpreadColumns) * kFloat : 0;
+    const int64_t sums = std::min(c.m, kHalfTile) * std::min(c.n, kHalfTile);
+    return in_blocks({widened_floats(c.m, c.k) * kFloat, widened_floats(c.k, c.n) * kFloat, sums * kFloat});
   }
 
   int64_t operator()(const call::Attention& c) const { return heads(c.shape, 4, 1); }
@@ -51,7 +49,7 @@ struct Needs {
     return round_up(shape.length * shape.head_size, kMostLanes) * kFloat;
   }
   int64_t heads(const call::AttentionShape& shape, int matrices, int scores) const {
-    const int64_t block = kQueryBlock * round_up(shape.length, kMostLanes) * kFloat;
+    const int64_t block = kQueryBlock * spread_stride(shape.length) * kFloat;
     return context.workers(shape.batch * shape.heads, head_cost(shape)) * (matrices * matrix(shape) + scores * block);
   }
 

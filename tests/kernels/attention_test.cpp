@@ -108,8 +108,13 @@ TEST_F(Fp32Kernel, TheAttentionReferenceMatchesFiniteDifferences) {
 }
 
 TEST_P(Kernel, AttentionAndItsGradientMatchTheReference) {
-  for (const Extents extents :
-       {Extents{1, 1, 1, 1}, {2, 7, 3, 5}, {1, 64, 2, 32}, {1, 131, 1, 8}, {0, 4, 2, 8}, {2, 0, 2, 8}}) {
+  for (const Extents extents : {Extents{1, 1, 1, 1},
+                                {2, 7, 3, 5},
+                                {1, 64, 2, 32},
+                                {1, 131, 1, 8},
+                                {1, 509, 1, 2},
+                                {0, 4, 2, 8},
+                                {2, 0, 2, 8}}) {
     check_attention(*this, extents, {});
   }
 }

@@ -77,6 +77,11 @@ TEST_P(Kernel, MatmulTakesALargeOddDimensionInEachPlace) {
   check_matmul(*this, 131, 128, 128, true, false);
 }
 
+/// With AVX2 the CPU copies such a b in tiles. This one has two each way, and the second are short.
+TEST_F(Fp32Kernel, MatmulTakesFewRowsTimesRowsThatCrowdTheCache) {
+  for (const bool transpose_a : {false, true}) check_matmul(*this, 65, 1536, 259, transpose_a, false);
+}
+
 /// Back ends keep plans by shape, which must not keep a bias's address or presume its alignment.
 TEST_P(Kernel, MatmulOfOneShapeTakesEachBiasThatItIsGiven) {
   const Tensor zeros = tensor(Values(64, 0), {8, 8}, dtype());
