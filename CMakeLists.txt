@@ -26,10 +26,6 @@ endforeach()
 if(FSDP_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
-else()
-  # Most of a file's compile time goes to its headers, so batches halve it. clang-tidy needs the files one by one.
-  set_target_properties(fsdp_runtime fsdp_collectives fsdp_mpi fsdp_sharding fsdp_bindings fsdp_nn fsdp_text
-    fsdp_trainer fsdp_cli PROPERTIES UNITY_BUILD ON)
 endif()
 if(FSDP_BUILD_BENCHMARKS)
   add_subdirectory(benchmarks)

@@ -26,11 +26,21 @@ function(fsdp_configure target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${options}>")
 endfunction()
 
+# Compiles a target's files several at a time, unless CMAKE_UNITY_BUILD is set. Most of a file's time goes to headers.
+function(fsdp_compile_in_batches target files)
+  if(NOT DEFINED CMAKE_UNITY_BUILD)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${files})
+    # A batch names its files by their full paths, which would keep ccache from serving one clone from another's.
+    target_compile_options(${target} PRIVATE -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+  endif()
+endfunction()
+
 # fsdp_add_layer(NAME source...) makes the library fsdp::NAME.
 function(fsdp_add_layer name)
   add_library(fsdp_${name} STATIC ${ARGN})
   add_library(fsdp::${name} ALIAS fsdp_${name})
   fsdp_configure(fsdp_${name})
+  fsdp_compile_in_batches(fsdp_${name} 16)
   target_link_libraries(fsdp_${name} PRIVATE fmt::fmt)
 endfunction()
 

@@ -15,6 +15,8 @@ fsdp_add_layer(kernels
   cpu/backend.cpp cpu/context.cpp cpu/convolution.cpp cpu/dispatch.cpp cpu/unfolded_convolution.cpp
   cpu/workspace.cpp cuda/workspace.cpp)
 target_link_libraries(fsdp_kernels PUBLIC fsdp::runtime PRIVATE fsdp::onednn hwy::hwy OpenMP::OpenMP_CXX)
+# It includes itself once for each instruction set.
+set_source_files_properties(cpu/dispatch.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # These checks pin every inlined vector temporary to memory, which multiplies this file's compile time. Its accesses
 # to tensors and its arithmetic stay checked.

@@ -31,9 +31,9 @@ class Positions : public nn::Module {
   nn::Parameter weight_;
 };
 
-class Block : public nn::Module {
+class Gpt2Block : public nn::Module {
  public:
-  explicit Block(const Gpt2Options& options) : options_(options) {}
+  explicit Gpt2Block(const Gpt2Options& options) : options_(options) {}
 
   Variable forward(const Variable& input) const {
     const Variable mixed = nn::causal_attention(qkv_(norm1_(input)), options_.heads, attention_dropout_->probability());
@@ -107,7 +107,7 @@ class Gpt2 final : public LanguageModel {
   Handle<nn::Embedding> tokens_ = table<nn::Embedding>("transformer.wte", options_.vocabulary);
   Handle<Positions> positions_ = table<Positions>("transformer.wpe", options_.context);
   Handle<nn::Dropout> dropout_ = add_module<nn::Dropout>("transformer.drop", options_.embedding_dropout);
-  std::vector<Handle<Block>> blocks_ = add_blocks<Block>("transformer.h", options_.layers, options_);
+  std::vector<Handle<Gpt2Block>> blocks_ = add_blocks<Gpt2Block>("transformer.h", options_.layers, options_);
   Handle<nn::LayerNorm> norm_ = add_module<nn::LayerNorm>("transformer.ln_f", options_.width, options_.norm_epsilon);
   Handle<nn::Linear> head_ = make_head();
 };

@@ -10,9 +10,9 @@ namespace {
 using nn::Handle;
 using nn::Variable;
 
-class Block : public nn::Module {
+class LlamaBlock : public nn::Module {
  public:
-  explicit Block(const LlamaOptions& options) : options_(options) {}
+  explicit LlamaBlock(const LlamaOptions& options) : options_(options) {}
 
   Variable forward(const Variable& input, const Tensor& angles) const {
     const Variable x = input + attend(attention_norm_(input), angles);
@@ -106,7 +106,7 @@ class Llama final : public LanguageModel {
   Handle<nn::Embedding> tokens_ =
       add_module<nn::Embedding>("model.embed_tokens", options_.vocabulary, options_.width,
                                 Init::normal(options_.init_deviation), options_.padding_token);
-  std::vector<Handle<Block>> blocks_ = add_blocks<Block>("model.layers", options_.layers, options_);
+  std::vector<Handle<LlamaBlock>> blocks_ = add_blocks<LlamaBlock>("model.layers", options_.layers, options_);
   Handle<nn::RmsNorm> norm_ = add_module<nn::RmsNorm>("model.norm", options_.width, options_.norm_epsilon);
   Handle<nn::Linear> head_ = make_head();
 };

@@ -23,22 +23,6 @@ nn::Handle<nn::Sequential> normalized_convolution(int64_t inputs, int64_t output
   return nn::make<nn::Sequential>(convolution, nn::make<nn::BatchNorm>(outputs));
 }
 
-class SqueezeExcitation : public nn::Module {
- public:
-  SqueezeExcitation(int64_t width, int64_t squeezed)
-      : fc1_(add_module<nn::Conv2d>("fc1", width, squeezed, 1, nn::Conv2dOptions{.init = first_weights(squeezed, 1)})),
-        fc2_(add_module<nn::Conv2d>("fc2", squeezed, width, 1, nn::Conv2dOptions{.init = first_weights(width, 1)})) {}
-
-  nn::Variable forward(const nn::Variable& x) const {
-    const Shape& shape = x.shape();
-    const nn::Variable gate = fc2_(nn::relu(fc1_(nn::avg_pool2d(x, {.size = {shape[1], shape[2]}}))));
-    return nn::gate_channels(x, nn::reshape(gate, {shape[0], shape[3]}));
-  }
-
- private:
-  nn::Handle<nn::Conv2d> fc1_, fc2_;
-};
-
 void check(const RegNetOptions& options) {
   require(!options.stages.empty(), "a RegNet needs at least one stage");
   require(options.se_ratio >= 0 && options.se_ratio <= 1, "a RegNet needs an se_ratio from 0 to 1, not {}",
@@ -54,6 +38,25 @@ void check(const RegNetOptions& options) {
 }  // namespace
 
 class RegNet::Block : public nn::Module {
+  class SqueezeExcitation : public nn::Module {
+   public:
+    SqueezeExcitation(int64_t width, int64_t squeezed)
+        : fc1_(project("fc1", width, squeezed)), fc2_(project("fc2", squeezed, width)) {}
+
+    nn::Variable forward(const nn::Variable& x) const {
+      const Shape& shape = x.shape();
+      const nn::Variable gate = fc2_(nn::relu(fc1_(nn::avg_pool2d(x, {.size = {shape[1], shape[2]}}))));
+      return nn::gate_channels(x, nn::reshape(gate, {shape[0], shape[3]}));
+    }
+
+   private:
+    nn::Handle<nn::Conv2d> project(const std::string& name, int64_t inputs, int64_t outputs) {
+      return add_module<nn::Conv2d>(name, inputs, outputs, 1, nn::Conv2dOptions{.init = first_weights(outputs, 1)});
+    }
+
+    nn::Handle<nn::Conv2d> fc1_, fc2_;
+  };
+
  public:
   Block(int64_t inputs, int64_t width, int64_t stride, const RegNetOptions& options) {
     if (stride != 1 || inputs != width) projection_ = adopt("proj", normalized_convolution(inputs, width, 1, stride));

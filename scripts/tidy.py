@@ -25,6 +25,13 @@ class Compilation:
     flags: list[str]
 
 
+def files_of(unit: Path) -> list[Path]:
+    """The files of a batch, which CMake makes by including them, or else the file itself."""
+    if unit.parent.name != "Unity":
+        return [unit]
+    return [Path(name) for name in re.findall(r'^#include "(.*)"$', unit.read_text(), flags=re.M)]
+
+
 def read_compilations(build: Path) -> dict[Path, Compilation]:
     """The host compiler's command for each file. That includes the .cu files, which the GPU emulator builds."""
     compilations = {}
@@ -36,8 +43,8 @@ def read_compilations(build: Path) -> dict[Path, Compilation]:
         del flags[output : output + 2]
         # Compiler warnings are the build's business, so FSDP_WERROR must not change the verdict.
         flags = [flag for flag in flags if flag not in ("-c", "-Werror", entry["file"])]
-        source = Path(entry["file"]).resolve()
-        compilations[source] = Compilation(source, Path(entry["directory"]), compiler, flags)
+        for source in map(Path.resolve, files_of(Path(entry["file"]))):
+            compilations[source] = Compilation(source, Path(entry["directory"]), compiler, flags)
     return compilations
 
 

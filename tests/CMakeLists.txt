@@ -25,6 +25,7 @@ function(fsdp_add_suite name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LINK" ${ARGN})
   add_executable(${name}_test ${ARG_SOURCES})
   fsdp_configure(${name}_test)
+  fsdp_compile_in_batches(${name}_test 8)
   # Tests spend their time in the library, and in being compiled, which under a sanitizer takes twice as long at -O1.
   if(FSDP_SANITIZE)
     target_compile_options(${name}_test PRIVATE -Og)

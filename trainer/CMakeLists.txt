@@ -27,6 +27,7 @@ add_executable(fsdp_cli
   plan/budget.cpp plan/dry_run.cpp plan/report.cpp plan/start.cpp plan/strategy.cpp
   selftest/check.cpp selftest/collective_checks.cpp selftest/kernel_checks.cpp selftest/vision_checks.cpp)
 fsdp_configure(fsdp_cli)
+fsdp_compile_in_batches(fsdp_cli 16)
 target_compile_definitions(fsdp_cli PRIVATE FSDP_VERSION="${PROJECT_VERSION}")
 # Options are parsed once, and their code takes longer to optimise than the rest of the command.
 set_source_files_properties(commands/command_line.cpp commands/config_file.cpp commands/option_parser.cpp

@@ -9,8 +9,6 @@
 namespace fsdp {
 namespace {
 
-constexpr int kNobody = Communicator::kNobody;
-
 /// A rank's share of `whole`. Where they cannot be equal, the last shares are short or empty.
 Elements share(const Elements& whole, int rank, const Exchange& exchange) {
   const int64_t numel = ceil_div(whole.numel, exchange.size());
@@ -43,7 +41,7 @@ void expect_from_all(int64_t bytes, Exchange& exchange) {
 
 /// Fills `to` from one peer, or from nobody.
 void collect_from(int peer, const Elements& to, Exchange& exchange) {
-  if (peer != kNobody) exchange.expect(peer, to.bytes());
+  if (peer != Communicator::kNobody) exchange.expect(peer, to.bytes());
   while (const auto piece = exchange.next()) copy_piece(to, *piece);
 }
 
@@ -120,9 +118,9 @@ void run_collective(const Collective& collective, Exchange& exchange, Reducer& r
       if (exchange.rank() == collective.root) send_to_all(collective.input, exchange);
       return collect_from(collective.root, collective.output, exchange);
     case Operation::kSendReceive:
-      if (collective.to != kNobody) exchange.send(collective.to, collective.input);
+      if (collective.to != Communicator::kNobody) exchange.send(collective.to, collective.input);
       return collect_from(collective.from, collective.output, exchange);
-    case Operation::kBarrier: return collect_from(kNobody, {}, exchange);
+    case Operation::kBarrier: return collect_from(Communicator::kNobody, {}, exchange);
   }
 }
 

@@ -16,9 +16,9 @@ using Layout = dnnl::memory::desc;
 /// `rows` and `columns` are the matrix's as the product uses it.
 Layout describe(const Factor& matrix, int64_t rows, int64_t columns, DType dtype) {
   using Type = dnnl::memory::data_type;
-  using Dims = dnnl::memory::dims;
-  return {Dims{rows, columns}, dtype == DType::kBFloat16 ? Type::bf16 : Type::f32,
-          matrix.transposed ? Dims{1, matrix.stride} : Dims{matrix.stride, 1}};
+  using Pair = dnnl::memory::dims;
+  return {Pair{rows, columns}, dtype == DType::kBFloat16 ? Type::bf16 : Type::f32,
+          matrix.transposed ? Pair{1, matrix.stride} : Pair{matrix.stride, 1}};
 }
 
 /// Empty if oneDNN has no implementation.

@@ -66,10 +66,10 @@ void check_moments(Workbench& bench, const Tensor& x, double reach = 1) {
 }
 
 /// Narrow and wide, and some with more rows than one block of either back end takes.
-std::vector<Shape> matrices() { return {{7, 1}, {2, 3, 5, 3}, {65, 16}, {9, 267}, {2, 301, 19}, {4500, 2}}; }
+std::vector<Shape> channel_shapes() { return {{7, 1}, {2, 3, 5, 3}, {65, 16}, {9, 267}, {2, 301, 19}, {4500, 2}}; }
 
 TEST_P(Kernel, ChannelMomentsAreMeansAndSquaredDeviations) {
-  for (const Shape& shape : matrices()) check_moments(*this, random(shape));
+  for (const Shape& shape : channel_shapes()) check_moments(*this, random(shape));
   check_moments(*this, random({1, 5}));
   EXPECT_TRUE(equals(moments_of(*this, blank({0, 3})), Values(8)));
 }
@@ -170,7 +170,7 @@ TEST_F(Fp32Kernel, MergeMomentsKeepsCountsThatFp32Cannot) {
 
 TEST_P(Kernel, BatchNormAndItsGradientsFollowTheirFormulas) {
   bool mixed = false;
-  for (const Shape& shape : matrices()) {
+  for (const Shape& shape : channel_shapes()) {
     SCOPED_TRACE(to_string(shape));
     const int64_t channels = shape.columns();
     mixed = !mixed;

@@ -20,7 +20,7 @@ double log_sum_exp(const Values& values) {
   return peak + std::log(sum);
 }
 
-Values log_softmax(const Values& x, double factor, const Values& shift) {
+Values exact_log_softmax(const Values& x, double factor, const Values& shift) {
   const int64_t columns = std::ssize(shift);
   Values y;
   for (int64_t first = 0; first < std::ssize(x); first += columns) {
@@ -43,9 +43,9 @@ TEST_F(Fp32Kernel, LogSoftmaxScalesAndShiftsWithoutOverflow) {
       const Values xs = read(x);
       const Tensor y = blank(shape);
       kernels::log_softmax(backend(), y, x, factor, shift);
-      EXPECT_TRUE(holds(y, log_softmax(xs, factor, read(shift)), logit_tolerance(factor)));
+      EXPECT_TRUE(holds(y, exact_log_softmax(xs, factor, read(shift)), logit_tolerance(factor)));
       kernels::log_softmax(backend(), x, x, factor);
-      EXPECT_TRUE(holds(x, log_softmax(xs, factor, Values(shape.columns())), logit_tolerance(factor)));
+      EXPECT_TRUE(holds(x, exact_log_softmax(xs, factor, Values(shape.columns())), logit_tolerance(factor)));
     }
   }
 }
@@ -91,7 +91,7 @@ TEST_F(Fp32Kernel, SoftCrossEntropyWeighsEachRowsLogarithms) {
   for (const Shape& shape : matrices()) {
     SCOPED_TRACE(to_string(shape));
     const auto distribution = [&] {
-      return tensor(log_softmax(read(random(shape)), 1, Values(shape.columns())), shape, kFp32);
+      return tensor(exact_log_softmax(read(random(shape)), 1, Values(shape.columns())), shape, kFp32);
     };
     const Tensor log_p = distribution();
     const Tensor log_q = distribution();
@@ -112,10 +112,10 @@ TEST_F(Fp32Kernel, SoftCrossEntropyBackwardMatchesFiniteDifferences) {
   const Values xs = read(random(shape));
   Values log_qs = read(random(shape));
   log_qs[4] = -kInfinity;
-  log_qs = log_softmax(log_qs, 1, no_shift);
+  log_qs = exact_log_softmax(log_qs, 1, no_shift);
   const Values qs = tabulate(shape.numel(), [&](int64_t i) { return std::exp(log_qs[i]); });
-  const auto loss = [&](const Values& x) { return -0.25 * dot(qs, log_softmax(x, kFactor, no_shift)); };
-  const Tensor log_p = tensor(log_softmax(xs, kFactor, no_shift), shape, kFp32);
+  const auto loss = [&](const Values& x) { return -0.25 * dot(qs, exact_log_softmax(x, kFactor, no_shift)); };
+  const Tensor log_p = tensor(exact_log_softmax(xs, kFactor, no_shift), shape, kFp32);
   for (const auto write : kWrites) {
     const Result dx = result(shape, kFp32, write);
     kernels::soft_cross_entropy_backward(backend(), dx, scalar(0.25), log_p, tensor(log_qs, shape, kFp32), kFactor);

@@ -6,16 +6,16 @@
 namespace fsdp::test {
 namespace {
 
-constexpr float kEpsilon = 1e-3f;
+constexpr float kRmsEpsilon = 1e-3f;
 /// Results are below 16, and a handful of fp32 roundings of up to 5e-7 lie on the way to each.
-constexpr double kTolerance = 4e-6;
+constexpr double kRowTolerance = 4e-6;
 
 Values row_of(const Values& matrix, int64_t row, int64_t columns) {
   return {matrix.begin() + row * columns, matrix.begin() + (row + 1) * columns};
 }
 
 double inverse_rms_of(const Values& row) {
-  return 1 / std::sqrt(dot(row, row) / static_cast<double>(row.size()) + kEpsilon);
+  return 1 / std::sqrt(dot(row, row) / static_cast<double>(row.size()) + kRmsEpsilon);
 }
 
 Values rms_norm_of(const Values& row, const Values& weight) {
@@ -32,21 +32,21 @@ TEST_P(Kernel, RmsNormScalesEachRow) {
     const Tensor weight = random({shape.columns()});
     const Tensor y = blank(shape);
     const Tensor inverse_rms = blank({shape.rows()}, kFp32);
-    kernels::rms_norm(backend(), y, inverse_rms, x, weight, kEpsilon);
+    kernels::rms_norm(backend(), y, inverse_rms, x, weight, kRmsEpsilon);
     const Values xs = read(x), weights = read(weight);
     Values ys, factors;
     for (int64_t row = 0; row < shape.rows(); ++row) {
       append(ys, rms_norm_of(row_of(xs, row, shape.columns()), weights));
       factors.push_back(inverse_rms_of(row_of(xs, row, shape.columns())));
     }
-    EXPECT_TRUE(holds(y, ys, kTolerance));
-    EXPECT_TRUE(holds(inverse_rms, factors, kTolerance));
+    EXPECT_TRUE(holds(y, ys, kRowTolerance));
+    EXPECT_TRUE(holds(inverse_rms, factors, kRowTolerance));
   }
 }
 
 TEST_F(Fp32Kernel, RmsNormOfRowsWithoutColumnsHasZeroStatistics) {
   const Tensor inverse_rms = blank({3});
-  kernels::rms_norm(backend(), blank({3, 0}), inverse_rms, blank({3, 0}), blank({0}), kEpsilon);
+  kernels::rms_norm(backend(), blank({3, 0}), inverse_rms, blank({3, 0}), blank({0}), kRmsEpsilon);
   EXPECT_TRUE(equals(inverse_rms, Values(3, 0)));
 }
 
@@ -74,7 +74,7 @@ TEST_P(Kernel, RmsNormGradientsMatchFiniteDifferences) {
         const Result dweight = (wanted & 2) != 0 ? result({columns}, wanted == 3 ? kFp32 : dtype(), write) : Result{};
         kernels::rms_norm_backward(backend(), dx, dweight, dy, x, inverse_rms, weight);
         const double sum_tolerance = 4 * roundoff(kFp32) * static_cast<double>(shape.rows() + 8);
-        EXPECT_TRUE(dx.tensor.defined() ? holds(dx, dxs, kTolerance) : testing::AssertionSuccess());
+        EXPECT_TRUE(dx.tensor.defined() ? holds(dx, dxs, kRowTolerance) : testing::AssertionSuccess());
         EXPECT_TRUE(dweight.tensor.defined() ? holds(dweight, dweights, sum_tolerance) : testing::AssertionSuccess());
       }
     }
@@ -91,9 +91,9 @@ TEST_P(Kernel, SwigluAndItsGradientsMatchTheDefinition) {
     kernels::swiglu_backward(backend(), dgate, dup, dy, gate, up);
     const Values gates = read(gate), ups = read(up), dys = read(dy);
     const auto slope = [&](int64_t i) { return (silu(gates[i] + 1e-5) - silu(gates[i] - 1e-5)) / 2e-5; };
-    EXPECT_TRUE(holds(y, tabulate(count, [&](int64_t i) { return silu(gates[i]) * ups[i]; }), kTolerance));
-    EXPECT_TRUE(holds(dup, tabulate(count, [&](int64_t i) { return silu(gates[i]) * dys[i]; }), kTolerance));
-    EXPECT_TRUE(holds(dgate, tabulate(count, [&](int64_t i) { return slope(i) * ups[i] * dys[i]; }), kTolerance));
+    EXPECT_TRUE(holds(y, tabulate(count, [&](int64_t i) { return silu(gates[i]) * ups[i]; }), kRowTolerance));
+    EXPECT_TRUE(holds(dup, tabulate(count, [&](int64_t i) { return silu(gates[i]) * dys[i]; }), kRowTolerance));
+    EXPECT_TRUE(holds(dgate, tabulate(count, [&](int64_t i) { return slope(i) * ups[i] * dys[i]; }), kRowTolerance));
   }
 }
 
@@ -142,7 +142,7 @@ TEST_P(Kernel, RopeTurnsQueriesAndKeysAndPacksThemWithValues) {
     const Tensor angles = random({rope.length, rope.size}, kFp32, 0.5f);
     const Tensor qkv = blank(rope.shape(rope.heads + 2 * rope.groups));
     kernels::rope(backend(), qkv, q, k, v, angles);
-    EXPECT_TRUE(holds(qkv, rope.pack({read(q), read(k), read(v)}, read(angles)), kTolerance));
+    EXPECT_TRUE(holds(qkv, rope.pack({read(q), read(k), read(v)}, read(angles)), kRowTolerance));
   }
 }
 
@@ -160,7 +160,7 @@ TEST_P(Kernel, RopeGradientsMatchFiniteDifferences) {
         parts[part] = at;
         return dot(weights, rope.pack(parts, turns));
       };
-      EXPECT_TRUE(holds(grads[part], numeric_gradient(parts[part], loss), kTolerance)) << part;
+      EXPECT_TRUE(holds(grads[part], numeric_gradient(parts[part], loss), kRowTolerance)) << part;
     }
   }
 }

@@ -9,16 +9,16 @@ using test::Rank;
 using test::run_ranks;
 
 /// The heads together are wider than the model.
-constexpr LlamaOptions kTiny{.layers = 2,
-                             .heads = 4,
-                             .key_value_heads = 2,
-                             .width = 12,
-                             .head_size = 6,
-                             .hidden_width = 19,
-                             .context = 9,
-                             .vocabulary = test::kVocabulary,
-                             .rope = {.base = 30},
-                             .norm_epsilon = 1e-2F};
+constexpr LlamaOptions kTinyLlama{.layers = 2,
+                                  .heads = 4,
+                                  .key_value_heads = 2,
+                                  .width = 12,
+                                  .head_size = 6,
+                                  .hidden_width = 19,
+                                  .context = 9,
+                                  .vocabulary = test::kVocabulary,
+                                  .rope = {.base = 30},
+                                  .norm_epsilon = 1e-2F};
 
 test::ReferenceLoss reference(const LlamaOptions& options) {
   return std::bind_front(test::llama_reference_loss, options);
@@ -33,10 +33,10 @@ void expect_reference(int ranks, const LlamaOptions& options, DType dtype, doubl
 class LlamaOnRanks : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(, LlamaOnRanks, testing::Values(1, 2, 3));
 
-TEST_P(LlamaOnRanks, LossAndGradientsMatchFp64) { expect_reference(GetParam(), kTiny, DType::kFloat32, 2e-5); }
+TEST_P(LlamaOnRanks, LossAndGradientsMatchFp64) { expect_reference(GetParam(), kTinyLlama, DType::kFloat32, 2e-5); }
 
 TEST(Llama, SoDoThoseWithBiasesATiedHeadAndAKeyForEachQuery) {
-  LlamaOptions options = kTiny;
+  LlamaOptions options = kTinyLlama;
   options.qkv_bias = options.output_bias = options.mlp_bias = options.tied_head = true;
   options.key_value_heads = options.heads;
   expect_reference(2, options, DType::kFloat32, 2e-5);
@@ -44,12 +44,12 @@ TEST(Llama, SoDoThoseWithBiasesATiedHeadAndAKeyForEachQuery) {
 
 // Some 30 roundings lie on a gradient's path, and the slope is allowed four deviations of their sum.
 TEST(Llama, HalfTypesMatchToTheirPrecision) {
-  expect_reference(2, kTiny, DType::kBFloat16, 22 * 0x1p-8);
-  expect_reference(2, kTiny, DType::kFloat16, 22 * 0x1p-11);
+  expect_reference(2, kTinyLlama, DType::kBFloat16, 22 * 0x1p-8);
+  expect_reference(2, kTinyLlama, DType::kFloat16, 22 * 0x1p-11);
 }
 
 TEST(Llama, DropoutActsInTrainingOnly) {
-  LlamaOptions options = kTiny;
+  LlamaOptions options = kTinyLlama;
   options.attention_dropout = 0.3F;
   run_ranks(1, [&](const Rank& rank) {
     test::expect_dropout_in_training_only(rank, make_llama(options), reference(options));
@@ -79,7 +79,7 @@ test::State gradients_on(int ranks, const LlamaOptions& options, DType dtype, bo
 }
 
 TEST(Llama, GradientsHaveTheSameBitsOnAnyNumberOfRanksAndWhenRecomputed) {
-  LlamaOptions options = kTiny;
+  LlamaOptions options = kTinyLlama;
   options.layers = 1;
   options.attention_dropout = 0.2F;
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
@@ -90,12 +90,12 @@ TEST(Llama, GradientsHaveTheSameBitsOnAnyNumberOfRanksAndWhenRecomputed) {
 }
 
 TEST(Llama, ThePaddingTokenAloneLosesItsGradient) {
-  LlamaOptions padded = kTiny;
+  LlamaOptions padded = kTinyLlama;
   padded.padding_token = test::sequence(0).front();
-  test::State expected = gradients_on(1, kTiny, DType::kFloat32);
-  const auto row = expected.at("model.embed_tokens.weight").begin() + *padded.padding_token * kTiny.width;
+  test::State expected = gradients_on(1, kTinyLlama, DType::kFloat32);
+  const auto row = expected.at("model.embed_tokens.weight").begin() + *padded.padding_token * kTinyLlama.width;
   EXPECT_NE(*row, 0);
-  std::fill_n(row, kTiny.width, 0);
+  std::fill_n(row, kTinyLlama.width, 0);
   EXPECT_TRUE(test::states_identical(gradients_on(1, padded, DType::kFloat32), expected));
 }
 

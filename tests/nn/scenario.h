@@ -13,6 +13,10 @@
 
 namespace fsdp::test {
 
+inline constexpr DType kFp32 = DType::kFloat32;
+inline constexpr DType kFp16 = DType::kFloat16;
+inline constexpr DType kBf16 = DType::kBFloat16;
+
 /// One rank's share of one micro-batch. No two have the same data.
 struct Batch {
   nn::Variable floats(const Shape& shape, uint64_t salt = 0) const;

@@ -10,9 +10,6 @@ namespace {
 
 using namespace nn;
 
-constexpr DType kFp32 = DType::kFloat32;
-constexpr DType kFp16 = DType::kFloat16;
-
 std::vector<int64_t> shard_sizes(const Engine& engine) {
   std::vector<int64_t> sizes;
   for (const auto& shard : shard_metadata(engine).shards) sizes.push_back(shard.numel);

@@ -11,10 +11,6 @@ namespace {
 
 using namespace nn;
 
-constexpr DType kFp32 = DType::kFloat32;
-constexpr DType kFp16 = DType::kFloat16;
-constexpr DType kBf16 = DType::kBFloat16;
-
 enum class Recompute : uint8_t { kNo, kInside, kAround };
 
 void make_unit(Module& module, ShardedContext& context, const ShardOptions& options, Recompute recompute) {

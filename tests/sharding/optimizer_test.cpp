@@ -13,8 +13,6 @@ using test::fails_with;
 using test::Rank;
 using test::run_ranks;
 
-constexpr EngineOptions::Combine kSum = EngineOptions::Combine::kSum;
-
 void write_grad(Engine& engine, ParameterId id, const std::vector<float>& values) {
   kernels::copy(engine.backend(), engine.grad(id), to_device(engine.backend().device(), values, engine.spec(id).shape));
 }
@@ -112,7 +110,7 @@ double reference_step(std::vector<Reference>& references, int step, int ranks, d
 
 void expect_pytorchs_updates(const Rank& rank, int64_t alignment) {
   const std::vector<Case> all = cases();
-  Engine engine(rank.backend, rank.communicator, {.gradients = kSum, .alignment = alignment});
+  Engine engine(rank.backend, rank.communicator, {.gradients = EngineOptions::Combine::kSum, .alignment = alignment});
   UnitSpec unit{"all"};
   std::vector<ParameterGroup> groups;
   for (const UpdateRule& rule : rules()) groups.push_back({rule});
