@@ -43,7 +43,9 @@ class Picture:
 def draw_step(trace: Path, step: int) -> Picture:
     events = json.loads(trace.read_text())["traceEvents"]
     names = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
-    whole = next(event for event in events if event["name"] == f"step {step}")
+    steps = {event["name"]: event for event in events if event["name"].startswith("step ")}
+    if (whole := steps.get(f"step {step}")) is None:
+        raise SystemExit(f"{trace} has no step {step}. It has {', '.join(steps)}")
     left, width = 110, 840
     scale = width / whole["dur"]
     spans = [each for each in events if each.get("cat") in COLOURS and 0 <= each["ts"] - whole["ts"] < whole["dur"]]

@@ -177,5 +177,15 @@ TEST_F(PlanTest, ATraceHasEveryRankAndStreamAndChangesNoBit) {
   EXPECT_TRUE(failed_once(train(kNoLauncher, "--out other --trace other/model/a"), {"writes something else"}));
 }
 
+TEST_F(PlanTest, ABenchmarkTracesTheStepsAfterThoseThatItTimes) {
+  ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "bench mlp --device cpu --steps 4 --trace trace.json")));
+  const json events = json::parse(file_contents(folder() / "trace.json"))["traceEvents"];
+  std::vector<std::string> steps;
+  for (const json& event : events) {
+    if (const std::string name = event["name"]; name.starts_with("step ")) steps.push_back(name);
+  }
+  EXPECT_EQ(steps, (std::vector<std::string>{"step 7", "step 8"}));
+}
+
 }  // namespace
 }  // namespace fsdp::test

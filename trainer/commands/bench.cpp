@@ -66,8 +66,8 @@ Figures measure(Rank& rank, Trainer& trainer, const StepOptions& options, int64_
 
   // In steps of their own, since recording slows the smallest.
   Tracer tracer(rank.device().timeline(), rank.host(), options.trace);
-  for (int64_t step = 0; step < std::clamp<int64_t>(std::ssize(times) / 2, 1, kMaxProfiledSteps); ++step) {
-    trainer.step(last_step);
+  for (int64_t more = 1; more <= std::clamp<int64_t>(std::ssize(times) / 2, 1, kMaxProfiledSteps); ++more) {
+    trainer.step(last_step + more);
     tracer.after_step();
   }
   figures.profile = tracer.finish();
