@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "kernels/cpu/dispatch.h"
-#include "kernels/cpu/thread_count.h"
+#include "kernels/cpu/onednn_scope.h"
 #include "kernels/cpu/unfolded_convolution.h"
 #include "kernels/workspace_sum.h"
 
@@ -59,7 +59,7 @@ const ConvolutionPlan& ConvolutionPlans::find(const call::ConvolutionShape& shap
   if (const auto found = plans_.find(key); found != plans_.end()) return *found->second;
   constexpr size_t kMaxPlans = 4096;  // Images of ever new sizes must not fill the memory.
   if (plans_.size() == kMaxPlans) plans_.clear();
-  const ThreadCount count(threads);
+  const OneDnnScope scope(threads);
   std::unique_ptr<ConvolutionPlan> plan = try_unfolded_plan(shape, pass, threads);
   return *plans_.emplace(key, plan ? std::move(plan) : plan_convolution(shape, pass)).first->second;
 }
@@ -74,7 +74,7 @@ int64_t convolution_workspace_bytes(const Context& context, const call::Convolut
 }
 
 void convolve(const Context& context, const call::Convolution& call) {
-  const ThreadCount count(context.threads);
+  const OneDnnScope scope(context.threads);
   const ConvolutionPlan& plan = context.convolutions->find(call.shape, call.pass, context.threads);
   const WideOperand x(context, call.x, call.result, call.shape.x_numel());
   const WideOperand weight(context, call.weight, call.result, call.shape.weight_numel());

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "fsdp/core/error.h"
-#include "kernels/cpu/thread_count.h"
+#include "kernels/cpu/onednn_scope.h"
 
 namespace fsdp::kernels::cpu {
 namespace {
@@ -41,7 +41,7 @@ dnnl::matmul::primitive_desc choose(const dnnl::engine& engine, const Layout& c,
 }  // namespace
 
 bool multiply(const Gemm& product, int threads) {
-  const ThreadCount count(threads);
+  const OneDnnScope scope(threads);
   const auto& [c, c_stride, a, b, m, n, k, add] = product;
   return dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', m, n, k, 1, static_cast<const float*>(a.data),
                     a.stride, static_cast<const float*>(b.data), b.stride, add ? 1 : 0, c, c_stride) == dnnl_success;
@@ -53,7 +53,7 @@ bool has_bf16_products() {
 }
 
 bool try_multiply_as(DType dtype, const Gemm& product, int threads) try {
-  const ThreadCount count(threads);
+  const OneDnnScope scope(threads);
   const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
   const Layout a = describe(product.a, product.m, product.k, dtype);
   const Layout b = describe(product.b, product.k, product.n, dtype);

@@ -1,5 +1,10 @@
-// oneDNN's matmul primitive. In fp32 it runs on any processor, and takes the same descriptions as in bf16.
+// oneDNN's products. Its matmul primitive runs in fp32 on any processor, and takes the same descriptions as in bf16.
 #include "kernels/cpu/gemm.h"
+
+#include <sys/time.h>
+
+#include <atomic>
+#include <csignal>
 
 #include "kernels/cpu/backend.h"
 #include "tests/kernels/workbench.h"
@@ -54,6 +59,33 @@ TEST(CpuProducts, InBf16ItIsRightOrLeavesTheResultAlone) {
     const bool done = check_corner_product(DType::kBFloat16, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0);
     EXPECT_TRUE(done || !cpu::has_bf16_products()) << flags;
   }
+}
+
+std::atomic<int> alarms;
+
+void use_some_stack(int) {
+  std::array<volatile char, 4096> frame;
+  for (volatile char& byte : frame) byte = -1;
+  ++alarms;
+}
+
+// A handler that ran inside oneDNN's product would corrupt the heap, and end this process.
+TEST(CpuProducts, SurviveAnApplicationsSignals) {
+  constexpr int64_t kSide = 96, kInner = 600;
+  const std::vector<float> ones(kSide * kInner, 1);
+  const auto handler = std::signal(SIGALRM, use_some_stack);
+  const itimerval often{{0, 500}, {0, 500}}, never{};
+  setitimer(ITIMER_REAL, &often, nullptr);
+  for (const int threads : {1, 2}) {
+    for (alarms = 0; alarms < 200;) {
+      std::vector<float> c(kSide * kSide);
+      EXPECT_TRUE(
+          cpu::multiply({c.data(), kSide, {ones.data(), kInner}, {ones.data(), kSide}, kSide, kSide, kInner}, threads));
+      EXPECT_EQ(std::ranges::count(c, kInner), kSide * kSide);
+    }
+  }
+  setitimer(ITIMER_REAL, &never, nullptr);
+  std::signal(SIGALRM, handler);
 }
 
 }  // namespace
