@@ -164,7 +164,8 @@ TEST(CpuKernels, AttentionTakesWorkspaceLinearInTheLength) {
     attention_backward(bench.backend(), bench.blank(qkv.shape()), y, y, log_sum_exp, qkv, {});
     return bench.backend().device().pool(Use::kWorkspace).stats().peak_live_bytes;
   };
-  EXPECT_LE(workspace_bytes(1024), 4 * workspace_bytes(256));
+  EXPECT_LE(workspace_bytes(256), 4 * workspace_bytes(64));
+  EXPECT_LE(workspace_bytes(2048), 4 * workspace_bytes(512));  // Whose rows are padded.
 }
 
 TEST(CpuKernels, AnIdOrTargetOutOfRangeIsAnError) {

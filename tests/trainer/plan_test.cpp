@@ -177,6 +177,13 @@ TEST_F(PlanTest, ATraceHasEveryRankAndStreamAndChangesNoBit) {
   EXPECT_TRUE(failed_once(train(kNoLauncher, "--out other --trace other/model/a"), {"writes something else"}));
 }
 
+TEST_F(PlanTest, ReadsTheTableOfTrainAndThenItsOwn) {
+  folder().write("run.toml", "[plan]\nmicro-batch = 3\n[train]\nmicro-batch = 2\nrecompute = true\nout = 'run'\n");
+  const std::string job(kJob);
+  EXPECT_EQ(plan(2, job + "--config run.toml"), plan(2, job + "--micro-batch 3 --recompute"));
+  EXPECT_NE(plan(2, job + "--config run.toml"), plan(2, job + "--micro-batch 3"));
+}
+
 TEST_F(PlanTest, ABenchmarkTracesTheStepsAfterThoseThatItTimes) {
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "bench mlp --device cpu --steps 4 --trace trace.json")));
   const json events = json::parse(file_contents(folder() / "trace.json"))["traceEvents"];

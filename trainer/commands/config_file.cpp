@@ -53,9 +53,13 @@ std::vector<ConfigEntry> read_config_file(const Path& path, std::string_view com
     if (value.is_table() && std::ranges::find(commands, key.str()) != commands.end()) continue;
     entries.push_back(make_entry(key.str(), value, path));
   }
-  if (const auto* own = top.get_as<toml::table>(command)) {
-    for (const auto& [key, value] : *own) entries.push_back(make_entry(key.str(), value, path));
-  }
+  const auto read_table = [&](std::string_view name) {
+    if (const auto* table = top.get_as<toml::table>(name)) {
+      for (const auto& [key, value] : *table) entries.push_back(make_entry(key.str(), value, path));
+    }
+  };
+  if (command == "plan") read_table("train");  // That is the run which it describes.
+  read_table(command);
   return entries;
 }
 

@@ -14,7 +14,8 @@ struct ConfigEntry {
   std::string origin;  // The file and line.
 };
 
-/// The keys at the top of the file, then those in the table named after `command`. Other commands' tables are skipped.
+/// The keys at the top of the file, then those in the table named after `command`. Other commands' tables are skipped,
+/// except that plan reads train's before its own.
 std::vector<ConfigEntry> read_config_file(const Path& path, std::string_view command);
 
 }  // namespace fsdp::trainer
