@@ -44,6 +44,8 @@ using GpuPlan = PlanTest;
 using SlowGpuPlan = PlanTest;
 
 TEST_F(GpuPlan, IsWhatTheRunThenHolds) { expect_true_plans("cuda", std::string(kEmulated), 0, 9); }
+// In this sample, one rank needs the most workspace and another the most activations.
+TEST_F(GpuPlan, HasRoomForTheRecordsOfEveryRank) { expect_true_plans("cuda", std::string(kEmulated), 42, 1); }
 TEST_F(SlowGpuPlan, IsWhatTheRunThenHolds) { expect_true_plans("cuda", std::string(kEmulated), 9, 45); }
 
 TEST_F(GpuCommand, TracesItsStreamsAndItsHostsUpdate) {

@@ -105,6 +105,14 @@ class DryRank {
   PlannableTask::StandIns stand_in_;
 };
 
+/// Where shapes vary, every rank sets aside the plan's activations and workspace, so each must do for every rank.
+void widen_ranges(Plan& plan, const Plan& other) {
+  plan.memory.device.activations = std::max(plan.memory.device.activations, other.memory.device.activations);
+  const int64_t more = std::max<int64_t>(other.kernel_workspace_bytes - plan.kernel_workspace_bytes, 0);
+  plan.kernel_workspace_bytes += more;
+  plan.memory.device.workspaces += more;
+}
+
 Plan run_ranks(const Run& run, const Strategy& strategy, int64_t activation_bytes) {
   // Rank 0 has the most samples, but a rank that also gets a short micro-batch may find no place for it.
   std::set<int> others;
@@ -115,10 +123,12 @@ Plan run_ranks(const Run& run, const Strategy& strategy, int64_t activation_byte
   others.erase(0);
   Plan plan = DryRank(run, strategy, 0).run(activation_bytes);
   for (const int rank : others) {
-    const Plan other = DryRank(run, strategy, rank).run(activation_bytes);
-    if (other.peak_bytes() <= plan.peak_bytes()) continue;
-    plan.memory = other.memory;
-    plan.kernel_workspace_bytes = other.kernel_workspace_bytes;
+    Plan other = DryRank(run, strategy, rank).run(activation_bytes);
+    if (other.peak_bytes() > plan.peak_bytes()) {
+      std::swap(plan.memory, other.memory);
+      std::swap(plan.kernel_workspace_bytes, other.kernel_workspace_bytes);
+    }
+    if (run.shapes_vary()) widen_ranges(plan, other);
   }
   return plan;
 }
