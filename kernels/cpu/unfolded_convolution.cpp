@@ -78,8 +78,9 @@ class UnfoldedPlan final : public ConvolutionPlan {
 std::unique_ptr<ConvolutionPlan> try_unfolded_plan(const call::ConvolutionShape& shape, Pass pass, int threads) {
   constexpr int64_t kMostPixels = 128;
   constexpr int64_t kLeastWeightNumel = 1 << 17;
+  constexpr int64_t kMostColumns = 16;  // The seam of a wide image that is split must round as the rest of it does.
   const bool pays = shape.groups == 1 && shape.y_numel() <= kMostPixels * shape.out_channels &&
-                    shape.weight_numel() >= kLeastWeightNumel;
+                    shape.across.outputs <= kMostColumns && shape.weight_numel() >= kLeastWeightNumel;
   return pays ? std::make_unique<UnfoldedPlan>(shape, pass, threads) : nullptr;
 }
 
