@@ -68,7 +68,7 @@ class PlannableTask : public Task {
 
 /// A matrix with a row for each sample, which `read(sample, row)` fills.
 template <class T, class Read>
-nn::Variable collate(nn::Context& context, const Batch& batch, int64_t columns, Read read) {
+nn::Variable collate(nn::Context& context, const Batch& batch, int64_t columns, const Read& read) {
   const Span span(context.device().timeline(), context.device().compute(), "batch", {Activity::kData});
   std::vector<T> values(batch.size() * columns);
   for (int64_t row = 0; row < batch.size(); ++row) {

@@ -25,7 +25,7 @@ bool in_memory(Path folder) {
 
 template <class T>
 std::vector<T> given_or(const std::optional<T>& given, std::vector<T> choices) {
-  return given ? std::vector{*given} : choices;
+  return given ? std::vector{*given} : std::move(choices);
 }
 
 class Search {
