@@ -22,7 +22,7 @@ class Head {
         length(shape.length),
         size(shape.head_size),
         first_row(index * length),
-        score_stride(spread_stride(length)),
+        score_stride(scores_stride(shape)),
         scale(1 / std::sqrt(static_cast<float>(size))),
         shape_(shape),
         alone_{device, 1},
@@ -34,7 +34,7 @@ class Head {
   static int64_t matrix_floats(const call::AttentionShape& shape) {
     return round_up(shape.length * shape.head_size, kLanes);
   }
-  static int64_t score_floats(const call::AttentionShape& shape) { return kQueryBlock * spread_stride(shape.length); }
+  static int64_t score_floats(const call::AttentionShape& shape) { return kAttentionBlock * scores_stride(shape); }
 
   /// Scratch for a matrix of `length` by `size`, or for a block of scores.
   float* take_matrix() { return std::exchange(scratch_, scratch_ + matrix_floats(shape_)); }
@@ -60,20 +60,37 @@ class Head {
     copy_rows(alone_, to, {{from}, size}, length, size, factor);
   }
 
-  /// scores = a * b^T, for `rows` rows of a and `keys` rows of b.
-  void compare(float* scores, const float* a, const float* b, int64_t rows, int64_t keys) {
-    product({scores, score_stride, {a, size}, {b, size, true}, rows, keys, size});
-  }
-  /// A row for each query: y = scores * x.
-  void mix_keys(float* y, const float* scores, const float* x, int64_t rows, int64_t keys) {
-    product({y, size, {scores, score_stride}, {x, size}, rows, size, keys});
-  }
-  /// A row for each key: y += scores^T * x, except that the last block, which sees every key, overwrites.
-  void mix_queries(float* y, const float* scores, const float* x, int64_t rows, int64_t keys) {
-    product({y, size, {scores, score_stride, true}, {x, size}, keys, size, rows, keys < length});
+  /// A copy in scratch, in which each block of rows is transposed by itself.
+  const float* transpose_blocks(const float* from) {
+    float* to = take_matrix();
+    for (int64_t first = 0; first < length; first += kAttentionBlock) {
+      const int64_t rows = block_from(first, length);
+      const int64_t block = first * size;
+      for (int64_t column = 0; column < size; ++column) {
+        for (int64_t row = 0; row < rows; ++row) to[block + column * rows + row] = from[block + row * size + column];
+      }
+    }
+    return to;
   }
 
-  bool succeeded() const { return succeeded_; }
+  /// scores = a * b^T, for `rows` rows of a and `keys` rows of b, which comes from transpose_blocks.
+  void compare(float* scores, const float* a, const float* b, int64_t rows, int64_t keys) const {
+    for (int64_t first = 0; first < keys; first += kAttentionBlock) {
+      const int64_t block = block_from(first, keys);
+      multiply_small({scores + first, score_stride, a, size, 1, b + first * size, block, rows, block, size});
+    }
+  }
+  /// A row for each query: y = scores * x.
+  void mix_keys(float* y, const float* scores, const float* x, int64_t rows, int64_t keys) const {
+    for (int64_t first = 0; first < keys; first += kAttentionBlock) {
+      const int64_t block = block_from(first, keys);
+      multiply_small({y, size, scores + first, score_stride, 1, x + first * size, size, rows, size, block, first > 0});
+    }
+  }
+  /// A row for each key: y += scores^T * x, except that the last block, which sees every key, overwrites.
+  void mix_queries(float* y, const float* scores, const float* x, int64_t rows, int64_t keys) const {
+    multiply_small({y, size, scores, 1, score_stride, x, size, keys, size, rows, keys < length});
+  }
 
   const int64_t index;  // Counts through the batch.
   const int64_t length;
@@ -83,7 +100,7 @@ class Head {
   const float scale;
 
  private:
-  void product(const Gemm& gemm) { succeeded_ = multiply(gemm, 1) && succeeded_; }
+  static int64_t block_from(int64_t first, int64_t end) { return std::min(end - first, kAttentionBlock); }
 
   call::AttentionShape shape_;
   Context alone_;  // The heads are what the threads share.
@@ -91,7 +108,6 @@ class Head {
   int64_t token_;
   int64_t column_;
   float* scratch_;
-  bool succeeded_ = true;
 };
 
 /// Calls `body(head)` for every head, with scratch for so many matrices and blocks of scores.
@@ -101,15 +117,12 @@ void for_heads(const Context& context, const call::AttentionShape& shape, int ma
   const int64_t cost = head_cost(shape);
   const int64_t floats = matrices * Head::matrix_floats(shape) + scores * Head::score_floats(shape);
   const Scratch<float> scratch(context.device, context.workers(heads, cost) * floats);
-  std::atomic<bool> succeeded = true;
   context.parallel(heads, cost, [&](Share share) {
     for (int64_t index = share.begin; index < share.end; ++index) {
       Head head(context.device, shape, index, scratch.data() + share.worker * floats);
       body(head);
-      if (!head.succeeded()) succeeded = false;
     }
   });
-  require_product(succeeded);
 }
 
 /// Rounds the scores that `query` may see up to whole vectors, with minus infinity, and returns how many that makes.
@@ -145,15 +158,15 @@ HWY_INLINE float softmax_row(float* scores, int64_t query, int64_t keys, const D
 }
 
 inline void run(const Context& context, const call::Attention& call) {
-  for_heads(context, call.shape, 4, 1, [&](Head& head) {
+  for_heads(context, call.shape, 5, 1, [&](Head& head) {
     const float* q = head.gather(head.part_of(call.qkv, Role::kQuery), head.scale);
-    const float* k = head.gather(head.part_of(call.qkv, Role::kKey));
+    const float* k_blocks = head.transpose_blocks(head.gather(head.part_of(call.qkv, Role::kKey)));
     const float* v = head.gather(head.part_of(call.qkv, Role::kValue));
     float* y = head.take_matrix();
     float* scores = head.take_scores();
-    for (int64_t first = 0; first < head.length; first += kQueryBlock) {
-      const int64_t keys = std::min(first + kQueryBlock, head.length);
-      head.compare(scores, q + first * head.size, k, keys - first, keys);
+    for (int64_t first = 0; first < head.length; first += kAttentionBlock) {
+      const int64_t keys = std::min(first + kAttentionBlock, head.length);
+      head.compare(scores, q + first * head.size, k_blocks, keys - first, keys);
       for (int64_t query = first; query < keys; ++query) {
         const int64_t row = head.first_row + query;
         call.log_sum_exp[row] = softmax_row(scores + (query - first) * head.score_stride, query, keys, call.mask, row);
@@ -219,10 +232,11 @@ class SharedGradients {
 
 inline void run(const Context& context, const call::AttentionBackward& call) {
   const SharedGradients shared(context, call.shape);
-  for_heads(context, call.shape, shared.needed() ? 6 : 8, 2, [&](Head& head) {
+  for_heads(context, call.shape, shared.needed() ? 8 : 10, 2, [&](Head& head) {
     const float* q = head.gather(head.part_of(call.qkv, Role::kQuery), head.scale);
     const float* k = head.gather(head.part_of(call.qkv, Role::kKey));
-    const float* v = head.gather(head.part_of(call.qkv, Role::kValue));
+    const float* k_blocks = head.transpose_blocks(k);
+    const float* v_blocks = head.transpose_blocks(head.gather(head.part_of(call.qkv, Role::kValue)));
     const float* y = head.gather(head.in_output(call.y));
     const float* dy = head.gather(head.in_output(call.dy));
     float* dq = head.take_matrix();
@@ -230,12 +244,12 @@ inline void run(const Context& context, const call::AttentionBackward& call) {
     float* dv = shared.needed() ? shared.of(head.index, Role::kValue) : head.take_matrix();
     float* scores = head.take_scores();
     float* dscores = head.take_scores();
-    for (int64_t first = (head.length - 1) / kQueryBlock * kQueryBlock; first >= 0; first -= kQueryBlock) {
-      const int64_t keys = std::min(first + kQueryBlock, head.length);
+    for (int64_t first = (head.length - 1) / kAttentionBlock * kAttentionBlock; first >= 0; first -= kAttentionBlock) {
+      const int64_t keys = std::min(first + kAttentionBlock, head.length);
       const int64_t rows = keys - first;
       const int64_t block = first * head.size;
-      head.compare(scores, q + block, k, rows, keys);
-      head.compare(dscores, dy + block, v, rows, keys);
+      head.compare(scores, q + block, k_blocks, rows, keys);
+      head.compare(dscores, dy + block, v_blocks, rows, keys);
       for (int64_t query = first; query < keys; ++query) {
         const int64_t row = head.first_row + query;
         const int64_t in_block = (query - first) * head.score_stride;

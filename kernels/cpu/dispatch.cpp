@@ -46,6 +46,7 @@ namespace {
 #include "kernels/cpu/layer_norm-inl.h"
 #include "kernels/cpu/rms_norm-inl.h"
 #include "kernels/cpu/rope-inl.h"
+#include "kernels/cpu/small_product-inl.h"
 #include "kernels/cpu/attention-inl.h"
 #include "kernels/cpu/embedding-inl.h"
 #include "kernels/cpu/losses-inl.h"

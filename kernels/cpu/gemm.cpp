@@ -40,11 +40,13 @@ dnnl::matmul::primitive_desc choose(const dnnl::engine& engine, const Layout& c,
 
 }  // namespace
 
-bool multiply(const Gemm& product, int threads) {
+void multiply(const Gemm& product, int threads) {
   const OneDnnScope scope(threads);
   const auto& [c, c_stride, a, b, m, n, k, add] = product;
-  return dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', m, n, k, 1, static_cast<const float*>(a.data),
-                    a.stride, static_cast<const float*>(b.data), b.stride, add ? 1 : 0, c, c_stride) == dnnl_success;
+  const dnnl_status_t status =
+      dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', m, n, k, 1, static_cast<const float*>(a.data),
+                 a.stride, static_cast<const float*>(b.data), b.stride, add ? 1 : 0, c, c_stride);
+  if (status != dnnl_success) throw Error("oneDNN failed to multiply matrices; memory may have run out");
 }
 
 bool has_bf16_products() {

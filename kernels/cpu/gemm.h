@@ -23,8 +23,8 @@ struct Gemm {
   bool add = false;
 };
 
-/// For factors in fp32. False if oneDNN fails, which for a well-formed product means that it found no memory.
-[[nodiscard]] bool multiply(const Gemm& product, int threads);
+/// For factors in fp32.
+void multiply(const Gemm& product, int threads);
 
 /// Whether the processor multiplies bf16 itself, with AVX-512 or AMX. oneDNN's emulation is slower than fp32.
 bool has_bf16_products();

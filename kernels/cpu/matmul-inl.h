@@ -16,10 +16,6 @@ inline void copy_rows(const Context& context, Strided<Out> to, Strided<In> from,
   });
 }
 
-inline void require_product(bool succeeded) {
-  require(succeeded, "oneDNN failed to multiply matrices; memory may have run out");
-}
-
 /// The part of a factor from (`row`, `column`) on.
 inline Factor tile_of(Strided<In> whole, bool transposed, int64_t row, int64_t column) {
   if (transposed) std::swap(row, column);
@@ -57,7 +53,7 @@ inline void multiply_halves(const Context& context, const call::Matmul& call, St
         if (native && try_multiply_as(dtype, product, context.threads)) continue;
         product.a = widen(context, wide_a.data(), left, dtype, m, k);
         product.b = widen(context, wide_b.data(), right, dtype, k, n);
-        require_product(multiply(product, context.threads));
+        multiply(product, context.threads);
       }
       copy_rows(context, {call.c + (row * call.n + column), call.n}, {{wide_c.data()}, n}, m, n);
     }
@@ -69,6 +65,7 @@ inline void multiply_spread(const Context& context, const Gemm& whole) {
   const int64_t stride = spread_stride(kSpreadColumns);
   const Scratch<float> tile(context.device, kSpreadRows * stride);
   const Strided<In> a{{whole.a.data}, whole.a.stride};
+  const Strided<In> b{{whole.b.data}, whole.b.stride};
   for (int64_t column = 0; column < whole.n; column += kSpreadColumns) {
     for (int64_t inner = 0; inner < whole.k; inner += kSpreadRows) {
       Gemm part = whole;
@@ -78,9 +75,8 @@ inline void multiply_spread(const Context& context, const Gemm& whole) {
       part.n = std::min(whole.n - column, kSpreadColumns);
       part.k = std::min(whole.k - inner, kSpreadRows);
       part.add = whole.add || inner > 0;
-      const In corner = In{whole.b.data} + (inner * whole.b.stride + column);
-      copy_rows(context, {{tile.data()}, stride}, {corner, whole.b.stride}, part.k, part.n);
-      require_product(multiply(part, context.threads));
+      copy_rows(context, {{tile.data()}, stride}, {{tile_of(b, false, inner, column).data}, b.stride}, part.k, part.n);
+      multiply(part, context.threads);
     }
   }
 }
@@ -96,5 +92,5 @@ inline void run(const Context& context, const call::Matmul& call) {
   const Factor b{call.b.data, b_stride, call.transpose_b};
   const Gemm product{static_cast<float*>(call.c.data), call.n, a, b, call.m, call.n, call.k, biased || call.c.add};
   if (HWY_TARGET == HWY_AVX2 && spreads_b(call)) return multiply_spread(context, product);
-  require_product(multiply(product, context.threads));
+  multiply(product, context.threads);
 }

@@ -27,7 +27,7 @@ const OneDnnModule& onednn() {
 
 }  // namespace
 
-bool multiply(const Gemm& product, int threads) { return onednn().multiply(product, threads); }
+void multiply(const Gemm& product, int threads) { onednn().multiply(product, threads); }
 
 bool has_bf16_products() { return onednn().has_bf16_products(); }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kernels/cpu/gemm.h"
-#include "runtime/check.h"
 
 namespace fsdp::kernels::cpu {
 namespace {
@@ -28,26 +27,21 @@ class UnfoldedPlan final : public ConvolutionPlan {
     auto* unfolded = reinterpret_cast<float*>(workspace);
     const int64_t filters = shape_.out_channels;
     if (pass_ == Pass::kBackwardInput) {
-      product({unfolded, columns_, {y, filters}, {weight, columns_}, rows_, columns_, filters});
+      multiply({unfolded, columns_, {y, filters}, {weight, columns_}, rows_, columns_, filters}, threads_);
       std::fill_n(images, shape_.x_numel(), 0.0F);
       return for_each_pair(images, unfolded, [](float& pixel, float& entry) { pixel += entry; });
     }
     std::fill_n(unfolded, rows_ * columns_, 0.0F);
     for_each_pair(images, unfolded, [](float& pixel, float& entry) { entry = pixel; });
+    auto* result = static_cast<float*>(pass_ == Pass::kForward ? y : weight);
     if (pass_ == Pass::kForward) {
-      product(
-          {static_cast<float*>(y), filters, {unfolded, columns_}, {weight, columns_, true}, rows_, filters, columns_});
+      multiply({result, filters, {unfolded, columns_}, {weight, columns_, true}, rows_, filters, columns_}, threads_);
     } else {
-      product(
-          {static_cast<float*>(weight), columns_, {y, filters, true}, {unfolded, columns_}, filters, columns_, rows_});
+      multiply({result, columns_, {y, filters, true}, {unfolded, columns_}, filters, columns_, rows_}, threads_);
     }
   }
 
  private:
-  void product(const Gemm& gemm) const {
-    require(multiply(gemm, threads_), "oneDNN failed to multiply matrices; memory may have run out");
-  }
-
   /// Visits each entry of the unfolded input that is not padding, with the element that it stands for.
   template <class Visit>
   void for_each_pair(float* images, float* unfolded, const Visit& visit) const {

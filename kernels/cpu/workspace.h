@@ -7,10 +7,10 @@
 
 namespace fsdp::kernels::cpu {
 
-inline constexpr int64_t kQueryBlock = 64;   // Queries that attention takes at once.
-inline constexpr int64_t kHalfTile = 1024;   // The side of the tiles in which half types are multiplied.
-inline constexpr int64_t kSumRows = 32;      // In a block of ColumnSums.
-inline constexpr int64_t kChannelRows = 64;  // In a block of batch norm's sums.
+inline constexpr int64_t kAttentionBlock = 64;  // Queries, and keys, that attention takes at once.
+inline constexpr int64_t kHalfTile = 1024;      // The side of the tiles in which half types are multiplied.
+inline constexpr int64_t kSumRows = 32;         // In a block of ColumnSums.
+inline constexpr int64_t kChannelRows = 64;     // In a block of batch norm's sums.
 
 /// What one head of attention costs, for Context::workers.
 inline int64_t head_cost(const call::AttentionShape& shape) { return shape.length * (shape.length + shape.head_size); }
@@ -22,6 +22,11 @@ inline constexpr int64_t kCacheLineFloats = 16;
 inline int64_t spread_stride(int64_t columns) {
   const int64_t stride = round_up(columns, kCacheLineFloats);
   return stride % kCrowdedStride == 0 ? stride + kCacheLineFloats : stride;
+}
+
+/// An odd number of cache lines, so that a column of attention's scores lies in every set of the cache.
+inline int64_t scores_stride(const call::AttentionShape& shape) {
+  return round_up(shape.length, kCacheLineFloats) | kCacheLineFloats;
 }
 
 /// Room for a tile of a half-precision factor in fp32, whichever way it lies.

@@ -79,8 +79,7 @@ TEST(CpuProducts, SurviveAnApplicationsSignals) {
   for (const int threads : {1, 2}) {
     for (alarms = 0; alarms < 200;) {
       std::vector<float> c(kSide * kSide);
-      EXPECT_TRUE(
-          cpu::multiply({c.data(), kSide, {ones.data(), kInner}, {ones.data(), kSide}, kSide, kSide, kInner}, threads));
+      cpu::multiply({c.data(), kSide, {ones.data(), kInner}, {ones.data(), kSide}, kSide, kSide, kInner}, threads);
       EXPECT_EQ(std::ranges::count(c, kInner), kSide * kSide);
     }
   }
