@@ -24,6 +24,10 @@ std::string format_bytes(int64_t bytes) {
 
 std::string format_count(double count) { return scaled(count, 1000, {"", "k", "M", "B", "T"}); }
 
+std::string counted(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string format_duration(double seconds) {
   const int64_t whole = std::llround(seconds);
   if (whole < 60) return fmt::format("{}s", whole);

@@ -14,6 +14,9 @@ std::string format_bytes(int64_t bytes);
 /// "950", "12.3k", "124M".
 std::string format_count(double count);
 
+/// "1 rank", "2 ranks".
+std::string counted(int64_t count, std::string_view noun);
+
 /// "42s", "3m07s", "2h05m".
 std::string format_duration(double seconds);
 

@@ -113,6 +113,8 @@ TEST(Format, QuantitiesKeepThreeDigits) {
   EXPECT_EQ(format_count(12345), "12.3k");
   EXPECT_EQ(format_count(9996), "10.0k");
   EXPECT_EQ(format_count(999600), "1.00M");
+  EXPECT_EQ(counted(1, "rank"), "1 rank");
+  EXPECT_EQ(counted(0, "step"), "0 steps");
   EXPECT_EQ(format_duration(42), "42s");
   EXPECT_EQ(format_duration(59.7), "1m00s");
   EXPECT_EQ(format_duration(7500), "2h05m");

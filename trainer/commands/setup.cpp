@@ -64,9 +64,6 @@ DryJob Rank::as_dry_job() const {
 }
 
 std::string Rank::describe() const {
-  const auto counted = [](int count, const char* noun) {
-    return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-  };
   const std::string ranks = counted(topology_.size, "rank");
   const bool alone = topology_.size == 1;
   if (device().space() == Space::kHost) {

@@ -24,8 +24,8 @@ void announce(const TrainOptions& options, const DeclaredModel& declared, std::s
   rank.log().info(fmt::format("training {} ({} parameters, {}) with {}", options.model,
                               format_count(static_cast<double>(count_parameters(declared.stack()))), origin,
                               rank.describe()));
-  rank.log().info(fmt::format("{} steps of {} samples in micro-batches of {}: {:.3g} epochs over {}", settings.steps,
-                              settings.global_batch, settings.micro_batch,
+  rank.log().info(fmt::format("{} of {} in micro-batches of {}: {:.3g} epochs over {}", counted(settings.steps, "step"),
+                              counted(settings.global_batch, "sample"), settings.micro_batch,
                               static_cast<double>(samples) / static_cast<double>(task.samples()),
                               task.describe_samples()));
   if (settings.schedule.warmup_steps > settings.steps)

@@ -61,9 +61,9 @@ std::string plan_as_text(const Run& run, const Plan& plan, std::string_view mode
   const bool one_host = run.job.ranks.one_host();
   const Breakdown& step = plan.step;
   std::string text = fmt::format(
-      "{} ({} parameters) on {} {} rank{}, in steps of {} samples{}\n{} {}\n\n{}\nEach rank sends {} in a step{}.\n",
-      model, format_count(static_cast<double>(run.parameters())), ranks, on_gpu ? "GPU" : "CPU", ranks == 1 ? "" : "s",
-      run.settings.global_batch,
+      "{} ({} parameters) on {}, in steps of {}{}\n{} {}\n\n{}\nEach rank sends {} in a step{}.\n", model,
+      format_count(static_cast<double>(run.parameters())), counted(ranks, on_gpu ? "GPU rank" : "CPU rank"),
+      counted(run.settings.global_batch, "sample"),
       run.training.mixes_samples() ? "" : fmt::format(" of {} tokens", run.training.length()),
       run.options.memory_budget > 0 ? fmt::format("For a budget of {}:", format_bytes(run.options.memory_budget))
                                     : "With",
