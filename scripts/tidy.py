@@ -1,4 +1,4 @@
-"""Runs clang-tidy on source files in parallel, skipping those that have already passed with the same inputs."""
+"""Runs clang-tidy on the build's batches of files, skipping those that have already passed with the same inputs."""
 
 import argparse
 import functools
@@ -20,6 +20,7 @@ CACHE_LIFETIME_S = 30 * 24 * 3600
 @dataclass(frozen=True)
 class Compilation:
     source: Path
+    files: list[Path]  # The source, or those that it includes if it is a batch.
     directory: Path
     compiler: str
     flags: list[str]
@@ -28,12 +29,12 @@ class Compilation:
 def files_of(unit: Path) -> list[Path]:
     """The files of a batch, which CMake makes by including them, or else the file itself."""
     if unit.parent.name != "Unity":
-        return [unit]
-    return [Path(name) for name in re.findall(r'^#include "(.*)"$', unit.read_text(), flags=re.M)]
+        return [unit.resolve()]
+    return [Path(name).resolve() for name in re.findall(r'^#include "(.*)"$', unit.read_text(), flags=re.M)]
 
 
-def read_compilations(build: Path) -> dict[Path, Compilation]:
-    """The host compiler's command for each file. That includes the .cu files, which the GPU emulator builds."""
+def read_compilations(build: Path, by_file: bool) -> list[Compilation]:
+    """The host compiler's commands. They include the .cu files, which the GPU emulator builds."""
     compilations = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         compiler, *flags = shlex.split(entry["command"])
@@ -43,9 +44,10 @@ def read_compilations(build: Path) -> dict[Path, Compilation]:
         del flags[output : output + 2]
         # Compiler warnings are the build's business, so FSDP_WERROR must not change the verdict.
         flags = [flag for flag in flags if flag not in ("-c", "-Werror", entry["file"])]
-        for source in map(Path.resolve, files_of(Path(entry["file"]))):
-            compilations[source] = Compilation(source, Path(entry["directory"]), compiler, flags)
-    return compilations
+        unit = Path(entry["file"])
+        for source in files_of(unit) if by_file else [unit]:
+            compilations[source] = Compilation(source, files_of(source), Path(entry["directory"]), compiler, flags)
+    return list(compilations.values())
 
 
 def run(command: list[str | Path], directory: Path) -> subprocess.CompletedProcess[str]:
@@ -79,7 +81,9 @@ def fingerprint(job: Compilation, tool: str) -> str | None:
     # Naming rules come from the configuration nearest to each header, so every folder on the way counts.
     folders = {folder for path in inputs if path.is_relative_to(ROOT) for folder in path.parents}
     inputs += sorted(config for folder in folders if (config := folder / ".clang-tidy").exists())
-    parts = [tool_version(tool), digest(Path(__file__)), *job.flags, *(f"{path} {digest(path)}" for path in inputs)]
+    # A batch holds nothing but the full paths of its files.
+    contents = [f"{path} {digest(path)}" for path in inputs if path.parent.name != "Unity"]
+    parts = [tool_version(tool), digest(Path(__file__)), *job.flags, *contents]
     return hashlib.sha256(
         re.sub(rf"{re.escape(str(ROOT))}(?=/|\"|$)", "", "\n".join(parts), flags=re.M).encode()
     ).hexdigest()
@@ -106,6 +110,7 @@ def main() -> int:
     parser.add_argument("--tool", default="clang-tidy")
     parser.add_argument("--cache", type=Path, required=True, help="gets an empty file for each clean result")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--by-file", action="store_true", help="check each file of a batch by itself")
     parser.add_argument("sources", type=Path, nargs="+")
     options = parser.parse_args()
 
@@ -114,9 +119,10 @@ def main() -> int:
         if re.fullmatch("[0-9a-f]{64}", entry.name) and entry.stat().st_mtime < time.time() - CACHE_LIFETIME_S:
             entry.unlink(missing_ok=True)
 
-    compilations = read_compilations(options.build)
-    jobs = [compilations[path.resolve()] for path in options.sources if path.resolve() in compilations]
-    if unbuilt := [str(path) for path in options.sources if path.resolve() not in compilations]:
+    wanted = {path.resolve() for path in options.sources}
+    jobs = [job for job in read_compilations(options.build, options.by_file) if wanted.intersection(job.files)]
+    built = {file for job in jobs for file in job.files}
+    if unbuilt := [str(path) for path in options.sources if path.resolve() not in built]:
         print("Left out, since the host compiler does not build them in this configuration:", *unbuilt)
 
     hits = failures = 0
@@ -130,7 +136,7 @@ def main() -> int:
                     print(findings, flush=True)
         finally:
             pool.shutdown(cancel_futures=True)
-    print(f"{len(jobs)} files: {hits} unchanged, {failures} with findings")
+    print(f"{len(built)} files in {len(jobs)} parts: {hits} unchanged, {failures} with findings")
     return 1 if failures else 0
 
 
