@@ -78,6 +78,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "gpt-mini": lambda: gpt(6, 384, 256, 256, (4, 256)),
     "gpt2": lambda: gpt(12, 768, 50257, 1024, (4, 64)),
     "resnet18": resnet18,
+    "libtorch": lambda: gpt(14, 768, 256, 64, (2, 64)),  # The size of examples/libtorch_transformer 768 14.
 }
 
 
