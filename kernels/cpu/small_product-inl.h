@@ -15,7 +15,8 @@ struct SmallProduct {
 /// A tile of c, whose sums stay in registers.
 template <int kRows, int kVectors, class At>
 HWY_INLINE void multiply_tile(const SmallProduct& p, int64_t row, At at) {
-  std::array<std::array<hn::Vec<FloatTag>, kVectors>, kRows> sums{};
+  std::array<std::array<hn::Vec<FloatTag>, kVectors>, kRows> sums;
+  for (auto& each : sums) each.fill(hn::Zero(FloatTag()));
   const float* a = p.a + row * p.a_row_step;
   const float* b = p.b;
   for (int64_t inner = 0; inner < p.k; ++inner, a += p.a_inner_step, b += p.b_stride) {

@@ -31,10 +31,11 @@ struct Needs {
     return in_blocks({widened_floats(c.m, c.k) * kFloat, widened_floats(c.k, c.n) * kFloat, sums * kFloat});
   }
 
-  int64_t operator()(const call::Attention& c) const { return heads(c.shape, 5, 1); }
+  int64_t operator()(const call::Attention& c) const { return heads(c.shape, kAttentionScratch); }
   int64_t operator()(const call::AttentionBackward& c) const {
-    if (c.shape.group_size == 1) return heads(c.shape, 10, 2);
-    return in_blocks({heads(c.shape, 8, 2), c.shape.batch * c.shape.heads * 2 * matrix(c.shape)});
+    const int64_t own = heads(c.shape, attention_backward_scratch(c.shape));
+    if (c.shape.group_size == 1) return own;
+    return in_blocks({own, c.shape.batch * c.shape.heads * 2 * matrix(c.shape)});
   }
 
   int64_t operator()(const call::Convolution& c) const { return convolution_workspace_bytes(context, c); }
@@ -48,9 +49,10 @@ struct Needs {
   static int64_t matrix(const call::AttentionShape& shape) {
     return round_up(shape.length * shape.head_size, kMostLanes) * kFloat;
   }
-  int64_t heads(const call::AttentionShape& shape, int matrices, int scores) const {
+  int64_t heads(const call::AttentionShape& shape, HeadScratch each) const {
     const int64_t block = kAttentionBlock * scores_stride(shape) * kFloat;
-    return context.workers(shape.batch * shape.heads, head_cost(shape)) * (matrices * matrix(shape) + scores * block);
+    return context.workers(shape.batch * shape.heads, head_cost(shape)) *
+           (each.matrices * matrix(shape) + each.scores * block);
   }
 
   const Context& context;

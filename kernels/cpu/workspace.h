@@ -12,6 +12,16 @@ inline constexpr int64_t kHalfTile = 1024;      // The side of the tiles in whic
 inline constexpr int64_t kSumRows = 32;         // In a block of ColumnSums.
 inline constexpr int64_t kChannelRows = 64;     // In a block of batch norm's sums.
 
+/// What a thread holds for one head of attention: matrices of the length by the head's size, and blocks of scores.
+struct HeadScratch {
+  int matrices, scores;
+};
+inline constexpr HeadScratch kAttentionScratch{5, 1};
+/// Heads that share keys keep the gradients of keys and values elsewhere.
+inline HeadScratch attention_backward_scratch(const call::AttentionShape& shape) {
+  return {shape.group_size == 1 ? 10 : 8, 2};
+}
+
 /// What one head of attention costs, for Context::workers.
 inline int64_t head_cost(const call::AttentionShape& shape) { return shape.length * (shape.length + shape.head_size); }
 
