@@ -22,6 +22,8 @@ void require_agreement(Communicator& host, std::string_view what, const std::str
        first, other->rank, other->text);
 }
 
+std::string Complaint::describe() const { return unanimous ? text : fmt::format("on rank {}, {}", rank, text); }
+
 std::optional<Complaint> first_complaint(Communicator& host, const std::optional<std::string>& own,
                                          std::string_view label) {
   // The lowest rank with a complaint has the most ranks from itself on.
@@ -40,7 +42,7 @@ void together(Communicator& host, std::string_view label, const std::function<vo
     failure = error.what();
   }
   const std::optional<Complaint> first = first_complaint(host, failure, label);
-  if (first) throw Error(first->unanimous ? first->text : fmt::format("on rank {}, {}", first->rank, first->text));
+  if (first) throw Error(first->describe());
 }
 
 }  // namespace fsdp

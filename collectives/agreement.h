@@ -21,6 +21,9 @@ struct Complaint {
   int rank;
   std::string text;
   bool unanimous;  // Every rank had one, though perhaps another.
+
+  /// The text, with the rank unless all had a complaint.
+  std::string describe() const;
 };
 
 /// Every rank gets that of the lowest rank that has one.
