@@ -1,4 +1,4 @@
-// Collectives between two threads, over the rings that the processes of a node use.
+// Collectives between two threads, over the rings that the processes of a host use.
 #include "benchmarks/limits.h"
 #include "collectives/threads.h"
 

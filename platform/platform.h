@@ -15,7 +15,7 @@ enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 struct PlatformOptions {
   DeviceChoice device = DeviceChoice::kAuto;
   int threads = 1;             // For the CPU's kernels.
-  int local_rank = 0;          // Among the ranks of this node: selects a GPU.
+  int local_rank = 0;          // Among the ranks of this host: selects a GPU.
   bool deterministic = false;  // Sum in rank order on GPUs too, as the CPU always does.
   CommunicatorOptions communication;
   /// The caller's cudaStream_t to compute on, where null is CUDA's default stream. Without it, the device has its own.
@@ -30,8 +30,8 @@ struct Platform {
 
 /// Collectives get threads of their own if there is a network to hide, or if every rank has a core to spare, as it has
 /// beside a GPU.
-inline bool runs_in_background(int ranks, bool one_node, bool spare_cores) {
-  return ranks > 1 && (!one_node || spare_cores);
+inline bool runs_in_background(int ranks, bool one_host, bool spare_cores) {
+  return ranks > 1 && (!one_host || spare_cores);
 }
 
 /// Settles kAuto alike on all ranks, and logs why if it is for the CPU. Throws if kCuda cannot be had. Collective.

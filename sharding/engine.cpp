@@ -14,17 +14,17 @@ namespace {
 /// All that decides which collectives are issued, or what they compute.
 std::string describe(const EngineOptions& options, Communicator& group) {
   constexpr std::array kPlaces{"none", "host", "disk"};
-  return fmt::format("seed {}, {}, overlap {}, alignment {}, shard size {}, bucket cap {}, offload {}{}{}",
+  return fmt::format("seed {}, {}, prefetch {}, alignment {}, shard size {}, bucket cap {}, offload {}{}{}",
                      options.seed, options.gradients == EngineOptions::Combine::kSum ? "sum" : "mean",
-                     group.stream().asynchronous() ? options.overlap : 0, options.alignment,
+                     group.stream().asynchronous() ? options.prefetch : 0, options.alignment,
                      options.shard_size == 0 ? group.size() : options.shard_size, options.bucket_cap_bytes,
                      kPlaces.at(static_cast<size_t>(options.offload.to)),
                      options.shared_shards ? ", shared shards" : "", options.matrices_first ? ", matrices first" : "");
 }
 
 EngineOptions checked(EngineOptions options) {
-  require(options.overlap >= 0 && options.alignment >= 1,
-          "the engine needs an overlap of 0 or more and an alignment of 1 or more, not {} and {}", options.overlap,
+  require(options.prefetch >= 0 && options.alignment >= 1,
+          "the engine needs a prefetch of 0 or more and an alignment of 1 or more, not {} and {}", options.prefetch,
           options.alignment);
   require(options.bucket_cap_bytes >= 0, "the bucket cap is 0 or more bytes, not {}", options.bucket_cap_bytes);
   return options;
@@ -45,7 +45,7 @@ Engine::Engine(Backend& backend, Communicator& group, const EngineOptions& optio
       background_(groups_.gather->stream().asynchronous()),
       reducer_(
           std::make_unique<GradientReducer>(Bucket::Home{backend, groups_, *vault_, options.alignment, options.seed},
-                                            background_ ? options.overlap : 0, options.bucket_cap_bytes)) {}
+                                            background_ ? options.prefetch : 0, options.bucket_cap_bytes)) {}
 
 Engine::~Engine() {
   // Tensors that outlive the engine must find their parameters gone, not freed.
@@ -67,7 +67,7 @@ Lease Engine::acquire(UnitId unit, Phase phase) {
   std::span<const UnitId> window;
   if (!wanted.buckets.empty()) {
     window = order_.enter(unit, phase);
-    window = window.first(std::min<size_t>(background_ || !vault_->resident() ? options_.overlap : 0, window.size()));
+    window = window.first(std::min<size_t>(background_ || !vault_->resident() ? options_.prefetch : 0, window.size()));
     std::erase(prefetched_, unit);
     drop_prefetches(window);
     gather(wanted);

@@ -27,7 +27,7 @@ struct EngineOptions {
   /// How the ranks' gradients combine. Only a sum gives the same bits on any number of ranks.
   Combine gradients = Combine::kMean;
   /// How many units are gathered ahead of compute, and how many reductions run behind it.
-  int overlap = 1;
+  int prefetch = 1;
   /// Of parameters and shards, in elements. Gradient norms do not depend on the number of ranks at multiples of this.
   int64_t alignment = kernels::kSumBlock;
   /// How many consecutive ranks share one copy of the model. 1 is plain data parallelism, and 0 means all.
@@ -36,7 +36,7 @@ struct EngineOptions {
   int64_t bucket_cap_bytes = 0;
   OffloadOptions offload;
   /// Lays the CPU's shards side by side in shared memory, where a unit is whole without being gathered. A bucket is
-  /// gathered as usual if its ranks are on several nodes, if it is offloaded, or if there is no room.
+  /// gathered as usual if its ranks are on several hosts, if it is offloaded, or if there is no room.
   bool shared_shards = false;
   /// Puts a bucket's matrices before its vectors. With weight decay for the former alone, an update is then two
   /// kernels.

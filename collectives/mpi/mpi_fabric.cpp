@@ -115,7 +115,7 @@ void MpiFabric::warn_once(const std::string& problem, const Gather& gather, cons
   if (standing != kFine) warned_ = true;
   if (standing != kHasProblem || speaker != rank()) return;
   log.warn(fmt::format(
-      "using MPI within this node, which is slower than shared memory: {}. Give the ranks a larger /dev/shm that they "
+      "using MPI within this host, which is slower than shared memory: {}. Give the ranks a larger /dev/shm that they "
       "all share, for example with docker run --shm-size=1g",
       problem));
 }

@@ -47,7 +47,7 @@ typedef struct fsdp_job fsdp_job;
 /// Zero is the default of every field but the first. Later releases may add fields at the end.
 typedef struct fsdp_options {
   size_t size;  // sizeof(fsdp_options)
-  /// The CPU, or kDLCUDA with a GPU's number, where -1 chooses by the rank's place in its node.
+  /// The CPU, or kDLCUDA with a GPU's number, where -1 chooses by the rank's place in its host.
   DLDevice device;
   void* stream;  // The cudaStream_t that you compute on, which must outlive the job.
   /// Hears whole lines, from any thread. Without it, warnings and errors go to standard error.
@@ -56,7 +56,7 @@ typedef struct fsdp_options {
   const char* offload_folder;  // For FSDP_OFFLOAD_DISK. By default the system's temporary folder.
   double timeout_seconds;      // For a rank that makes no progress. By default 600.
   uint64_t seed;               // For random first values.
-  int32_t threads;             // For the CPU's kernels. By default this rank's share of the node's cores.
+  int32_t threads;             // For the CPU's kernels. By default this rank's share of the host's cores.
   int32_t shard_size;          // Consecutive ranks that share one copy of the model. By default all.
   int32_t offload;             // Where shards, their gradients and the optimizer's state stay.
   int32_t sum_gradients;       // Over the ranks, instead of taking their mean.

@@ -117,9 +117,9 @@ constexpr double kRelative = 1e-5;
 constexpr double kAbsolute = 2e-5;
 
 TEST_P(EngineOnRanks, AccumulatesGradientsOverRanksAndMicroBatchesAtAnyOverlap) {
-  for (const int overlap : {0, 1, 3}) {
+  for (const int prefetch : {0, 1, 3}) {
     run_ranks(GetParam(), [&](const Rank& rank) {
-      Engine engine(rank.backend, rank.communicator, {.seed = 7, .gradients = kSum.gradients, .overlap = overlap});
+      Engine engine(rank.backend, rank.communicator, {.seed = 7, .gradients = kSum.gradients, .prefetch = prefetch});
       Chain chain(engine);
       accumulate(chain, rank, 2);
       engine.zero_grad();

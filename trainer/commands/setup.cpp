@@ -74,9 +74,9 @@ std::string Rank::describe() const {
 
 void Rank::require_memory(int64_t bytes, std::string_view what, std::string_view remedy) const {
   const int64_t available = host_memory_bytes();
-  require(bytes <= available / ranks_on_node(),
+  require(bytes <= available / ranks_on_host(),
           "{} {} of host memory{}, which is more than this machine's {} can hold. {}", what, format_bytes(bytes),
-          ranks_on_node() > 1 ? fmt::format(" on each of {} ranks", ranks_on_node()) : "", format_bytes(available),
+          ranks_on_host() > 1 ? fmt::format(" on each of {} ranks", ranks_on_host()) : "", format_bytes(available),
           remedy);
 }
 

@@ -29,10 +29,10 @@ class Rank {
   /// "2 ranks on cpu, 1 thread each".
   std::string describe() const;
   int threads() const { return platform_options_.threads; }
-  int ranks_on_node() const { return topology_.local_size; }
-  bool first_on_node() const { return topology_.local_rank == 0; }
+  int ranks_on_host() const { return topology_.local_size; }
+  bool first_on_host() const { return topology_.local_rank == 0; }
 
-  /// Throws if this node's ranks cannot each have `bytes` of its memory, for `what`. Without this check the system
+  /// Throws if this host's ranks cannot each have `bytes` of its memory, for `what`. Without this check the system
   /// would promise the memory, and kill a process when it is touched.
   void require_memory(int64_t bytes, std::string_view what, std::string_view remedy) const;
 

@@ -93,7 +93,7 @@ Data TextModel::open_data(const std::string& path, const Rank& rank) {
   require(!std::filesystem::is_directory(path, unreadable),
           "{} is a folder, but a language model reads one file. For images, give a model such as resnet18", path);
   const CacheOptions cache{
-      .folder = default_cache_folder(), .threads = rank.threads(), .writes = rank.first_on_node(), .log = rank.log()};
+      .folder = default_cache_folder(), .threads = rank.threads(), .writes = rank.first_on_host(), .log = rank.log()};
   if (!today_) today_ = agree_on_date(rank.host());
   return trainer::open_data(path, text, *today_, rank.host(), cache);
 }

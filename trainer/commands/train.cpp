@@ -215,7 +215,7 @@ class TrainingJob {
         // The pools may not yet have taken all that they will.
         const int64_t unplanned = rank_.device().budget().limit() - planned_bytes_;
         options.snapshot_limit_bytes =
-            std::min(available_memory_bytes() / 2 / rank_.ranks_on_node(),
+            std::min(available_memory_bytes() / 2 / rank_.ranks_on_host(),
                      rank_.device().space() == Space::kHost ? unplanned : Budget::kUnlimited);
       }
       writer_.emplace(rank_.context().engine(), series, options);

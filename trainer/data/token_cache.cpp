@@ -108,7 +108,7 @@ int32_t most_of_any_rank(Communicator& ranks, int32_t value, std::string_view la
   return most[0];
 }
 
-/// Works in rounds, so that no rank waits for long, and needs no folder that all nodes share.
+/// Works in rounds, so that no rank waits for long, and needs no folder that all hosts share.
 void encode_together(const TextFile& file, const Encoding& encoding, Communicator& ranks, const CacheOptions& options,
                      const std::optional<Draft>& draft) {
   const size_t size = file.text().size();
@@ -171,7 +171,7 @@ SharedBytes encode_cached(const TextFile& file, const Encoding& encoding, Commun
     if (draft) draft->commit();
     ranks.barrier("tokens written");
     entry = open_entry(path);
-    require(entry.has_value(), "{} is gone. Give the ranks of a node the same FSDP_CACHE, and run again",
+    require(entry.has_value(), "{} is gone. Give the ranks of a host the same FSDP_CACHE, and run again",
             path.string());
   }
   options.log.info(fmt::format("the tokens of {} are cached in {}", file.name, path.string()));

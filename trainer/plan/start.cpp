@@ -36,7 +36,7 @@ void explain(const Logger& log, const Run& run, const Plan& plan) {
 
 Plan start_by_plan(Rank& rank, Run run) {
   freeze(run.training.model(), run.options.freeze);
-  run.host_bytes_per_rank = host_memory_bytes() / rank.ranks_on_node();
+  run.host_bytes_per_rank = host_memory_bytes() / rank.ranks_on_host();
   std::array most_threads{run.job.threads};
   rank.host().all_reduce(Tensor::borrow(most_threads), Reduction::kMax, "threads").wait();
   run.job.threads = most_threads[0];

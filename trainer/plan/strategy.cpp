@@ -40,7 +40,7 @@ std::string Strategy::describe() const {
 EngineOptions Strategy::engine_options(const StepOptions& options) const {
   return {.seed = options.seed,
           .gradients = EngineOptions::Combine::kSum,
-          .overlap = prefetch,
+          .prefetch = prefetch,
           .shard_size = options.shard_size,
           .offload = {.to = offload, .folder = options.offload_folder},
           .shared_shards = shared_shards,
