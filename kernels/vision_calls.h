@@ -62,6 +62,13 @@ struct Convolution {
 struct PoolShape {
   int64_t batch, channels;
   Axis down, across;
+
+  /// Of each input in an average.
+  FSDP_HOST_DEVICE float place_weight() const { return 1 / static_cast<float>(down.taps * across.taps); }
+};
+
+struct Pixel {
+  int64_t image, row, column;
 };
 
 struct Pool {

@@ -1,8 +1,6 @@
 // Pooling, and gates on an image's channels. Vectors run along the channels of one pixel.
 
-struct Pixel {
-  int64_t image, row, column;
-};
+using call::Pixel;
 
 /// Shares `body(index, pixel)` among the threads, for images of `height` by `width`.
 template <class Body>
@@ -26,16 +24,12 @@ HWY_INLINE void for_inputs(const call::PoolShape& shape, Pixel output, const Bod
   }
 }
 
-inline float place_weight(const call::PoolShape& shape) {
-  return 1 / static_cast<float>(shape.down.taps * shape.across.taps);
-}
-
 inline void average(const call::Pool& call, int64_t index, Pixel output) {
   const Out y = call.y + index * call.shape.channels;
   for_vectors(0, call.shape.channels, [&](auto at) {
     VectorSum sum;
     for_inputs(call.shape, output, [&](float /*place*/, int64_t offset) { sum.add(load(call.x + offset, at)); });
-    store(y, at, sum.lanes() * place_weight(call.shape));
+    store(y, at, sum.lanes() * call.shape.place_weight());
   });
 }
 
@@ -69,7 +63,7 @@ inline void run(const Context& context, const call::Pool& call) {
 inline void run(const Context& context, const call::PoolBackward& call) {
   const call::Axis down = call.shape.down;
   const call::Axis across = call.shape.across;
-  const float factor = call.winners.data != nullptr ? 1 : place_weight(call.shape);
+  const float factor = call.winners.data != nullptr ? 1 : call.shape.place_weight();
   for_pixels(context, call.shape, down.inputs, across.inputs, [=](int64_t index, Pixel input) {
     const Out dx = call.dx + index * call.shape.channels;
     const int64_t first_row = down.first_output(input.row);

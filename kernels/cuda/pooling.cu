@@ -6,9 +6,7 @@
 namespace fsdp::kernels::cuda {
 namespace {
 
-struct Pixel {
-  int64_t image, row, column;
-};
+using call::Pixel;
 
 FSDP_DEVICE Pixel pixel_at(int64_t index, int64_t height, int64_t width) {
   const int64_t line = index / width;
@@ -19,10 +17,6 @@ FSDP_DEVICE Pixel pixel_at(int64_t index, int64_t height, int64_t width) {
 /// As `winners` numbers them.
 FSDP_DEVICE float place_of(const call::PoolShape& shape, int64_t tap_down, int64_t tap_across) {
   return static_cast<float>(static_cast<int>(tap_down * shape.across.taps + tap_across));
-}
-
-FSDP_DEVICE float place_weight(const call::PoolShape& shape) {
-  return 1 / static_cast<float>(shape.down.taps * shape.across.taps);
 }
 
 /// Calls `body(place, pack)` for each input in an output's window.
@@ -65,7 +59,7 @@ FSDP_KERNEL average_pool(call::Pool c) {
   if (output.image >= c.shape.batch) return;
   Floats<kWidth<T>> sums{};
   for_inputs<T>(c, output, at, [&](float, const Pack<T>& x) { unroll<kWidth<T>>([&](int i) { sums[i] += x[i]; }); });
-  const float weight = place_weight(c.shape);
+  const float weight = c.shape.place_weight();
   store(as<T>(c.y) + at.offset, at.left, generate<kWidth<T>>([&](int i) { return sums[i] * weight; }));
 }
 
@@ -73,7 +67,7 @@ template <class T>
 FSDP_KERNEL average_images(call::Pool c) {
   const int64_t pixels = c.shape.down.inputs * c.shape.across.inputs;
   const int64_t channels = c.shape.channels;
-  const float weight = place_weight(c.shape);
+  const float weight = c.shape.place_weight();
   for_each_matrix(c.shape.batch, [&](int64_t image) {
     auto sums = sum_own_rows(as<T>(c.x) + image * pixels * channels, pixels, channels);
     unroll<kWidth<T>>([&](int i) { sums[i] *= weight; });
@@ -92,7 +86,7 @@ FSDP_KERNEL pool_backward(call::PoolBackward c) {
   const int64_t end_row = down.end_output(input.row);
   const int64_t first_column = across.first_output(input.column);
   const int64_t end_column = across.end_output(input.column);
-  const float weight = place_weight(c.shape);
+  const float weight = c.shape.place_weight();
   Floats<kWidth<T>> sums{};
   for (int64_t row = down.first_output(input.row); row < end_row; ++row) {
     const int64_t line = (input.image * down.outputs + row) * across.outputs;
