@@ -2,10 +2,13 @@
 
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
+#include "runtime/format.h"
 
 namespace fsdp::trainer {
 
-std::string Task::describe_samples() const { return fmt::format("{} samples of up to {} tokens", samples(), length()); }
+std::string Task::describe_samples() const {
+  return fmt::format("{} of up to {} tokens", counted(samples(), "sample"), length());
+}
 
 int64_t Task::usual_micro_batch() const { return ceil_div<int64_t>(4096, length()); }
 

@@ -83,6 +83,14 @@ TEST_F(PlanTest, SaysItInWordsAndRefusesWhatTrainWould) {
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "plan --model wide --seq-len 101"), {"context of 100"}));
 }
 
+TEST_F(PlanTest, WarnsOfRanksWithoutSamplesAsTrainDoes) {
+  const std::string job = std::string(kJob) + "--micro-batch 6 ";
+  const std::vector<std::string_view> warning{"only 2 of the 3 ranks", "--global-batch of 18"};
+  EXPECT_TRUE(logged(fsdp(kNoLauncher, "plan --ranks 3 " + job), warning));
+  EXPECT_TRUE(logged(fsdp(3, "train --out run " + job), warning));
+  EXPECT_EQ(fsdp(kNoLauncher, "plan --ranks 2 " + job).log.find("warning"), std::string::npos);
+}
+
 TEST_F(PlanTest, ABudgetGivesUpSpeedAsItShrinksAndHoldsThroughSavingAndExport) {
   const std::string job = fmt::format("{} --save-every 2 --export-dtype bf16 --offload none ", kJob);
   json last = plan(2, job + "--memory-budget 1GiB");

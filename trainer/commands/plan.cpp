@@ -30,6 +30,7 @@ void run(const PlanOptions& options, MpiJob& job) {
           .eval_every = train.eval_every,
           .job = DryJob::on(space, ranks, options.hosts, train.job.threads, train.job.deterministic)};
   const Strategy strategy = make_plan(run).strategy;
+  warn_of_idle_ranks(run.settings.global_batch, strategy.micro_batch, ranks, rank.log());
 
   // The rates that are given are for the estimate alone: train would choose by the usual ones.
   if (options.teraflops) run.rates.flops = *options.teraflops * 1e12;

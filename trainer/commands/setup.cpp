@@ -117,4 +117,11 @@ TrainSettings choose_settings(const TrainOptions& options, const Task& task, int
   return settings;
 }
 
+void warn_of_idle_ranks(int64_t global_batch, int64_t micro_batch, int ranks, const Logger& log) {
+  const int64_t busy = ceil_div(global_batch, micro_batch);
+  if (busy >= ranks) return;
+  log.warn(fmt::format("a step has samples for only {} of the {} ranks. A --global-batch of {} would use all", busy,
+                       ranks, ranks * micro_batch));
+}
+
 }  // namespace fsdp::trainer

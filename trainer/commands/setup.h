@@ -57,4 +57,7 @@ TrainSettings make_settings(const StepOptions& options, int ranks, int64_t globa
 TrainSettings choose_settings(const TrainOptions& options, const Task& task, int ranks, int64_t steps = 0,
                               int64_t samples = 0);
 
+/// Warns if a step has fewer micro-batches than there are ranks.
+void warn_of_idle_ranks(int64_t global_batch, int64_t micro_batch, int ranks, const Logger& log);
+
 }  // namespace fsdp::trainer

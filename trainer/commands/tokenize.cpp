@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/format.h"
 #include "trainer/commands/text_model.h"
 
 namespace fsdp::trainer {
@@ -41,14 +42,16 @@ std::string describe(const Records& records) {
     targets += std::ranges::count_if(records[record], &MarkedToken::is_target);
     longest = std::max(longest, std::ssize(records[record]));
   }
-  return fmt::format("{} tokens, of which {} are targets, in {} records of up to {}\n", tokens, targets, records.size(),
-                     longest);
+  return fmt::format("{} tokens, of which {} are targets, in {} of up to {}\n", tokens, targets,
+                     counted(records.size(), "record"), longest);
 }
 
 }  // namespace
 
 void run(const TokenizeOptions& options, MpiJob& job) {
-  const Rank rank(job, options.job);
+  JobOptions here = options.job;
+  if (here.device == DeviceChoice::kAuto) here.device = DeviceChoice::kCpu;
+  const Rank rank(job, here);
   TextModel declared(models::ModelSource::find(options.model), rank.log());
   const Data data = declared.open_data(options.data, rank);
   if (rank.host().rank() != 0) return;

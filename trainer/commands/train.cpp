@@ -28,6 +28,7 @@ void announce(const TrainOptions& options, const DeclaredModel& declared, std::s
                               counted(settings.global_batch, "sample"), settings.micro_batch,
                               static_cast<double>(samples) / static_cast<double>(task.samples()),
                               task.describe_samples()));
+  warn_of_idle_ranks(settings.global_batch, settings.micro_batch, rank.host().size(), rank.log());
   if (settings.schedule.warmup_steps > settings.steps)
     rank.log().warn("the run ends during --warmup, so it never reaches --lr");
 }
@@ -55,7 +56,7 @@ class TrainingJob {
   }
 
  private:
-  /// All that can be refused is, before anything in --out changes.
+  /// All that can be refused is, before anything in --out changes, but for what finding a checkpoint takes.
   void prepare() {
     require(options_.step.trace.empty() || !RunFolder::uses(options_.out, options_.step.trace),
             "--trace {} is where the run writes something else. Give another name", options_.step.trace);
