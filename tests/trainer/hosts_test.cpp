@@ -68,7 +68,10 @@ TEST_F(TwoHosts, SendWhatThePlanSays) {
 TEST_F(TwoHosts, EndWhenTheLinkIsCutAndResume) {
   const std::string run = "--steps 300 --save-every 10 --timeout 5 --resume ";
   const Result cut = train_on_hosts("--cut-when run/checkpoints/step-10", run);
-  EXPECT_TRUE(logged(cut, {"error: rank 2 did not answer within the timeout", "the host second", "check the network"}));
+  // Both ranks of that host fall silent, and the moment of the cut decides which is missed first.
+  EXPECT_TRUE(logged(cut, {"error: rank 2 did not answer"}) || logged(cut, {"error: rank 3 did not answer"}))
+      << cut.log;
+  EXPECT_TRUE(logged(cut, {"within the timeout", "the host second", "check the network"}));
   EXPECT_TRUE(cut.status == 1 || cut.status == 128 + SIGKILL) << cut.status;  // mpirun itself would wait on.
   EXPECT_TRUE(logged(train_on_hosts("", run + "--stop-after 40"), {"resumed from step"}));
   ASSERT_TRUE(succeeded(train(kNoLauncher, fmt::format("{}{} --out whole", kBatches, run))));
