@@ -2,14 +2,14 @@
 // diagonal: the masked half is skipped, and only one block's scores exist at once.
 
 /// The parts of qkv, in their order.
-enum class Part : uint8_t { kQuery, kKey, kValue };
+enum class Role : uint8_t { kQuery, kKey, kValue };
 
 /// Where a query head's part lies in qkv or dqkv. `head` counts through the batch.
 template <class Operand>
-Strided<Operand> in_packed(Operand qkv, const call::AttentionShape& shape, int64_t head, Part part) {
+Strided<Operand> in_packed(Operand qkv, const call::AttentionShape& shape, int64_t head, Role role) {
   const int64_t query = head % shape.heads;
   const int64_t key = shape.heads + query / shape.group_size;
-  const int64_t place = part == Part::kQuery ? query : part == Part::kKey ? key : key + shape.groups();
+  const int64_t place = role == Role::kQuery ? query : role == Role::kKey ? key : key + shape.groups();
   const int64_t width = shape.packed_width();
   return {qkv + (head / shape.heads * shape.length * width + place * shape.head_size), width};
 }
@@ -46,8 +46,8 @@ class Head {
     return {y + (token_ * width_ + column_), width_};
   }
   template <class Operand>
-  Strided<Operand> part_of(Operand qkv, Part part) const {
-    return in_packed(qkv, shape_, index, part);
+  Strided<Operand> part_of(Operand qkv, Role role) const {
+    return in_packed(qkv, shape_, index, role);
   }
 
   /// A dense fp32 copy, in scratch.
@@ -159,9 +159,9 @@ HWY_INLINE float softmax_row(float* scores, int64_t query, int64_t keys, const D
 
 inline void run(const Context& context, const call::Attention& call) {
   for_heads(context, call.shape, kAttentionScratch, [&](Head& head) {
-    const float* q = head.gather(head.part_of(call.qkv, Part::kQuery), head.scale);
-    const float* k_blocks = head.transpose_blocks(head.gather(head.part_of(call.qkv, Part::kKey)));
-    const float* v = head.gather(head.part_of(call.qkv, Part::kValue));
+    const float* q = head.gather(head.part_of(call.qkv, Role::kQuery), head.scale);
+    const float* k_blocks = head.transpose_blocks(head.gather(head.part_of(call.qkv, Role::kKey)));
+    const float* v = head.gather(head.part_of(call.qkv, Role::kValue));
     float* y = head.take_matrix();
     float* scores = head.take_scores();
     for (int64_t first = 0; first < head.length; first += kAttentionBlock) {
@@ -203,17 +203,17 @@ class SharedGradients {
         memory_(context.device, needed() ? shape.batch * shape.heads * head_floats_ : 0) {}
 
   bool needed() const { return shape_.group_size > 1; }
-  float* of(int64_t head, Part part) const {
-    return memory_.data() + head * head_floats_ + (part == Part::kValue ? head_floats_ / 2 : 0);
+  float* of(int64_t head, Role role) const {
+    return memory_.data() + head * head_floats_ + (role == Role::kValue ? head_floats_ / 2 : 0);
   }
 
-  void write_sums(Out dqkv, Part part) const {
+  void write_sums(Out dqkv, Role role) const {
     const int64_t rows = shape_.batch * shape_.groups() * shape_.length;
     for_rows(context_, rows, shape_.group_size * shape_.head_size, [&](int64_t row) {
       const int64_t head = row / shape_.length * shape_.group_size;
       const int64_t token = row % shape_.length;
-      const Strided<Out> to = in_packed(dqkv, shape_, head, part);
-      const float* terms = of(head, part) + token * shape_.head_size;
+      const Strided<Out> to = in_packed(dqkv, shape_, head, role);
+      const float* terms = of(head, role) + token * shape_.head_size;
       for_vectors(0, shape_.head_size, [&](auto at) {
         Floats sum = 0.0f;
         for (int64_t member = 0; member < shape_.group_size; ++member)
@@ -233,15 +233,15 @@ class SharedGradients {
 inline void run(const Context& context, const call::AttentionBackward& call) {
   const SharedGradients shared(context, call.shape);
   for_heads(context, call.shape, attention_backward_scratch(call.shape), [&](Head& head) {
-    const float* q = head.gather(head.part_of(call.qkv, Part::kQuery), head.scale);
-    const float* k = head.gather(head.part_of(call.qkv, Part::kKey));
+    const float* q = head.gather(head.part_of(call.qkv, Role::kQuery), head.scale);
+    const float* k = head.gather(head.part_of(call.qkv, Role::kKey));
     const float* k_blocks = head.transpose_blocks(k);
-    const float* v_blocks = head.transpose_blocks(head.gather(head.part_of(call.qkv, Part::kValue)));
+    const float* v_blocks = head.transpose_blocks(head.gather(head.part_of(call.qkv, Role::kValue)));
     const float* y = head.gather(head.in_output(call.y));
     const float* dy = head.gather(head.in_output(call.dy));
     float* dq = head.take_matrix();
-    float* dk = shared.needed() ? shared.of(head.index, Part::kKey) : head.take_matrix();
-    float* dv = shared.needed() ? shared.of(head.index, Part::kValue) : head.take_matrix();
+    float* dk = shared.needed() ? shared.of(head.index, Role::kKey) : head.take_matrix();
+    float* dv = shared.needed() ? shared.of(head.index, Role::kValue) : head.take_matrix();
     float* scores = head.take_scores();
     float* dscores = head.take_scores();
     for (int64_t first = (head.length - 1) / kAttentionBlock * kAttentionBlock; first >= 0; first -= kAttentionBlock) {
@@ -262,12 +262,12 @@ inline void run(const Context& context, const call::AttentionBackward& call) {
       head.mix_queries(dk, dscores, q + block, rows, keys);
       head.mix_queries(dv, scores, dy + block, rows, keys);
     }
-    head.scatter(head.part_of(call.dqkv, Part::kQuery), dq, head.scale);
+    head.scatter(head.part_of(call.dqkv, Role::kQuery), dq, head.scale);
     if (shared.needed()) return;
-    head.scatter(head.part_of(call.dqkv, Part::kKey), dk);
-    head.scatter(head.part_of(call.dqkv, Part::kValue), dv);
+    head.scatter(head.part_of(call.dqkv, Role::kKey), dk);
+    head.scatter(head.part_of(call.dqkv, Role::kValue), dv);
   });
   if (!shared.needed()) return;
-  shared.write_sums(call.dqkv, Part::kKey);
-  shared.write_sums(call.dqkv, Part::kValue);
+  shared.write_sums(call.dqkv, Role::kKey);
+  shared.write_sums(call.dqkv, Role::kValue);
 }

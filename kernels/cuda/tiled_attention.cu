@@ -18,19 +18,19 @@ static_assert(kHeadPadding == kWidth<__half>);
 constexpr int kCount = kWidth<float>;
 
 /// The parts of qkv, and y.
-enum class Part : uint8_t { kQuery, kKey, kValue, kOutput };
+enum class Role : uint8_t { kQuery, kKey, kValue, kOutput };
 
 /// Between one part as callers have it, and [B * G, padded T, members, padded D], where a group's members are its query
 /// heads, or its one key or value.
 struct Layout {
-  Layout(const call::AttentionShape& of, Part part)
+  Layout(const call::AttentionShape& of, Role role)
       : shape(of),
         groups_per_sample(of.groups()),
-        members(part == Part::kKey || part == Part::kValue ? 1 : of.group_size),
-        first_head(part == Part::kKey     ? of.heads
-                   : part == Part::kValue ? of.heads + of.groups()
+        members(role == Role::kKey || role == Role::kValue ? 1 : of.group_size),
+        first_head(role == Role::kKey     ? of.heads
+                   : role == Role::kValue ? of.heads + of.groups()
                                           : 0),
-        token_stride(part == Part::kOutput ? of.heads * of.head_size : of.packed_width()),
+        token_stride(role == Role::kOutput ? of.heads * of.head_size : of.packed_width()),
         length(round_up(of.length, kHeadPadding)),
         size(round_up(of.head_size, kHeadPadding)) {}
 
@@ -242,10 +242,10 @@ float scale_of(const call::AttentionShape& shape) { return 1 / std::sqrt(static_
 }  // namespace
 
 void run_tiled(const Queue& queue, const call::Attention& c) {
-  const Layout layout(c.shape, Part::kOutput);
-  const Heads q(queue, {c.shape, Part::kQuery}, c.qkv);
-  const Heads k(queue, {c.shape, Part::kKey}, c.qkv);
-  const Heads v(queue, {c.shape, Part::kValue}, c.qkv);
+  const Layout layout(c.shape, Role::kOutput);
+  const Heads q(queue, {c.shape, Role::kQuery}, c.qkv);
+  const Heads k(queue, {c.shape, Role::kKey}, c.qkv);
+  const Heads v(queue, {c.shape, Role::kValue}, c.qkv);
   const Heads y(queue, layout, DType::kFloat32);
   const Scores p(queue, layout, c.qkv.dtype);
   for_each_tile(queue, layout, [&](const Tile& tile, const TileProducts& multiply) {
@@ -257,15 +257,15 @@ void run_tiled(const Queue& queue, const call::Attention& c) {
 }
 
 void run_tiled(const Queue& queue, const call::AttentionBackward& c) {
-  const Layout layout(c.shape, Part::kOutput);
+  const Layout layout(c.shape, Role::kOutput);
   const float scale = scale_of(c.shape);
-  const Heads q(queue, {c.shape, Part::kQuery}, c.qkv);
-  const Heads k(queue, {c.shape, Part::kKey}, c.qkv);
-  const Heads v(queue, {c.shape, Part::kValue}, c.qkv);
+  const Heads q(queue, {c.shape, Role::kQuery}, c.qkv);
+  const Heads k(queue, {c.shape, Role::kKey}, c.qkv);
+  const Heads v(queue, {c.shape, Role::kValue}, c.qkv);
   const Heads dy(queue, layout, c.dy);
-  const Heads dq(queue, {c.shape, Part::kQuery}, DType::kFloat32);
-  const Heads dk(queue, {c.shape, Part::kKey}, DType::kFloat32);
-  const Heads dv(queue, {c.shape, Part::kValue}, DType::kFloat32);
+  const Heads dq(queue, {c.shape, Role::kQuery}, DType::kFloat32);
+  const Heads dk(queue, {c.shape, Role::kKey}, DType::kFloat32);
+  const Heads dv(queue, {c.shape, Role::kValue}, DType::kFloat32);
   const Scores p(queue, layout, c.qkv.dtype);
   const Scores ds(queue, layout, c.qkv.dtype);
   for_each_tile(queue, layout, [&](const Tile& tile, const TileProducts& multiply) {
