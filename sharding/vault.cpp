@@ -148,7 +148,7 @@ void Vault::save(const Store& to, int64_t first, const Tensor& from) const {
 }
 
 Tensor Vault::expose(const Store& store) const {
-  require(store.memory().defined(), "shards that are offloaded to disk have no address. Copy them a piece at a time");
+  require(store.memory().defined(), "shards that are offloaded to disk have no address. Use stream_out and stream_in");
   if (!resident()) store.before_write(*now_);
   return store.memory();
 }
