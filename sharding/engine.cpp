@@ -82,7 +82,7 @@ Lease Engine::acquire(UnitId unit, Phase phase) {
 }
 
 void Engine::end_lease(const Lease& lease) noexcept {
-  Unit& unit = at(lease.unit_);
+  Unit& unit = known(lease.unit_);
   if (std::uncaught_exceptions() > lease.exceptions_at_birth_ && !std::exchange(failure_noted_, true)) {
     host().note_failure(groups_.label(fmt::format("in {} of {}", to_string(lease.phase_), unit.label)));
   }
@@ -137,7 +137,7 @@ void Engine::prefetch(std::span<const UnitId> expected) {
 void Engine::drop_prefetches(std::span<const UnitId> except) {
   std::erase_if(prefetched_, [&](UnitId id) {
     const bool drop = std::ranges::find(except, id) == except.end();
-    if (drop) release(at(id));
+    if (drop) release(known(id));
     return drop;
   });
 }

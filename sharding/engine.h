@@ -209,6 +209,8 @@ class Engine {
 
   const Unit& at(UnitId unit) const;
   Unit& at(UnitId unit) { return const_cast<Unit&>(std::as_const(*this).at(unit)); }
+  /// For clean-up, which must not throw: `at` has accepted this unit before.
+  Unit& known(UnitId unit) noexcept { return units_[static_cast<size_t>(unit)]; }
   /// Ranks that share their shards must all be reading them, or all be writing their own.
   enum class Shards : uint8_t { kRead, kWritten };
   void turn_to(Shards use);

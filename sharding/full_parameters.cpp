@@ -45,9 +45,9 @@ const Tensor& FullParameters::operator[](const std::string& name) const {
   return found->second;
 }
 
-void FullParameters::mark(TrainingState state) {
+void FullParameters::mark(TrainingState state) noexcept {
   engine_.summoned_ = state == TrainingState::kSummoned;
-  for (const UnitId unit : units_) engine_.at(unit).state = state;
+  for (const UnitId unit : units_) engine_.known(unit).state = state;
 }
 
 void FullParameters::release() noexcept {

@@ -34,7 +34,7 @@ class FullParameters {
     Event written_back;
   };
 
-  void mark(TrainingState state);
+  void mark(TrainingState state) noexcept;
   void release() noexcept;
 
   Engine& engine_;
