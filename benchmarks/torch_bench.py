@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -109,8 +110,10 @@ def main() -> None:
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - start)
     if dist.get_rank() == 0:
-        print(json.dumps({"step_ms": 1000 * statistics.median(seconds[2:])}))
-    dist.destroy_process_group()
+        print(json.dumps({"step_ms": 1000 * statistics.median(seconds[2:])}), flush=True)
+    # Destroying DDP joins Gloo's thread while holding the GIL, which that thread may be waiting for. So skip it.
+    dist.barrier()
+    os._exit(0)
 
 
 if __name__ == "__main__":
