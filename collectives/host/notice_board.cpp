@@ -18,6 +18,7 @@ void NoticeBoard::pin(int author, const Notice& notice) {
       break;
     }
     case Notice::Kind::kEnd: ranks_[author].ending = notice.ending; break;
+    case Notice::Kind::kGiveUp: given_up_ = true; break;
     case Notice::Kind::kAbort:
       if (aborted()) break;
       abort_author_ = author;

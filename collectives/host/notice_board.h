@@ -21,7 +21,7 @@ enum class Ending : uint8_t {
 };
 
 struct Notice {
-  enum class Kind : uint8_t { kAbort, kStall, kTurn, kEnd };
+  enum class Kind : uint8_t { kAbort, kStall, kTurn, kEnd, kGiveUp };
 
   Kind kind = Kind::kAbort;
   std::string reason;                   // Of an abort, or the call that a rank is waiting in.
@@ -57,6 +57,8 @@ class NoticeBoard {
   int first_with(Ending ending) const;
   /// Whose error to report: the lowest rank that failed by itself, or else the lowest echo, or else kNobody.
   int reporter() const;
+  /// Some rank has stopped waiting for the others' endings.
+  bool given_up() const { return given_up_; }
 
  private:
   struct RankState {
@@ -68,6 +70,7 @@ class NoticeBoard {
 
   mutable std::mutex mutex_;
   std::vector<RankState> ranks_;
+  std::atomic<bool> given_up_ = false;
   std::atomic<bool> aborted_ = false;  // Once it is set, the two below never change.
   int abort_author_ = 0;
   std::string abort_reason_;

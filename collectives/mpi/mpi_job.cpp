@@ -60,6 +60,7 @@ bool hear_every_ending(mpi::MpiFabric& fabric, Seconds timeout) {
 Outcome agree(mpi::MpiFabric& fabric, const Verdict& verdict, Seconds timeout) {
   fabric.finish(verdict);
   const bool stuck = !hear_every_ending(fabric, timeout);
+  if (stuck) fabric.post({.kind = Notice::Kind::kGiveUp});
   const NoticeBoard& board = fabric.board();
   Outcome outcome{.failed = stuck || board.reporter() != kNobody, .stuck = stuck, .message = verdict.message};
   if (verdict.ending == Ending::kFailure) outcome.message = fabric.locate(verdict.message);
@@ -132,7 +133,9 @@ Outcome MpiJob::conclude(const std::exception_ptr& error) {
     } catch (const std::exception& failure) {
       outcome = {.failed = true, .report = true, .stuck = true, .message = error ? verdict.message : failure.what()};
     }
-    if (outcome.stuck) state_->world->abandon();
+    // mpirun wakes a stopped rank before it kills the job, so the rest may hear every ending after one has given up.
+    // If they then finalize without that one, mpirun can crash.
+    if (outcome.stuck || state_->fabric->board().given_up()) state_->world->abandon();
     if (!outcome.failed) state_->world->settle();
   }
   return state_->outcome.emplace(outcome);

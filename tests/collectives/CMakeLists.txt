@@ -41,6 +41,7 @@ fsdp_add_job_test(RefusesRanksThatDisagreeOnBackgroundThreads shared)
 fsdp_add_job_test(ReportsTheLowestFailureWithoutConnecting shared)
 fsdp_add_job_test(ReportsAnExceptionOnOneRankWhileOthersAreSending mixed)
 fsdp_add_job_test(ReportsAMismatchOnce mpi)
+fsdp_add_job_test(NoRankFinalizesOnceOneHasGivenUp shared)
 fsdp_add_job_test(EndsWhenARankIsStopped mixed PRINTS_ONCE "error: rank 2 did not answer")
 fsdp_add_job_test(EndsWhenARankNeverFinishes shared PRINTS_ONCE "error: rank 2 had not finished")
 

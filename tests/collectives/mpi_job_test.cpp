@@ -171,6 +171,21 @@ TEST(HostJob, ReportsAMismatchOnce) {
   expect_one_report(outcome, "rank 1 called all_reduce 'unit 3'");
 }
 
+TEST(HostJob, NoRankFinalizesOnceOneHasGivenUp) {
+  {
+    MpiJob job;
+    CommunicatorOptions options = launch_options();
+    options.timeout = 3s;
+    check_sum(*job.connect(options));
+    const bool gave_up = job.topology().rank == 0 && job.conclude(nullptr).stuck;
+    EXPECT_EQ(ranks_where(gave_up), 1);  // The others conclude only after this.
+  }
+  int finalized = 1;
+  MPI_Finalized(&finalized);
+  ASSERT_EQ(finalized, 0);
+  MPI_Finalize();
+}
+
 /// Rank 2 stops after one sum, and the others go on with `rest`. CTest looks for the one message that ends the job.
 void stop_a_rank(const std::function<void(Communicator&)>& rest) {
   MpiJob job;
