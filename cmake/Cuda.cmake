@@ -25,11 +25,9 @@ endmacro()
 
 find_package(CUDAToolkit 12 QUIET)
 fsdp_cuda_needs(CUDAToolkit_FOUND "a CUDA toolkit, 12 or newer (set CUDAToolkit_ROOT)")
-fsdp_cuda_needs(CUDA_cublasLt_LIBRARY "cuBLAS")
-find_path(FSDP_NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT}/include ${CUDAToolkit_INCLUDE_DIRS})
-find_library(FSDP_NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${NCCL_ROOT}/lib ${CUDAToolkit_LIBRARY_DIR})
-fsdp_cuda_needs(FSDP_NCCL_INCLUDE_DIR "nccl.h (install libnccl-dev, or set NCCL_ROOT)")
-fsdp_cuda_needs(FSDP_NCCL_LIBRARY "libnccl (install libnccl-dev, or set NCCL_ROOT)")
+include(NvidiaLibraries)
+fsdp_cuda_needs(FSDP_CUBLASLT_LIBRARY "cuBLAS (${FSDP_WHEELS_REMEDY})")
+fsdp_cuda_needs(FSDP_NCCL_LIBRARY "NCCL (set NCCL_ROOT, or ${FSDP_WHEELS_REMEDY})")
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
@@ -59,9 +57,10 @@ enable_language(CUDA)
 set(FSDP_WITH_CUDA ON)
 
 add_library(fsdp_cuda_headers INTERFACE)
-target_include_directories(fsdp_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS} ${FSDP_NCCL_INCLUDE_DIR})
+target_include_directories(fsdp_cuda_headers SYSTEM INTERFACE
+  ${CUDAToolkit_INCLUDE_DIRS} ${FSDP_CUBLASLT_INCLUDE_DIR} ${FSDP_NCCL_INCLUDE_DIR})
 
-# Also sets FSDP_WITH_CUDNN, and FSDP_CUDA_KERNEL_LIBRARIES, for the real plug-in to link.
+# Also sets FSDP_WITH_CUDNN, and makes fsdp_fused_attention, for the real plug-in to link.
 include(${PROJECT_SOURCE_DIR}/kernels/cuda/sources.cmake)
 
 # Makes nvcc strict about the target's .cu files. A kernel that spills or uses local memory is a slow one.

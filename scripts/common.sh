@@ -131,7 +131,7 @@ make_conda() {
 # Points CMake at the headers of cudnn-frontend, for fused attention, unless the environment does. They come in a wheel.
 use_cudnn_frontend() {
   if [[ -n ${CUDNN_FRONTEND_ROOT:-} ]] || ! has_cuda_toolkit; then return; fi
-  use_python make_venv --no-deps nvidia-cudnn-frontend==1.18.0
+  use_python make_venv --no-deps nvidia-cudnn-frontend==1.35.1
   CUDNN_FRONTEND_ROOT=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
   export CUDNN_FRONTEND_ROOT
 }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string_view>
 
+#include "kernels/cuda/nvrtc.h"
 #include "runtime/check.h"
 
 namespace fsdp::kernels::cuda {
@@ -19,6 +20,7 @@ class CudnnHandle {
  public:
   cudnnHandle_t get() {
     if (!handle_) {
+      load_nvrtc();
       cudnnHandle_t created = nullptr;
       check(cudnnCreate(&created), "cudnnCreate");
       handle_.reset(created);

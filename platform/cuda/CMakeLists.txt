@@ -9,5 +9,11 @@ target_link_libraries(fsdp_cuda_host PUBLIC fsdp::collectives fsdp_cuda_headers 
 
 fsdp_add_cuda_plugin(fsdp_cuda)
 fsdp_configure_nvcc(fsdp_cuda)
-target_link_libraries(fsdp_cuda PRIVATE CUDA::cudart CUDA::cublasLt ${FSDP_NCCL_LIBRARY} ${FSDP_CUDA_KERNEL_LIBRARIES})
 fsdp_install_module(fsdp_cuda cuda)
+target_link_libraries(fsdp_cuda PRIVATE fsdp_fused_attention CUDA::cudart)
+set(nvidia_libraries ${FSDP_CUBLASLT_LIBRARY} ${FSDP_NCCL_LIBRARY})
+if(FSDP_WITH_CUDNN)
+  target_sources(fsdp_cuda PRIVATE ${PROJECT_SOURCE_DIR}/kernels/cuda/nvrtc.cpp)
+  list(APPEND nvidia_libraries ${FSDP_CUDNN_LIBRARY} ${FSDP_NVRTC_LIBRARY})
+endif()
+fsdp_link_nvidia_libraries(fsdp_cuda ${nvidia_libraries})

@@ -4,7 +4,7 @@
 set(libraries MPI CUDA oneDNN Highway)
 set(MPI_headers "^mpi(-ext)?\\.h$")
 set(MPI_users "^(collectives/mpi|bindings/|package/|include/fsdp/(fsdp|job|nn|torch)\\.h)")
-set(CUDA_headers "^(cuda|cublas|cudnn|nccl|nvtx|nvml|cub/|thrust/|cooperative_groups|(driver|vector|library)_types)")
+set(CUDA_headers "^(cuda|cublas|cudnn|nccl|nvrtc|nvtx|nvml|cub/|thrust/|cooperative_groups|(driver|vector|library)_types)")
 set(CUDA_users "^(runtime/cuda/|kernels/(cuda|math)/|collectives/nccl|platform/.*cuda)")
 set(oneDNN_headers "^(dnnl|oneapi/dnnl/)")
 set(oneDNN_users "^kernels/cpu/")

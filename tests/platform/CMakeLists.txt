@@ -17,3 +17,10 @@ target_compile_definitions(platform_test PRIVATE
   FSDP_REAL_PLUGIN="$<TARGET_FILE:fsdp_cuda>"
   FSDP_FOREIGN_LIBRARY="$<TARGET_FILE:test_probes>")
 add_dependencies(platform_test fsdp_cuda fsdp_cuda_emulated)
+
+# A program of its own, since the emulator's stand-ins would otherwise take the place of CUDA's libraries.
+if(FSDP_WITH_CUDNN)
+  fsdp_add_suite(nvrtc SOURCES nvrtc_test.cpp LINK fsdp_cuda_headers ${CMAKE_DL_LIBS})
+  target_compile_definitions(nvrtc_test PRIVATE FSDP_REAL_PLUGIN="$<TARGET_FILE:fsdp_cuda>")
+  add_dependencies(nvrtc_test fsdp_cuda)
+endif()
