@@ -42,18 +42,30 @@ Json llama(const Sizes& sizes) {
           {"hidden_act", "silu"}};
 }
 
+/// The rest of Qwen2.5-1.5B's shape.
+Json qwen2(const Sizes& sizes) {
+  Json json = llama(sizes);
+  json.update({{"model_type", "qwen2"},
+               {"num_key_value_heads", 2},
+               {"intermediate_size", 8960},
+               {"rms_norm_eps", 1e-6},
+               {"rope_theta", 1e6}});
+  return json;
+}
+
 struct Preset {
   std::string_view name;
   Json (*family)(const Sizes&);
   Sizes sizes;
 };
 
-constexpr std::array<Preset, 6> kPresets{{{"gpt-nano", gpt2, {4, 4, 128, 64, 256}},
+constexpr std::array<Preset, 7> kPresets{{{"gpt-nano", gpt2, {4, 4, 128, 64, 256}},
                                           {"gpt-mini", gpt2, {6, 6, 384, 256, 256}},
                                           {"gpt2", gpt2, {12, 12, 768, 1024, 50257}},
                                           {"gpt2-gpu", gpt2, {12, 12, 768, 1024, 50304}},
                                           {"gpt2-xl-gpu", gpt2, {48, 25, 1600, 1024, 50304}},
-                                          {"llama-nano", llama, {4, 4, 128, 64, 256}}}};
+                                          {"llama-nano", llama, {4, 4, 128, 64, 256}},
+                                          {"qwen-gpu", qwen2, {28, 12, 1536, 32768, 151936}}}};
 
 }  // namespace
 

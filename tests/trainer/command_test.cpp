@@ -140,6 +140,16 @@ TEST_F(Command, BenchPrintsOneLineOfJson) {
   }
 }
 
+TEST_F(Command, BenchCountsTheRealTokensOfChats) {
+  const Result result = fsdp(kNoLauncher,
+                             "bench qwen-chats-gpu --model llama-nano --seq-len 64 --global-batch 3 --steps 1 --json "
+                             "--threads 1 --device cpu");
+  ASSERT_TRUE(succeeded(result));
+  // Two steps warm up, so the chats are numbers 6 to 8. They have 109, 463 and 33 tokens, which are cut to 64.
+  EXPECT_EQ(json::parse(result.output)["items_per_step"], 64 + 64 + 33);
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "bench mlp --model gpt-nano --device cpu"), {"Leave out --model"}));
+}
+
 TEST_F(Command, SelftestListsKernelsAndCollectivesWithTheirRates) {
   const Result result = fsdp(3, "selftest --rows 37 --repeats 1 --threads 1 --device cpu");
   ASSERT_TRUE(succeeded(result));

@@ -47,6 +47,9 @@ double measure_matrix_rate(const Rank& rank, DType dtype) {
 }
 
 struct Figures {
+  int64_t global_batch = 0;
+  int64_t micro_batch = 0;
+  double items_per_step = 0;  // The mean of the timed steps.
   double step_ms = 0;
   StepMetrics last;
   int64_t activation_bytes = 0;
@@ -76,12 +79,14 @@ Figures measure(Rank& rank, Trainer& trainer, const StepOptions& options, int64_
   return figures;
 }
 
+double items_per_second(const Figures& figures) { return figures.items_per_step / figures.step_ms * 1e3; }
+
 /// The share of a step that its products would take at the machine's rate.
 double matrix_share(const Figures& figures) {
   return figures.profile.mean.flops / figures.matrix_rate / figures.step_ms * 1e3;
 }
 
-std::string as_json(const Workload& workload, const Rank& rank, int64_t steps, const Figures& figures, double rate) {
+std::string as_json(const Workload& workload, const Rank& rank, int64_t steps, const Figures& figures) {
   const Breakdown& mean = figures.profile.mean;
   const auto rounded = [](double value) { return std::round(value * 1e3) / 1e3; };
   const auto ms = [&](double seconds) { return rounded(seconds * 1e3); };
@@ -90,8 +95,11 @@ std::string as_json(const Workload& workload, const Rank& rank, int64_t steps, c
                                     {"ranks", rank.host().size()},
                                     {"threads", rank.threads()},
                                     {"steps", steps},
+                                    {"global_batch", figures.global_batch},
+                                    {"micro_batch", figures.micro_batch},
+                                    {"items_per_step", rounded(figures.items_per_step)},
                                     {"step_ms", rounded(figures.step_ms)},
-                                    {"items_per_s", rounded(rate)},
+                                    {"items_per_s", rounded(items_per_second(figures))},
                                     {"peak_bytes", figures.last.peak_bytes},
                                     {"activation_bytes", figures.activation_bytes},
                                     {"loss", figures.last.loss},
@@ -110,10 +118,10 @@ std::string as_json(const Workload& workload, const Rank& rank, int64_t steps, c
   return text + "}\n";
 }
 
-std::string as_text(const Workload& workload, const Rank& rank, int64_t steps, const Figures& figures, double rate) {
-  std::string text =
-      fmt::format("{} with {}: {:.2f} ms a step (median of {}), {} {}/s, {} per rank\n", workload.name, rank.describe(),
-                  figures.step_ms, steps, format_count(rate), workload.items, format_bytes(figures.last.peak_bytes));
+std::string as_text(const Workload& workload, const Rank& rank, int64_t steps, const Figures& figures) {
+  std::string text = fmt::format("{} with {}: {:.2f} ms a step (median of {}), {} {}/s, {} per rank\n", workload.name,
+                                 rank.describe(), figures.step_ms, steps, format_count(items_per_second(figures)),
+                                 workload.item_noun(), format_bytes(figures.last.peak_bytes));
   for (const std::string& line : figures.profile.describe()) text += fmt::format("  {}\n", line);
   const Breakdown& mean = figures.profile.mean;
   return text + fmt::format(
@@ -129,11 +137,12 @@ void run(const BenchOptions& options, MpiJob& job) {
   const Workload& workload = find_workload(options.workload);
   StepOptions step = options.step;
   step.param_dtype = step.param_dtype.value_or(workload.param_dtype);
+  step.no_shuffle = step.no_shuffle || workload.keeps_order();
 
   Rank rank(job, options.job);
   const int ranks = rank.host().size();
-  const std::unique_ptr<PlannableTask> task = workload.make_task(workload, step, rank);
-  TrainSettings settings = make_settings(step, ranks, ranks * workload.batch_per_rank, workload.batch_per_rank);
+  const std::unique_ptr<PlannableTask> task = workload.make_task(options.model, step, rank);
+  TrainSettings settings = make_settings(step, ranks, ranks * workload.batch_per_rank, workload.micro_batch);
   settings.steps = kWarmUpSteps + options.steps;
   const Strategy strategy =
       start_by_plan(rank, {.options = step, .settings = settings, .training = *task, .job = rank.as_dry_job()})
@@ -142,9 +151,13 @@ void run(const BenchOptions& options, MpiJob& job) {
   task->model().shard(rank.context(), strategy.apply(task->model(), rank.context(), step));
 
   Trainer trainer(rank.context(), *task, settings);
-  const Figures figures = measure(rank, trainer, step, settings.steps);
-  const double rate = static_cast<double>(settings.global_batch * task->length()) / figures.step_ms * 1000;
-  print(job, (options.json ? as_json : as_text)(workload, rank, options.steps, figures, rate));
+  Figures figures = measure(rank, trainer, step, settings.steps);
+  figures.global_batch = settings.global_batch;
+  figures.micro_batch = settings.micro_batch;
+  const int64_t items =
+      workload.count_items(*task, kWarmUpSteps * settings.global_batch, options.steps * settings.global_batch);
+  figures.items_per_step = static_cast<double>(items) / static_cast<double>(options.steps);
+  print(job, (options.json ? as_json : as_text)(workload, rank, options.steps, figures));
 }
 
 }  // namespace fsdp::trainer

@@ -251,6 +251,8 @@ Command parse_tokenize(OptionParser& parser, const Arguments& arguments) {
 Command parse_bench(OptionParser& parser, const Arguments& arguments) {
   BenchOptions options;
   parser.text("workload", "NAME", options.workload, format_list(workload_names()));
+  parser.text("--model", "NAME", options.model,
+              "A language model to time in place of the workload's own, with random weights");
   parser.whole("--steps", options.steps, 1, kMaxSteps, "Steps to time, after two to warm up (default: 10)");
   parser.flag("--json", options.json, "Print one line of JSON");
   parser.needs({"workload"});

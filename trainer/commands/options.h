@@ -113,6 +113,7 @@ struct BenchOptions {
   JobOptions job;
   StepOptions step;
   std::string workload;
+  std::string model;  // If it is empty, the workload has its own.
   int64_t steps = 10;
   bool json = false;
 };

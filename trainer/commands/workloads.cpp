@@ -13,9 +13,7 @@ namespace {
 
 constexpr int64_t kSamples = 1024;
 
-std::unique_ptr<PlannableTask> make_mlp_task(const Workload& workload, const StepOptions& options,
-                                             const Rank& /*rank*/) {
-  refuse_image_options(options.images, workload.name);
+std::unique_ptr<PlannableTask> make_mlp_task(const StepOptions& options) {
   require(!options.seq_len && !options.dropout,
           "mlp has no sequences and no dropout. Leave out --seq-len and --dropout");
   const models::MlpOptions shape;
@@ -23,16 +21,37 @@ std::unique_ptr<PlannableTask> make_mlp_task(const Workload& workload, const Ste
                                                 options.param_dtype.value_or(DType::kFloat32), kSamples, options.seed);
 }
 
-std::unique_ptr<PlannableTask> make_language_task(const Workload& workload, const StepOptions& options,
-                                                  const Rank& rank) {
-  refuse_image_options(options.images, workload.name);
-  const TextModel declared(models::ModelSource::preset(workload.name), rank.log(), options.dropout);
-  const int64_t length = options.seq_len.value_or(workload.size);
-  std::vector<int32_t> tokens(kSamples * std::min(length, declared.model->context()) + 1);
-  for (size_t i = 0; i < tokens.size(); ++i) {
-    tokens[i] = static_cast<int32_t>(derive_key(options.seed, i) % declared.model->vocabulary());
+std::vector<int32_t> draw_tokens(int64_t count, int64_t vocabulary, uint64_t key) {
+  std::vector<int32_t> tokens(count);
+  for (size_t i = 0; i < tokens.size(); ++i) tokens[i] = static_cast<int32_t>(derive_key(key, i) % vocabulary);
+  return tokens;
+}
+
+std::unique_ptr<PlannableTask> make_text_task(const TextModel& declared, int64_t length, uint64_t seed) {
+  const int64_t count = kSamples * std::min(length, declared.model->context()) + 1;
+  return std::make_unique<NextTokenTask>(
+      declared.model, TokenStream(draw_tokens(count, declared.model->vocabulary(), seed), "random data"), length);
+}
+
+/// A chat has 32 to 1023 inputs, and short chats are the commonest. benchmarks/torch_bench.py has the same formula.
+int64_t chat_length(int64_t sample) {
+  const int64_t place = sample * 389 % kSamples;
+  return 32 + 993 * place * place / (kSamples * kSamples);
+}
+
+/// The first half of each chat is its prompt, and the rest are targets.
+std::unique_ptr<PlannableTask> make_chat_task(const TextModel& declared, int64_t length, uint64_t seed) {
+  std::string bytes;
+  for (int64_t number = 0; number < kSamples; ++number) {
+    const std::vector<int32_t> tokens =
+        draw_tokens(std::min(chat_length(number), length) + 1, declared.model->vocabulary(), derive_key(seed, number));
+    Sample chat;
+    chat.add_context(std::span(tokens).first(tokens.size() / 2));
+    chat.add_targets(std::span(tokens).subspan(tokens.size() / 2));
+    Records::append(bytes, chat);
   }
-  return std::make_unique<NextTokenTask>(declared.model, TokenStream(std::move(tokens), "random data"), length);
+  return std::make_unique<RecordTask>(declared.model, Records(SharedBytes::adopt(std::move(bytes)), "random chats"),
+                                      length);
 }
 
 std::unique_ptr<PlannableTask> make_image_task(const Workload& workload, const StepOptions& options, const Rank& rank) {
@@ -46,18 +65,51 @@ std::unique_ptr<PlannableTask> make_image_task(const Workload& workload, const S
   for (int32_t label = 0; label < kClasses; ++label) images.classes.push_back(std::to_string(label));
   for (int32_t i = 0; i < kSamples; ++i) images.entries.push_back({i % kDistinctImages, i % kClasses});
 
-  return ImageModel(models::ModelSource::preset(workload.name)).train_on(std::move(images), options, rank);
+  return ImageModel(models::ModelSource::preset(workload.preset)).train_on(std::move(images), options, rank);
 }
 
-constexpr std::array<Workload, 7> kWorkloads{{{"mlp", make_mlp_task, "samples", 32, 0},
-                                              {"gpt-nano", make_language_task, "tokens", 6, 64},
-                                              {"gpt-mini", make_language_task, "tokens", 4, 256},
-                                              {"gpt2", make_language_task, "tokens", 4, 64},
-                                              {"gpt2-gpu", make_language_task, "tokens", 32, 1024, DType::kBFloat16},
-                                              {"gpt2-xl-gpu", make_language_task, "tokens", 8, 1024, DType::kBFloat16},
-                                              {"resnet18", make_image_task, "images", 16, 64}}};
+constexpr std::array<Workload, 10> kWorkloads{{
+    {"mlp", Workload::Kind::kRegression, "", 32, 32, 0},
+    {"gpt-nano", Workload::Kind::kText, "gpt-nano", 6, 6, 64},
+    {"gpt-mini", Workload::Kind::kText, "gpt-mini", 4, 4, 256},
+    {"gpt2", Workload::Kind::kText, "gpt2", 4, 4, 64},
+    {"gpt2-gpu", Workload::Kind::kText, "gpt2-gpu", 32, 32, 1024, DType::kBFloat16},
+    {"gpt2-xl-gpu", Workload::Kind::kText, "gpt2-xl-gpu", 8, 8, 1024, DType::kBFloat16},
+    {"qwen-gpu", Workload::Kind::kText, "qwen-gpu", 128, 16, 1024, DType::kBFloat16},
+    {"qwen-chats-gpu", Workload::Kind::kChats, "qwen-gpu", 16, 16, 1024, DType::kBFloat16},
+    {"qwen-long-gpu", Workload::Kind::kText, "qwen-gpu", 4, 2, 8192, DType::kBFloat16},
+    {"resnet18", Workload::Kind::kImages, "resnet18", 16, 16, 64},
+}};
 
 }  // namespace
+
+std::unique_ptr<PlannableTask> Workload::make_task(const std::string& other_model, const StepOptions& options,
+                                                   const Rank& rank) const {
+  require(other_model.empty() || kind == Kind::kText || kind == Kind::kChats,
+          "the workload {} has no language model to replace. Leave out --model", name);
+  if (kind == Kind::kImages) return make_image_task(*this, options, rank);
+  refuse_image_options(options.images, name);
+  if (kind == Kind::kRegression) return make_mlp_task(options);
+  const TextModel declared(
+      other_model.empty() ? models::ModelSource::preset(preset) : models::ModelSource::find(other_model), rank.log(),
+      options.dropout);
+  const int64_t length = options.seq_len.value_or(size);
+  return kind == Kind::kChats ? make_chat_task(declared, length, options.seed)
+                              : make_text_task(declared, length, options.seed);
+}
+
+std::string_view Workload::item_noun() const {
+  if (kind == Kind::kRegression) return "samples";
+  return kind == Kind::kImages ? "images" : "tokens";
+}
+
+int64_t Workload::count_items(const Task& task, int64_t first, int64_t samples) const {
+  if (kind != Kind::kChats) return samples * task.length();
+  int64_t tokens = 0;
+  for (int64_t sample = first; sample < first + samples; ++sample)
+    tokens += std::min(chat_length(sample), task.length());
+  return tokens;
+}
 
 std::vector<std::string_view> workload_names() {
   std::vector<std::string_view> names(kWorkloads.size());
