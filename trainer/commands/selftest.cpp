@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cmath>
 
+#include "collectives/agreement.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/not_built.h"
 #include "runtime/check.h"
@@ -45,18 +46,42 @@ std::string measure_rate(Bench& bench, const Operation& operation, int repeats) 
   return fmt::format("{:9.1f} GB/s", static_cast<double>(bytes) / seconds / 1e9);
 }
 
-/// Against the CPU in fp32, on the same rounded inputs. The worst of all outputs on all ranks.
+/// Compares with the CPU in fp32, on the same rounded inputs, and returns the worst error of this rank's outputs.
 double measure_error(Bench& bench, const Operation& operation, Bench& reference, const Check& check) {
   const Operation expected = check.prepare(reference);
   expected.enqueue();
   operation.enqueue();
-  std::array<double, 1> error{};
+  double error = 0;
   for (size_t i = 0; i < operation.outputs.size(); ++i) {
-    error[0] =
-        std::max(error[0], relative_error(bench.read(operation.outputs[i]), reference.read(expected.outputs[i])));
+    error = std::max(error, relative_error(bench.read(operation.outputs[i]), reference.read(expected.outputs[i])));
   }
-  reference.communicator.all_reduce(Tensor::borrow(error), Reduction::kMax, check.name).wait();
-  return error[0];
+  return error;
+}
+
+struct CheckResult {
+  bool passed = false;
+  std::string text;  // The rest of the table's row.
+};
+
+/// Collective. An operation that a library refuses on some rank fails its own check, and the other checks still run.
+CheckResult run_check(const Check& check, Bench& bench, Bench& reference, DType dtype, int repeats) {
+  Operation operation;
+  std::array<double, 1> error{};
+  std::optional<std::string> refusal;
+  try {
+    operation = check.prepare(bench);
+    error[0] = measure_error(bench, operation, reference, check);
+  } catch (const kernels::NotBuilt&) {
+    throw;
+  } catch (const Error& failure) {
+    refusal = failure.what();
+  }
+  Communicator& host = reference.communicator;
+  if (const auto first = first_complaint(host, refusal, check.name)) return {false, " FAILED: " + first->describe()};
+  host.all_reduce(Tensor::borrow(error), Reduction::kMax, check.name).wait();
+  const bool passed = error[0] <= tolerance(dtype);
+  return {passed,
+          fmt::format("{:8.1e} {}{}", error[0], measure_rate(bench, operation, repeats), passed ? "" : "  FAILED")};
 }
 
 }  // namespace
@@ -80,19 +105,16 @@ void run(const SelftestOptions& options, MpiJob& job) {
       if (check.fp32_only && dtype != DType::kFloat32) continue;
       Bench bench(backend, rank.communicator(), *cpu, dtype, dtype, rows);
       Bench reference(*cpu, rank.host(), *cpu, DType::kFloat32, dtype, rows);
-      const Operation operation = check.prepare(bench);
-      double error = 0;
+      CheckResult result;
       try {
-        error = measure_error(bench, operation, reference, check);
+        result = run_check(check, bench, reference, dtype, options.repeats);
       } catch (const kernels::NotBuilt& reason) {
         print(job, fmt::format("{:<28} skipped: {}\n", check.name, reason.what()));
         break;
       }
-      const bool passed = error <= tolerance(dtype);
-      print(job, fmt::format("{:<28} {:<5} {:8.1e} {}{}\n", check.name, to_string(dtype), error,
-                             measure_rate(bench, operation, options.repeats), passed ? "" : "  FAILED"));
+      print(job, fmt::format("{:<28} {:<5} {}\n", check.name, to_string(dtype), result.text));
       ++run;
-      failed += passed ? 0 : 1;
+      failed += result.passed ? 0 : 1;
     }
   }
   if (rank.host().size() == 1) print(job, "Collectives need two ranks or more: run this under mpirun to check them.\n");
