@@ -4,18 +4,27 @@
 
 #include "collectives/agreement.h"
 #include "kernels/cpu/backend.h"
+#include "platform/driver.h"
 #include "platform/plugin.h"
 #include "runtime/check.h"
 
 namespace fsdp {
 namespace {
 
-std::optional<std::string> problem_with_gpu(int local_rank) {
+struct GpuStatus {
+  bool present = true;
+  std::optional<std::string> problem;  // Why this rank cannot compute on a GPU.
+};
+
+GpuStatus try_gpu(int local_rank) {
+  std::optional<int> count;
   try {
-    load_cuda_plugin().require_gpu(local_rank);
-    return std::nullopt;
+    const Plugin& plugin = load_cuda_plugin();
+    count = plugin.count_gpus();
+    plugin.require_gpu(local_rank);
+    return {};
   } catch (const Error& error) {
-    return error.what();
+    return {count ? *count > 0 : has_nvidia_gpu(), error.what()};
   }
 }
 
@@ -23,11 +32,21 @@ std::optional<std::string> problem_with_gpu(int local_rank) {
 
 DeviceChoice choose_device(Communicator& host, const PlatformOptions& options) {
   if (options.device == DeviceChoice::kCpu) return DeviceChoice::kCpu;
-  const auto problem = first_complaint(host, problem_with_gpu(options.local_rank), "whether there is a GPU");
+  const GpuStatus gpu = try_gpu(options.local_rank);
+  const auto problem = first_complaint(host, gpu.problem, "whether there is a GPU");
   if (!problem) return DeviceChoice::kCuda;
   require(options.device == DeviceChoice::kAuto, "cannot compute on a GPU: {}. Use --device cpu to do without",
           problem->describe());
-  options.communication.log.once().info(fmt::format("computing on the CPU: {}", problem->describe()));
+  if (const auto broken = first_complaint(host, gpu.present ? gpu.problem : std::nullopt, "whether a GPU is broken")) {
+    fail("there is an NVIDIA GPU, but it cannot be used: {}. Fix that, or use --device cpu to do without",
+         broken->describe());
+  }
+  const Logger log = options.communication.log.once();
+  if (problem->unanimous) {
+    log.info(fmt::format("computing on the CPU: {}", problem->describe()));
+  } else {
+    log.warn(fmt::format("computing on the CPU, though some ranks have a GPU: {}", problem->describe()));
+  }
   return DeviceChoice::kCpu;
 }
 

@@ -34,7 +34,8 @@ inline bool runs_in_background(int ranks, bool one_host, bool spare_cores) {
   return ranks > 1 && (!one_host || spare_cores);
 }
 
-/// Settles kAuto alike on all ranks, and logs why if it is for the CPU. Throws if kCuda cannot be had. Collective.
+/// Settles kAuto alike on all ranks: it is the CPU, with the reason logged, only if some rank has no GPU. Throws if a
+/// rank has a GPU that it cannot use, or if kCuda cannot be had. Collective.
 DeviceChoice choose_device(Communicator& host, const PlatformOptions& options);
 
 /// Chooses as above. Collective over `host`, which must outlive the result.

@@ -16,6 +16,8 @@ struct Plugin {
   std::unique_ptr<Backend> (*open_backend)(const PlatformOptions& options);
   /// Collective. `backend` is one that open_backend made.
   std::unique_ptr<Communicator> (*connect)(Backend& backend, Communicator& host, const PlatformOptions& options);
+  /// How many GPUs this process sees, which may be none. Throws, saying why, if the driver cannot tell.
+  int (*count_gpus)();
 };
 
 inline constexpr const char* kPluginSymbol = "fsdp_plugin";

@@ -28,18 +28,23 @@ int count_gpus() {
     int supported = 0;
     discard(cudaDriverGetVersion(&supported));
     require(supported > 0, "no NVIDIA driver is installed");
-    fail("the NVIDIA driver supports CUDA {}, but this build needs {}", version_text(supported),
-         version_text(CUDART_VERSION));
+    fail(
+        "the NVIDIA driver supports CUDA {}, but this build needs {} (update the driver, or build with an older "
+        "toolkit)",
+        version_text(supported), version_text(CUDART_VERSION));
   }
   if (status != cudaErrorNoDevice) check(status, "looking for GPUs");
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  require(count > 0, "no GPU is visible{}",
-          visible != nullptr ? fmt::format(" with CUDA_VISIBLE_DEVICES='{}'", visible) : "");
   return count;
 }
 
 /// A launcher that shows each rank only its own GPU leaves a count of one.
-int gpu_of(int local_rank) { return local_rank % count_gpus(); }
+int gpu_of(int local_rank) {
+  const int count = count_gpus();
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  require(count > 0, "no GPU is visible{}",
+          visible != nullptr ? fmt::format(" with CUDA_VISIBLE_DEVICES='{}'", visible) : "");
+  return local_rank % count;
+}
 
 void require_gpu(int local_rank) {
   check(cudaSetDevice(gpu_of(local_rank)), "cudaSetDevice");
@@ -86,4 +91,5 @@ std::unique_ptr<Communicator> connect(Backend& backend, Communicator& host, cons
 }  // namespace
 }  // namespace fsdp
 
-extern "C" constinit const fsdp::Plugin fsdp_plugin{FSDP_VERSION, fsdp::require_gpu, fsdp::open_backend, fsdp::connect};
+extern "C" constinit const fsdp::Plugin fsdp_plugin{FSDP_VERSION, fsdp::require_gpu, fsdp::open_backend, fsdp::connect,
+                                                    fsdp::count_gpus};

@@ -8,6 +8,11 @@ fsdp_configure(test_probes)
 fsdp_emulate(test_probes)
 target_link_libraries(test_probes PUBLIC fsdp_emulator)
 
+add_library(test_driver MODULE driver_stand_in.cpp)
+fsdp_configure(test_driver)
+target_link_libraries(test_driver PRIVATE fsdp_cuda_headers)
+set_target_properties(test_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY driver)
+
 fsdp_add_suite(platform
   SOURCES command_test.cpp cuda_device_test.cpp cuda_kernels_test.cpp emulator_test.cpp nccl_stand_in_test.cpp
           nccl_test.cpp ordering_test.cpp platform_test.cpp training_test.cpp
@@ -15,8 +20,9 @@ fsdp_add_suite(platform
 target_compile_definitions(platform_test PRIVATE
   FSDP_EMULATED_PLUGIN="$<TARGET_FILE:fsdp_cuda_emulated>"
   FSDP_REAL_PLUGIN="$<TARGET_FILE:fsdp_cuda>"
+  FSDP_DRIVER_STAND_IN_FOLDER="$<TARGET_FILE_DIR:test_driver>"
   FSDP_FOREIGN_LIBRARY="$<TARGET_FILE:test_probes>")
-add_dependencies(platform_test fsdp_cuda fsdp_cuda_emulated)
+add_dependencies(platform_test fsdp_cuda fsdp_cuda_emulated test_driver)
 
 # A program of its own, since the emulator's stand-ins would otherwise take the place of CUDA's libraries.
 if(FSDP_WITH_CUDNN)

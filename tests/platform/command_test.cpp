@@ -104,6 +104,38 @@ TEST_F(GpuCommand, WithoutAGpuCudaIsOneErrorAndAutoSaysWhyItTookTheCpu) {
   }
 }
 
+/// Runs the command beside a stand-in for NVIDIA's driver, which is too old for the real module.
+class GpuCommandWithOldDriver : public GpuCommand {
+ protected:
+  std::string with(int gpus, std::string_view plugin) const {
+    return fmt::format(
+        "env -u CUDA_VISIBLE_DEVICES LD_LIBRARY_PATH='{}':\"$LD_LIBRARY_PATH\" FSDP_TEST_DRIVER_GPUS={} "
+        "FSDP_CUDA_PLUGIN='{}'",
+        FSDP_DRIVER_STAND_IN_FOLDER, gpus, plugin);
+  }
+};
+
+TEST_F(GpuCommandWithOldDriver, AGpuThatCannotBeUsedIsOneErrorUnderAuto) {
+  EXPECT_TRUE(failed_once(train_with(with(1, FSDP_REAL_PLUGIN), 2, "--out run"),
+                          {"cannot be used", "supports CUDA 11.4", "update the driver", "--device cpu"}));
+  EXPECT_TRUE(failed_once(train_with(with(1, "gone.so"), kNoLauncher, "--out run"),
+                          {"cannot be used", "cannot be loaded", "gone.so", "--device cpu"}));
+  EXPECT_TRUE(succeeded(train_with(with(1, FSDP_REAL_PLUGIN), kNoLauncher, "--device cpu --out run")));
+}
+
+TEST_F(GpuCommandWithOldDriver, AutoTakesTheCpuIfThereIsNoGpuOrItIsHidden) {
+  for (const std::string& prefix : {with(0, FSDP_REAL_PLUGIN), with(1, "gone.so") + " CUDA_VISIBLE_DEVICES="}) {
+    EXPECT_TRUE(logged(train_with(prefix, kNoLauncher, "--out run --overwrite"), {"computing on the CPU", "finished"}));
+  }
+}
+
+TEST_F(GpuCommand, OneRankWithoutAGpuMovesAllToTheCpuWithAWarning) {
+  const std::string_view train = "train --model tiny --data text.txt --steps 2 --out run";
+  const Result result = fsdp(1, fmt::format("{0} : -np 1 env CUDA_VISIBLE_DEVICES= {1} {0}", train, executable()),
+                             std::string(kEmulated));
+  EXPECT_TRUE(logged(result, {"though some ranks have a GPU: on rank 1, no GPU is visible", "2 ranks on cpu"}));
+}
+
 TEST_F(GpuCommand, FindsItsPluginOnceThereIsADriver) {
   std::filesystem::create_symlink(FSDP_FOREIGN_LIBRARY, folder() / "libcuda.so.1");
   const std::string prefix = "env -u FSDP_CUDA_PLUGIN LD_DEBUG=files LD_LIBRARY_PATH=\".:$LD_LIBRARY_PATH\"";

@@ -53,13 +53,13 @@ TEST_F(Choice, AutoSaysOnceWhyItChoseTheCpu) {
   EXPECT_EQ(std::ranges::count(log_.str(), '\n'), 1);
 }
 
-TEST_F(Choice, OneRankWithoutAGpuDecidesForAll) {
-  const auto open_with_a_bad_rank = [](Communicator& host, DeviceChoice device) {
-    return open_platform(host, {.device = device, .local_rank = host.rank() == 1 ? -1 : host.rank()});
-  };
+TEST_F(Choice, OneRankWhoseGpuFailsIsAnErrorOnAllRanksEvenUnderAuto) {
   run_on_threads(3, [&](Communicator& host) {
-    EXPECT_EQ(open_with_a_bad_rank(host, DeviceChoice::kAuto).backend->device().name(), "cpu");
-    EXPECT_TRUE(fails_with([&] { open_with_a_bad_rank(host, DeviceChoice::kCuda); }, {"on rank 1", "cudaSetDevice"}));
+    PlatformOptions options{.local_rank = host.rank() == 1 ? -1 : host.rank()};
+    const auto open_with_a_bad_rank = [&] { open_platform(host, options); };
+    EXPECT_TRUE(fails_with(open_with_a_bad_rank, {"cannot be used", "on rank 1", "cudaSetDevice", "--device cpu"}));
+    options.device = DeviceChoice::kCuda;
+    EXPECT_TRUE(fails_with(open_with_a_bad_rank, {"on rank 1", "cudaSetDevice"}));
   });
 }
 
