@@ -1,3 +1,7 @@
+add_test(NAME platform.TheBuildHasNativeCodeForTheGpusAtHand COMMAND ${CMAKE_COMMAND}
+  -DWORK=${CMAKE_CURRENT_BINARY_DIR}/stand-ins -P ${CMAKE_CURRENT_SOURCE_DIR}/architectures_test.cmake)
+set_tests_properties(platform.TheBuildHasNativeCodeForTheGpusAtHand PROPERTIES LABELS platform TIMEOUT 120)
+
 if(NOT FSDP_WITH_CUDA)
   return()
 endif()

@@ -1,0 +1,27 @@
+# Which GPUs a build is compiled for, given what nvcc and nvidia-smi say. Scripts in WORK stand in for both.
+cmake_minimum_required(VERSION 3.25)
+include(${CMAKE_CURRENT_LIST_DIR}/../../cmake/CudaArchitectures.cmake)
+set(ENV{PATH} ${WORK})
+
+function(write_stand_in name output status)
+  file(WRITE ${WORK}/${name} "#!/bin/sh\nprintf '%s\\n' ${output}\nexit ${status}\n")
+  file(CHMOD ${WORK}/${name} PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+endfunction()
+
+function(expect nvcc_output smi_output smi_status expected)
+  write_stand_in(nvcc "${nvcc_output}" 0)
+  write_stand_in(nvidia-smi "${smi_output}" ${smi_status})
+  fsdp_detect_cuda_architectures(chosen ${WORK}/nvcc)
+  if(NOT chosen STREQUAL expected)
+    message(SEND_ERROR "For '${smi_output}' and an nvcc with ${nvcc_output}, expected ${expected}, but got ${chosen}")
+  endif()
+endfunction()
+
+set(cuda_12_4 "sm_70 sm_75 sm_80 sm_86 sm_89 sm_90")
+set(cuda_13_0 "sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_103 sm_120")
+expect(${cuda_13_0} "9.0 9.0" 0 "80-real;90")
+expect(${cuda_13_0} "8.9" 0 "80-real;90")
+expect(${cuda_13_0} "10.3 12.0 10.3" 0 "80-real;90;103-real;120-real")
+expect(${cuda_12_4} "10.0" 0 "80-real;90")
+expect(${cuda_13_0} "NVML library version: 580.75" 18 "80-real;90;100-real;120-real")
+expect(${cuda_12_4} "No devices were found" 6 "80-real;90")
