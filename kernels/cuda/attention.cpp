@@ -1,20 +1,21 @@
-// Chooses between fused and tiled attention. Both keep the same log_sum_exp, so each pass chooses for itself.
-#include <algorithm>
+// Fused and tiled attention keep the same log_sum_exp, so each pass chooses between them for itself.
+#include "kernels/cuda/attention.h"
 
-#include "kernels/cuda/fused_attention.h"
-#include "kernels/cuda/run.h"
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
 #include "kernels/cuda/workspace.h"
 
 namespace fsdp::kernels::cuda {
 namespace {
 
+using Addresses = FusedAttention::Addresses;
 using Pass = FusedAttention::Pass;
 using Problem = FusedAttention::Problem;
 using Slot = FusedAttention::Slot;
 using enum FusedAttention::Slot;
-
-/// Each new shape costs a compilation, which generation, with its every length, would not repay.
-constexpr int64_t kFusedLengthUnit = 64;
 
 /// The largest divisor of `count` that is at most `limit`, or 0.
 int64_t largest_divisor(int64_t count, int64_t limit) {
@@ -31,76 +32,144 @@ Problem piece_of(Problem whole, int64_t max_scores) {
   return whole;
 }
 
-/// Fills three slots, from `first` on, with the parts of a packed qkv.
-void unpack(FusedAttention::Addresses& tensors, int first, const void* qkv, const Problem& p) {
-  auto* part = static_cast<std::byte*>(const_cast<void*>(qkv));
-  for (int slot = first; slot < first + 3; ++slot) {
-    tensors[slot] = part;
-    part += p.extents(static_cast<Slot>(slot))[1] * p.head_size * size_of(p.dtype);
-  }
-}
-
-FusedAttention::Addresses addresses_from(FusedAttention::Addresses tensors, const Problem& whole, int64_t sample,
-                                         int64_t head) {
+/// The addresses of the piece that starts at this sample and query head.
+Addresses addresses_from(Addresses tensors, const Problem& whole, int64_t sample, int64_t head) {
   for (int slot = 0; slot < FusedAttention::kSlots; ++slot) {
     if (tensors[slot] == nullptr) continue;
     const auto strides = whole.strides(static_cast<Slot>(slot));
     const int64_t offset = sample * strides[0] + head / whole.sharers(static_cast<Slot>(slot)) * strides[1];
-    const int64_t element_bytes = size_of(slot == kLogSumExp ? DType::kFloat32 : whole.dtype);
-    tensors[slot] = static_cast<std::byte*>(tensors[slot]) + offset * element_bytes;
+    tensors[slot] = static_cast<std::byte*>(tensors[slot]) + offset * size_of(whole.dtype_of(static_cast<Slot>(slot)));
   }
   return tensors;
 }
 
-/// False, with nothing enqueued, if the fused kernels cannot do it.
-bool try_fused(const Queue& queue, const Problem& whole, const FusedAttention::Addresses& tensors) {
-  FusedAttention* fused = queue.fused_attention;
-  if (fused == nullptr || whole.dtype == DType::kFloat32 || whole.length % kFusedLengthUnit != 0 ||
-      whole.head_size * size_of(whole.dtype) % kAccessBytes != 0 || !std::ranges::all_of(tensors, aligned)) {
-    return false;
-  }
-  // The scores' gradients must fit in what is set aside for the tiled kernels, which is 12 bytes for each of a tile's.
-  const int64_t tile_scores = whole.batch * whole.heads * whole.length * std::min(kTileTokens, whole.length);
-  const int64_t max_scores = std::max(6 * tile_scores, whole.group_size * whole.length * whole.length);
-  const Problem piece =
-      whole.pass == Pass::kForward ? whole : piece_of(whole, std::min(max_scores, fused->max_backward_scores()));
-  const std::optional<int64_t> workspace_bytes = piece.heads > 0 ? fused->prepare(piece) : std::nullopt;
-  if (!workspace_bytes) return false;
-  const Block workspace = queue.scratch(*workspace_bytes);
-  for (int64_t sample = 0; sample < whole.batch; sample += piece.batch) {
-    for (int64_t head = 0; head < whole.heads; head += piece.heads) {
-      fused->run(piece, addresses_from(tensors, whole, sample, head), workspace.data(), queue);
+/// A call's tensors as the fused kernels take them, which is at the problem's length and aligned. Tensors that are
+/// not so already are copied to workspace, with zeros after the end of each sequence. No real token sees those, since
+/// attention is causal, and they add nothing to any gradient, since their dy is zero.
+class PaddedTensors {
+ public:
+  /// `given` has the packed qkv as kQ, and its gradient as kDq.
+  PaddedTensors(const Queue& queue, const Problem& problem, int64_t length, const Addresses& given)
+      : queue_(queue), problem_(problem), length_(length), given_(given) {
+    for (const Slot slot : kWhole) {
+      if (given[slot] == nullptr || (length == problem.length && aligned(given[slot]))) continue;
+      const Resize copy = resizing(slot, problem.length, length);
+      copies_[slot] = queue.scratch(copy.rows * copy.to_columns * size_of(copy.dtype));
+      if (!problem.writes(slot)) run(queue, copy, copies_[slot].data(), given[slot]);
     }
+  }
+
+  Addresses addresses() const {
+    Addresses tensors{};
+    for (const Slot slot : kWhole)
+      tensors[slot] = copies_[slot].data() != nullptr ? copies_[slot].data() : given_[slot];
+    for (const Slot slot : {kK, kV, kDk, kDv}) {
+      if (tensors[slot - 1] == nullptr) continue;
+      const int64_t width = problem_.extents(static_cast<Slot>(slot - 1))[1] * problem_.head_size;
+      tensors[slot] = static_cast<std::byte*>(tensors[slot - 1]) + width * size_of(problem_.dtype);
+    }
+    return tensors;
+  }
+
+  void copy_results_back() const {
+    for (const Slot slot : kWhole) {
+      if (copies_[slot].data() == nullptr || !problem_.writes(slot)) continue;
+      run(queue_, resizing(slot, length_, problem_.length), given_[slot], copies_[slot].data());
+    }
+  }
+
+ private:
+  static constexpr std::array kWhole{kQ, kY, kLogSumExp, kDy, kDq};
+
+  /// A row is one sample, or in log_sum_exp one head of it.
+  Resize resizing(Slot slot, int64_t to_length, int64_t from_length) const {
+    const int64_t per_token = problem_.strides(slot)[2];
+    return {.dtype = problem_.dtype_of(slot),
+            .rows = problem_.batch * (slot == kLogSumExp ? problem_.heads : 1),
+            .to_columns = to_length * per_token,
+            .from_columns = from_length * per_token};
+  }
+
+  const Queue& queue_;
+  Problem problem_;
+  int64_t length_;
+  Addresses given_;
+  std::array<Block, FusedAttention::kSlots> copies_;
+};
+
+}  // namespace
+
+bool AttentionRouter::try_fused(const Queue& queue, const call::Attention& c) {
+  Addresses tensors{};
+  tensors[kQ] = const_cast<void*>(c.qkv.data);
+  tensors[kY] = c.y.data;
+  tensors[kLogSumExp] = c.log_sum_exp;
+  return accepts(c.qkv.dtype, c.shape, c.mask) && try_fused(queue, Pass::kForward, c.qkv.dtype, c.shape, tensors);
+}
+
+bool AttentionRouter::try_fused(const Queue& queue, const call::AttentionBackward& c) {
+  Addresses tensors{};
+  tensors[kQ] = const_cast<void*>(c.qkv.data);
+  tensors[kY] = const_cast<void*>(c.y.data);
+  tensors[kLogSumExp] = const_cast<float*>(c.log_sum_exp);
+  tensors[kDy] = const_cast<void*>(c.dy.data);
+  tensors[kDq] = c.dqkv.data;
+  const Pass pass = deterministic_ ? Pass::kDeterministicBackward : Pass::kBackward;
+  return accepts(c.qkv.dtype, c.shape, c.mask) && try_fused(queue, pass, c.qkv.dtype, c.shape, tensors);
+}
+
+/// These reasons are the same on every rank, so rank 0 alone gives them.
+bool AttentionRouter::accepts(DType dtype, const call::AttentionShape& shape, const DropoutMask& mask) {
+  const Logger log = log_.once();
+  if (dtype == DType::kFloat32) return decline(log, "cuDNN does not fuse it in fp32. Compute in bf16 to avoid that");
+  if (fused_ == nullptr)
+    return decline(log, "this build has no cuDNN or no cudnn-frontend. docs/gpu.md says how to add them");
+  // cuDNN would draw a mask of its own, which depends on how a batch is split.
+  if (mask.probability > 0) return decline(log, "it has dropout. --dropout 0 avoids that");
+  if (shape.head_size % width_of(dtype) != 0) {
+    return decline(log, fmt::format("cuDNN needs a head size that is a multiple of 8, not {}", shape.head_size));
   }
   return true;
 }
 
-Problem problem_of(Pass pass, DType dtype, const call::AttentionShape& shape) {
-  return {pass, dtype, shape.batch, shape.heads, shape.length, shape.head_size, shape.group_size, shape.heads};
+/// These reasons may depend on the length of one rank's batch, so each rank gives its own.
+bool AttentionRouter::try_fused(const Queue& queue, Pass pass, DType dtype, const call::AttentionShape& shape,
+                                const Addresses& tensors) {
+  const int64_t length = round_up(shape.length, kFusedLengthUnit);
+  const Problem whole{pass, dtype, shape.batch, shape.heads, length, shape.head_size, shape.group_size, shape.heads};
+  const int64_t max_scores = std::min(deterministic_scores(shape), fused_->max_deterministic_scores());
+  const Problem piece = pass == Pass::kDeterministicBackward ? piece_of(whole, max_scores) : whole;
+  if (piece.heads == 0) {
+    return decline(log_,
+                   "cuDNN's deterministic backward pass needs too much memory for sequences this long. Shorter "
+                   "ones, or leaving out --deterministic, avoid that");
+  }
+  const FusedAttention::Prepared prepared = fused_->prepare(piece);
+  if (!prepared.refusal.empty()) return decline(log_, "cuDNN refused it: " + prepared.refusal);
+
+  const PaddedTensors padded(queue, whole, shape.length, tensors);
+  const Block workspace = queue.scratch(prepared.workspace_bytes);
+  for (int64_t sample = 0; sample < whole.batch; sample += piece.batch) {
+    for (int64_t head = 0; head < whole.heads; head += piece.heads) {
+      fused_->run(piece, addresses_from(padded.addresses(), whole, sample, head), workspace.data(), queue);
+    }
+  }
+  padded.copy_results_back();
+  return true;
 }
 
-}  // namespace
-
-// Dropout stays with the tiled kernels: cuDNN would draw a mask of its own, which depends on how a batch is split.
+bool AttentionRouter::decline(const Logger& log, const std::string& reason) {
+  if (reasons_.insert(reason).second)
+    log.warn("attention runs tiled, which is several times slower, because " + reason);
+  return false;
+}
 
 void run(const Queue& queue, const call::Attention& c) {
-  const Problem problem = problem_of(Pass::kForward, c.qkv.dtype, c.shape);
-  FusedAttention::Addresses tensors{};
-  unpack(tensors, kQ, c.qkv.data, problem);
-  tensors[kY] = c.y.data;
-  tensors[kLogSumExp] = c.log_sum_exp;
-  if (c.mask.probability > 0 || !try_fused(queue, problem, tensors)) run_tiled(queue, c);
+  if (!queue.attention.try_fused(queue, c)) run_tiled(queue, c);
 }
 
 void run(const Queue& queue, const call::AttentionBackward& c) {
-  const Problem problem = problem_of(Pass::kBackward, c.qkv.dtype, c.shape);
-  FusedAttention::Addresses tensors{};
-  unpack(tensors, kQ, c.qkv.data, problem);
-  unpack(tensors, kDq, c.dqkv.data, problem);
-  tensors[kY] = const_cast<void*>(c.y.data);
-  tensors[kLogSumExp] = const_cast<float*>(c.log_sum_exp);
-  tensors[kDy] = const_cast<void*>(c.dy.data);
-  if (c.mask.probability > 0 || !try_fused(queue, problem, tensors)) run_tiled(queue, c);
+  if (!queue.attention.try_fused(queue, c)) run_tiled(queue, c);
 }
 
 }  // namespace fsdp::kernels::cuda

@@ -9,6 +9,7 @@
 namespace fsdp {
 
 /// Every kernel on one GPU. No launch waits for the GPU. `log` hears when attention misses the fused kernels.
-std::unique_ptr<Backend> make_cuda_backend(std::unique_ptr<CudaDevice> device, const Logger& log = {});
+/// The gradient of attention has the same bits every time only if the back end is `deterministic`.
+std::unique_ptr<Backend> make_cuda_backend(std::unique_ptr<CudaDevice> device, bool deterministic, const Logger& log);
 
 }  // namespace fsdp

@@ -47,7 +47,8 @@ void add_attention(Graph& graph, const Problem& p) {
     outputs(graph.sdpa(input(kQ), input(kK), input(kV), options), kY);
   } else {
     fe::graph::SDPA_backward_attributes options;
-    options.set_attn_scale(scale).set_causal_mask(true).set_deterministic_algorithm(true);
+    options.set_attn_scale(scale).set_causal_mask(true);
+    options.set_deterministic_algorithm(p.pass == FusedAttention::Pass::kDeterministicBackward);
     outputs(graph.sdpa_backward(input(kQ), input(kK), input(kV), input(kY), input(kDy), input(kLogSumExp), options),
             kDq);
   }
@@ -55,15 +56,12 @@ void add_attention(Graph& graph, const Problem& p) {
 
 class CudnnAttention final : public FusedAttention {
  public:
-  explicit CudnnAttention(Logger log) : log_(std::move(log)) {}
+  int64_t max_deterministic_scores() const override { return int64_t{1} << 28; }  // Their gradients take 512 MiB.
 
-  int64_t max_backward_scores() const override { return int64_t{1} << 28; }  // 512 MiB.
-
-  std::optional<int64_t> prepare(const Problem& problem) override {
-    auto found = graphs_.find(problem);
-    if (found == graphs_.end()) found = graphs_.emplace(problem, build(problem)).first;
-    if (!found->second) return std::nullopt;
-    return found->second->get_workspace_size();
+  Prepared prepare(const Problem& problem) override {
+    auto found = plans_.find(problem);
+    if (found == plans_.end()) found = plans_.emplace(problem, build(problem)).first;
+    return found->second.prepared;
   }
 
   void run(const Problem& prepared, const Addresses& tensors, void* workspace, cudaStream_t stream) override {
@@ -71,32 +69,32 @@ class CudnnAttention final : public FusedAttention {
     for (int slot = 0; slot < kSlots; ++slot) {
       if (tensors[slot] != nullptr) by_uid.emplace(uid_of(slot), tensors[slot]);
     }
-    auto status = graphs_.at(prepared)->execute(handle_.on(stream), by_uid, workspace);
+    auto status = plans_.at(prepared).graph->execute(handle_.on(stream), by_uid, workspace);
     if (status.is_bad()) fail("cuDNN's attention failed: {}", status.get_message());
   }
 
  private:
-  /// Null if cuDNN cannot. It has many codes for that, and the tiled kernels are the remedy for all of them.
-  std::unique_ptr<Graph> build(const Problem& problem) {
+  struct Plan {
+    std::unique_ptr<Graph> graph;
+    Prepared prepared;
+  };
+
+  /// cuDNN has many codes for what it cannot do, and the tiled kernels are the remedy for all of them.
+  Plan build(const Problem& problem) {
     auto graph = std::make_unique<Graph>();
     add_attention(*graph, problem);
     auto status = graph->build(handle_.get(), {fe::HeurMode_t::A});
-    if (!status.is_bad()) return graph;
-    std::exchange(log_, {}).warn(
-        fmt::format("attention runs tiled, which is slower, as cuDNN refused it (it also needs libnvrtc): {}",
-                    status.get_message()));
-    return nullptr;
+    if (status.is_bad()) return {nullptr, {.refusal = fmt::format("[{}]", status.get_message())}};
+    const int64_t workspace_bytes = graph->get_workspace_size();
+    return {std::move(graph), {workspace_bytes}};
   }
 
-  Logger log_;  // Silent after its first warning.
   CudnnHandle handle_;
-  std::map<Problem, std::unique_ptr<Graph>> graphs_;
+  std::map<Problem, Plan> plans_;
 };
 
 }  // namespace
 
-std::unique_ptr<FusedAttention> make_fused_attention(const Logger& log) {
-  return std::make_unique<CudnnAttention>(log);
-}
+std::unique_ptr<FusedAttention> make_fused_attention() { return std::make_unique<CudnnAttention>(); }
 
 }  // namespace fsdp::kernels::cuda

@@ -36,6 +36,14 @@ FSDP_KERNEL copy_columns(call::CopyColumns c) {
 }
 
 template <class T>
+FSDP_KERNEL resize(Resize c, void* to, const void* from) {
+  const Place at = place_in_matrix(c.to_columns, kWidth<T>);
+  if (at.row >= c.rows) return;
+  const Pack<T> x = load(static_cast<const T*>(from) + at.row * c.from_columns + at.column, c.from_columns - at.column);
+  store(static_cast<T*>(to) + at.offset, at.left, widen(x));
+}
+
+template <class T>
 FSDP_KERNEL add(call::Add c) {
   const Place at = place_in_matrix(c.columns, kWidth<T>);
   if (at.row >= c.rows) return;
@@ -118,6 +126,10 @@ void run(const Queue& queue, const call::CopyColumns& c) {
   launch_threads(FSDP_BY_TYPE(copy_columns)[c.x.dtype], c.rows * packs_in(c.columns, c.x.dtype), queue, c);
 }
 
+void run(const Queue& queue, const Resize& c, void* to, const void* from) {
+  launch_threads(FSDP_BY_TYPE(resize)[c.dtype], c.rows * packs_in(c.to_columns, c.dtype), queue, c, to, from);
+}
+
 void run(const Queue& queue, const call::Add& c) {
   launch_threads(FSDP_BY_TYPE(add)[c.a.dtype], c.rows * packs_in(c.columns, c.a.dtype), queue, c);
 }
@@ -143,8 +155,9 @@ void run(const Queue& queue, const call::Dropout& c) {
 }
 
 void preload_elementwise() {
-  preload(fill, fill_random, FSDP_BY_TYPE(scale), FSDP_BY_TYPE(copy_columns), FSDP_BY_TYPE(add), FSDP_BY_TYPE(activate),
-          FSDP_BY_TYPE(activate_backward), FSDP_BY_TYPE(swiglu), FSDP_BY_TYPE(swiglu_backward), FSDP_BY_TYPE(dropout));
+  preload(fill, fill_random, FSDP_BY_TYPE(scale), FSDP_BY_TYPE(copy_columns), FSDP_BY_TYPE(resize), FSDP_BY_TYPE(add),
+          FSDP_BY_TYPE(activate), FSDP_BY_TYPE(activate_backward), FSDP_BY_TYPE(swiglu), FSDP_BY_TYPE(swiglu_backward),
+          FSDP_BY_TYPE(dropout));
 }
 
 }  // namespace fsdp::kernels::cuda

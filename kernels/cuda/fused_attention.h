@@ -7,18 +7,16 @@
 #include <compare>
 #include <cstdint>
 #include <memory>
-#include <optional>
+#include <string>
 
 #include "fsdp/core/dtype.h"
-#include "runtime/log.h"
 
 namespace fsdp::kernels::cuda {
 
 /// Causal attention with scale 1 / sqrt(D) and no dropout, in bf16 or fp16, on the current GPU.
 class FusedAttention {
  public:
-  /// Backward gives the same bits every time.
-  enum class Pass : uint8_t { kForward, kBackward };
+  enum class Pass : uint8_t { kForward, kBackward, kDeterministicBackward };
 
   /// The tensors. Forward reads the first three and writes the next two; backward writes the last three.
   enum Slot : uint8_t { kQ, kK, kV, kY, kLogSumExp, kDy, kDq, kDk, kDv, kSlots };
@@ -30,7 +28,9 @@ class FusedAttention {
 
     /// The query heads that share one of this tensor's heads.
     int64_t sharers(Slot slot) const { return slot == kK || slot == kV || slot == kDk || slot == kDv ? group_size : 1; }
-    /// [B, H, T, D]. log_sum_exp is fp32.
+    bool writes(Slot slot) const { return pass == Pass::kForward ? slot >= kY : slot >= kDq; }
+    DType dtype_of(Slot slot) const { return slot == kLogSumExp ? DType::kFloat32 : dtype; }
+    /// [B, H, T, D].
     std::array<int64_t, 4> extents(Slot slot) const {
       return {batch, heads / sharers(slot), length, slot == kLogSumExp ? 1 : head_size};
     }
@@ -48,16 +48,21 @@ class FusedAttention {
     int64_t all_heads;   // In the tensors. With a batch of one, `heads` may be fewer, in whole groups.
   };
 
+  struct Prepared {
+    int64_t workspace_bytes = 0;
+    std::string refusal;  // Why the problem cannot be run. It is empty if it can.
+  };
+
   virtual ~FusedAttention() = default;
 
   /// Deterministic backward may keep every score's gradient in its workspace, so it is given no more scores than this.
-  virtual int64_t max_backward_scores() const = 0;
-  /// The bytes of workspace that run() needs, or nothing if the problem is not supported. Slow the first time.
-  virtual std::optional<int64_t> prepare(const Problem& problem) = 0;
+  virtual int64_t max_deterministic_scores() const = 0;
+  /// The first problem of each kind is slow to prepare, since cuDNN compiles kernels for it.
+  virtual Prepared prepare(const Problem& problem) = 0;
   virtual void run(const Problem& prepared, const Addresses& tensors, void* workspace, cudaStream_t stream) = 0;
 };
 
-/// Null in a build without cuDNN. `log` hears why, the first time that cuDNN refuses a problem.
-std::unique_ptr<FusedAttention> make_fused_attention(const Logger& log);
+/// Null in a build without cuDNN.
+std::unique_ptr<FusedAttention> make_fused_attention();
 
 }  // namespace fsdp::kernels::cuda

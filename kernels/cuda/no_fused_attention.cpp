@@ -2,6 +2,6 @@
 
 namespace fsdp::kernels::cuda {
 
-std::unique_ptr<FusedAttention> make_fused_attention(const Logger& /*log*/) { return nullptr; }
+std::unique_ptr<FusedAttention> make_fused_attention() { return nullptr; }
 
 }  // namespace fsdp::kernels::cuda

@@ -12,9 +12,9 @@ class CudaDevice;
 
 namespace fsdp::kernels::cuda {
 
+class AttentionRouter;
 class Blas;
 class Convolver;
-class FusedAttention;
 
 /// A stream of the current GPU, and the libraries that calls on it may use.
 struct Queue {
@@ -27,7 +27,7 @@ struct Queue {
   Stream& stream;
   Blas& blas;
   Convolver& convolver;
-  FusedAttention* fused_attention;  // Null in a build without it.
+  AttentionRouter& attention;
 };
 
 void run(const Queue& queue, const call::Zero& c);
@@ -85,6 +85,13 @@ struct Transposition {
   uint32_t numel, rows, columns;
 };
 void run(const Queue& queue, const Transposition& c);
+
+/// Copies a dense matrix to one with longer rows, which end in zeros, or with shorter ones.
+struct Resize {
+  DType dtype;
+  int64_t rows, to_columns, from_columns;
+};
+void run(const Queue& queue, const Resize& c, void* to, const void* from);
 
 /// Attention for every shape and dtype, by batched matrix products.
 void run_tiled(const Queue& queue, const call::Attention& c);

@@ -17,7 +17,6 @@ int64_t column_sums(int64_t rows, int64_t columns, DType dtype, int64_t matrices
   return bands > 1 ? in_blocks({bands * matrices * columns * kFloat}) : 0;
 }
 
-/// Fused attention gets the same.
 int64_t tiled_attention(const call::AttentionShape& shape, DType dtype, bool backward) {
   const int64_t length = round_up(shape.length, kHeadPadding);
   const int64_t size = round_up(shape.head_size, kHeadPadding);
@@ -29,6 +28,29 @@ int64_t tiled_attention(const call::AttentionShape& shape, DType dtype, bool bac
   const int64_t forward = in_blocks({queries * element, keys * element, keys * element, queries * kFloat, scores,
                                      blas_workspace_bytes(std::max(tile, queries))});
   return backward ? in_blocks({forward, queries * element, keys * kFloat, keys * kFloat, scores}) : forward;
+}
+
+/// The scores of a batch that a deterministic backward pass has an allowance for, at 2 bytes each.
+int64_t allowed_scores(const call::AttentionShape& shape) {
+  return shape.batch * shape.heads * round_up(shape.length, kFusedLengthUnit) * 4 * kFusedLengthUnit;
+}
+
+/// The padded copies count at every length, so that a plan for the longest batch holds for shorter ones.
+int64_t fused_attention(const call::AttentionShape& shape, DType dtype, bool backward) {
+  const int64_t tokens = shape.batch * round_up(shape.length, kFusedLengthUnit);
+  const int64_t queries = tokens * shape.heads * shape.head_size;
+  const int64_t statistics = tokens * shape.heads * kFloat;
+  const int64_t copies = in_blocks({tokens * shape.packed_width() * size_of(dtype), queries * size_of(dtype)});
+  if (!backward) return in_blocks({copies, statistics, kLeastAllowance});
+  // cuDNN sums the gradients of queries in fp32, and keeps those of keys and values for each query head.
+  const int64_t sums = in_blocks({3 * queries * kFloat, statistics, allowed_scores(shape) * size_of(dtype)});
+  return in_blocks({copies, copies, statistics, sums, kLeastAllowance});
+}
+
+/// Only cuDNN can say whether it will take a call, so there is room for either way.
+int64_t attention(const call::AttentionShape& shape, DType dtype, bool backward) {
+  const int64_t tiled = tiled_attention(shape, dtype, backward);
+  return dtype == DType::kFloat32 ? tiled : std::max(tiled, fused_attention(shape, dtype, backward));
 }
 
 template <class Call>
@@ -43,8 +65,8 @@ int64_t needs(const call::BatchNormSums& c) { return 2 * column_sums(c.rows, c.c
 int64_t needs(const call::LogSumExpColumns& c) { return column_sums(c.rows, c.columns, DType::kFloat32); }
 int64_t needs(const call::GateChannelsBackward& c) { return column_sums(c.pixels, c.channels, c.x.dtype, c.batch); }
 int64_t needs(const call::Total& /*c*/) { return sizeof(ExactSum); }
-int64_t needs(const call::Attention& c) { return tiled_attention(c.shape, c.qkv.dtype, false); }
-int64_t needs(const call::AttentionBackward& c) { return tiled_attention(c.shape, c.qkv.dtype, true); }
+int64_t needs(const call::Attention& c) { return attention(c.shape, c.qkv.dtype, false); }
+int64_t needs(const call::AttentionBackward& c) { return attention(c.shape, c.qkv.dtype, true); }
 
 int64_t needs(const call::Pool& c) {
   if (c.winners.data != nullptr) return 0;
@@ -108,6 +130,11 @@ bool staged(const call::Matmul& c) {
   return c.a.dtype != DType::kFloat32 && std::min({c.m, c.n, c.k}) >= kMinExtent &&
          !(whole_units(c.a, c.transpose_a ? c.m : c.k) && whole_units(c.b, c.transpose_b ? c.k : c.n) &&
            whole_units(c.c, c.n));
+}
+
+int64_t deterministic_scores(const call::AttentionShape& shape) {
+  const int64_t length = round_up(shape.length, kFusedLengthUnit);
+  return std::max(allowed_scores(shape), shape.group_size * length * length);
 }
 
 int64_t blas_workspace_bytes(int64_t numel) {

@@ -25,6 +25,9 @@ inline constexpr int64_t kStagedRows = 4096;
 /// Tiled attention takes this many tokens at once, and pads lengths and head sizes to a multiple of the second.
 inline constexpr int64_t kTileTokens = 128;
 inline constexpr int64_t kHeadPadding = 8;
+/// Fused attention pads lengths to a multiple of this. Few shapes mean few graphs to build, and cuDNN's backward pass
+/// on Hopper can give NaN at lengths of 64 modulo 128.
+inline constexpr int64_t kFusedLengthUnit = 128;
 /// For an embedding's gradient, sorted tokens are cut into spans, so that many threads share the sum for a frequent id.
 inline constexpr int64_t kSpan = 64;
 
@@ -37,6 +40,9 @@ struct ColumnBlocks {
 
 /// Whether a product is copied into an aligned form without asking cuBLASLt first.
 bool staged(const call::Matmul& c);
+
+/// The scores whose gradients cuDNN's deterministic backward pass may keep at once. One group's must always fit.
+int64_t deterministic_scores(const call::AttentionShape& shape);
 
 /// The allowances: for a result of `numel` elements, and for a convolution.
 int64_t blas_workspace_bytes(int64_t numel);

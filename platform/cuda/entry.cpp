@@ -55,7 +55,8 @@ std::unique_ptr<Backend> open_backend(const PlatformOptions& options) {
   cudaStream_t borrowed = nullptr;
   if (options.stream)
     borrowed = *options.stream == nullptr ? cudaStreamLegacy : static_cast<cudaStream_t>(*options.stream);
-  return make_cuda_backend(make_cuda_device(gpu_of(options.local_rank), borrowed), options.communication.log.once());
+  return make_cuda_backend(make_cuda_device(gpu_of(options.local_rank), borrowed), options.deterministic,
+                           options.communication.log);
 }
 
 std::string host_identity() {

@@ -120,18 +120,20 @@ Elements reach_tensor(const Problem& p, Slot slot, const void* data) {
 
 class EmulatedAttention final : public FusedAttention {
  public:
-  /// Small, so that small tests need pieces: four heads of 64 tokens, or one of 128.
-  int64_t max_backward_scores() const override { return 1 << 14; }
+  /// Small, so that small tests need pieces: four heads of 128 tokens, or one of 256.
+  int64_t max_deterministic_scores() const override { return 1 << 16; }
 
-  std::optional<int64_t> prepare(const Problem& p) override {
+  Prepared prepare(const Problem& p) override {
     expect(p.dtype != DType::kFloat32, "cuDNN: attention takes half types only");
     expect(p.heads % p.group_size == 0, "cuDNN: the heads of keys must divide those of queries");
     expect(p.heads == p.all_heads || p.batch == 1, "cuDNN: the statistics of some heads of a batch are not dense");
-    expect(p.pass == Pass::kForward || p.batch * p.heads * p.length * p.length <= max_backward_scores(),
-           "cuDNN: the workspace for this many scores is too large");
-    if (p.head_size % 8 != 0 || p.head_size > 128) return std::nullopt;
+    expect(
+        p.pass != Pass::kDeterministicBackward || p.batch * p.heads * p.length * p.length <= max_deterministic_scores(),
+        "cuDNN: the workspace for this many scores is too large");
+    expect(p.length % 128 != 64, "cuDNN: the backward pass on Hopper can give NaN at this length");
+    if (p.head_size % 8 != 0 || p.head_size > 128) return {.refusal = "the head size is not supported"};
     prepared_.insert(p);
-    return kWorkspaceBytes;
+    return {kWorkspaceBytes};
   }
 
   void run(const Problem& p, const Addresses& addresses, void* workspace, cudaStream_t stream) override {
@@ -161,8 +163,6 @@ class EmulatedAttention final : public FusedAttention {
 
 }  // namespace
 
-std::unique_ptr<FusedAttention> make_fused_attention(const Logger& /*log*/) {
-  return std::make_unique<EmulatedAttention>();
-}
+std::unique_ptr<FusedAttention> make_fused_attention() { return std::make_unique<EmulatedAttention>(); }
 
 }  // namespace fsdp::kernels::cuda

@@ -121,20 +121,22 @@ TEST_P(Kernel, AttentionAndItsGradientMatchTheReference) {
 
 /// A GPU may take a batch in pieces, of samples or of heads, and has separate ways for large heads and long rows.
 TEST_P(Kernel, AttentionMatchesTheReferenceHoweverItIsDivided) {
-  for (const Extents extents : {Extents{4, 64, 2, 8}, {2, 128, 2, 8}, {1, 64, 1, 136}, {1, 576, 1, 8}}) {
+  for (const Extents extents :
+       {Extents{4, 64, 2, 8}, {2, 128, 2, 8}, {1, 192, 2, 8}, {1, 64, 1, 136}, {1, 576, 1, 8}}) {
     check_attention(*this, extents, {});
   }
 }
 
-/// On a GPU the last four are fused: whole, by samples, by groups, and in forward alone, as one group is too large.
+/// On the emulated GPU the last four are fused: whole, by samples, by groups, and in forward alone, as one group is too
+/// large.
 TEST_P(Kernel, GroupsOfQueriesShareKeysAndValues) {
   for (const Extents extents : {Extents{2, 7, 6, 5, 3},
                                 {1, 131, 4, 2, 2},
                                 {0, 4, 2, 8, 2},
-                                {1, 64, 4, 8, 4},
-                                {2, 64, 4, 8, 2},
+                                {1, 128, 4, 8, 4},
+                                {2, 61, 4, 8, 2},
                                 {2, 64, 6, 8, 2},
-                                {1, 128, 2, 8, 2}}) {
+                                {1, 129, 2, 8, 2}}) {
     check_attention(*this, extents, {});
   }
   check_attention(*this, {2, 9, 6, 8, 2}, {0.25f, 99, 1000});

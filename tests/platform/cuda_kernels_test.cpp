@@ -1,12 +1,14 @@
 // What only the CUDA kernels promise. The suite in tests/kernels checks their arithmetic.
 #include <algorithm>
 #include <cmath>
+#include <sstream>
 
 #include "kernels/calls.h"
 #include "kernels/kernels.h"
 #include "kernels/vision.h"
 #include "tests/platform/emulated.h"
 #include "tests/support/expect.h"
+#include "tests/support/log_book.h"
 
 namespace fsdp::test {
 namespace {
@@ -14,11 +16,19 @@ namespace {
 class CudaKernels : public Emulated {
  protected:
   /// `body` may use the other members.
-  void on_gpu(const std::function<void(Backend&)>& body) {
-    run_on_gpus(1, [&](const Rank& rank) {
+  void on_gpu(const std::function<void(Backend&)>& body, bool deterministic = false) {
+    const auto on_rank = [&](const Rank& rank) {
       backend_ = &rank.backend;
       body(rank.backend);
-    });
+    };
+    run_on_gpus(1, on_rank, {.deterministic = deterministic, .communication = {.log = log_.logger(0)}});
+  }
+
+  int64_t lines_with(std::string_view text) const {
+    std::istringstream lines(log_.str());
+    int64_t count = 0;
+    for (std::string line; std::getline(lines, line);) count += line.find(text) != std::string::npos ? 1 : 0;
+    return count;
   }
 
   Tensor filled(const Shape& shape, float value, DType dtype = DType::kFloat32) const {
@@ -39,11 +49,11 @@ class CudaKernels : public Emulated {
     return values;
   }
 
-  /// Forward and backward on one head of size 8. Returns how many launches that took.
-  int64_t attend(int64_t length, DType dtype, float dropout = 0) const {
-    const Tensor qkv = filled({1, length, 24}, 1, dtype);
+  /// Forward and backward on one head. Returns how many launches that took.
+  int64_t attend(int64_t length, DType dtype, float dropout = 0, int64_t head_size = 8) const {
+    const Tensor qkv = filled({1, length, 3 * head_size}, 1, dtype);
     const Tensor dqkv = filled(qkv.shape(), 0, dtype);
-    const Tensor y = filled({1, length, 8}, 0, dtype);
+    const Tensor y = filled({1, length, head_size}, 0, dtype);
     const Tensor log_sum_exp = filled({1, 1, length}, 0);
     const int64_t before = emulator::counters(0).launches;
     kernels::attention(*backend_, y, log_sum_exp, qkv, {dropout});
@@ -67,6 +77,7 @@ class CudaKernels : public Emulated {
   int64_t peak_workspace() const { return backend_->device().pool(Use::kWorkspace).stats().peak_live_bytes; }
 
  private:
+  LogBook log_;
   Backend* backend_ = nullptr;
 };
 
@@ -97,13 +108,31 @@ TEST_F(CudaKernels, ATargetPastTheLastClassGivesNaN) {
   });
 }
 
-TEST_F(CudaKernels, AttentionIsFusedForHalfTypesWithoutDropout) {
+TEST_F(CudaKernels, AttentionIsFusedForHalfTypesAtAnyLength) {
+  constexpr int64_t kPaddingCopies = 3 + 5;
   on_gpu([&](Backend&) {
-    EXPECT_EQ(attend(64, DType::kBFloat16), 2);
     EXPECT_EQ(attend(128, DType::kFloat16), 2);
-    EXPECT_GT(attend(64, DType::kBFloat16, 0.1f), 2);
-    EXPECT_GT(attend(64, DType::kFloat32), 2);
+    EXPECT_EQ(attend(384, DType::kBFloat16), 2);
+    for (const int64_t length : {1, 64, 127, 129}) EXPECT_EQ(attend(length, DType::kBFloat16), 2 + kPaddingCopies);
   });
+  EXPECT_EQ(lines_with("tiled"), 0);
+}
+
+TEST_F(CudaKernels, EachReasonForTiledAttentionIsLoggedOnce) {
+  const auto twice = [&](Backend&) {
+    for (const int64_t extra : {0, 1}) {
+      attend(4 + extra, DType::kFloat32);
+      attend(4 + extra, DType::kBFloat16, 0.1f);
+      attend(4 + extra, DType::kBFloat16, 0, 12);
+      attend(4 + extra, DType::kBFloat16, 0, 136);
+      attend(257 + extra, DType::kBFloat16);
+    }
+  };
+  on_gpu(twice, true);
+  EXPECT_EQ(lines_with("attention runs tiled"), 5);
+  for (const char* reason : {"fp32", "--dropout 0", "not 12", "cuDNN refused", "--deterministic"}) {
+    EXPECT_EQ(lines_with(reason), 1) << reason;
+  }
 }
 
 TEST_F(CudaKernels, TiledAttentionTakesWorkspaceLinearInTheLength) {

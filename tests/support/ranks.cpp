@@ -15,7 +15,8 @@ DeviceChoice device_under_test() {
 
 std::unique_ptr<Backend> open_backend(int threads) {
   // Without a platform, whose NCCL communicator would take longer to make than most tests do to run.
-  return device_under_test() == DeviceChoice::kCuda ? load_cuda_plugin().open_backend({}) : make_cpu_backend(threads);
+  return device_under_test() == DeviceChoice::kCuda ? load_cuda_plugin().open_backend({.deterministic = true})
+                                                    : make_cpu_backend(threads);
 }
 
 void run_ranks(int ranks, const std::function<void(const Rank&)>& body, bool background) {
