@@ -50,7 +50,8 @@ EngineOptions choose_engine(const fsdp_options& options, int threads, const Logg
           .offload = {.to = to_choice<Offload>(options.offload, FSDP_OFFLOAD_DISK, "offload"),
                       .folder = options.offload_folder != nullptr ? options.offload_folder : "",
                       .threads = threads,
-                      .log = log}};
+                      .log = log},
+          .accumulate_in_place = false};  // fsdp_get_gradient promises that its first answer is to overwrite.
 }
 
 Platform within_budget(Platform platform, const fsdp_options& options) {

@@ -39,6 +39,8 @@ class Communicator {
   int rank() const { return rank_; }
   int size() const { return size_; }
   virtual Stream& stream() = 0;
+  /// False if the job lets the order of floating-point sums depend on its ranks, as GPUs do by default.
+  virtual bool deterministic() const { return true; }
 
   /// `full` gets each rank's `shard` in turn. The shard may be this rank's own part of it.
   Event all_gather(const Tensor& full, const Tensor& shard, std::string_view label = {});

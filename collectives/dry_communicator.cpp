@@ -20,6 +20,7 @@ class DryCommunicator final : public Communicator {
   }
 
   Stream& stream() override { return *stream_; }
+  bool deterministic() const override { return !host_ || ranks_.deterministic; }
   Communicator& host() override { return host_ ? *host_ : *this; }
   void abort(std::string_view /*reason*/) noexcept override {}
   void note_failure(std::string_view /*site*/) noexcept override {}

@@ -1,5 +1,7 @@
 #include "sharding/bucket.h"
 
+#include <algorithm>
+
 #include "runtime/check.h"
 #include "runtime/hash.h"
 
@@ -72,6 +74,10 @@ Tensor Bucket::make_unbound(DType dtype, const char* complaint) const {
 
 Tensor Bucket::view(const Tensor& flat, int index) const {
   return flat.slice(layout_.offset(index), layout_.numel(index)).reshape(members_[index].spec.shape);
+}
+
+bool Bucket::tied() const {
+  return std::ranges::any_of(members_, [](const Member& each) { return !each.spec.aliases.empty(); });
 }
 
 Tensor Bucket::own_part(const Tensor& full) const {
@@ -162,6 +168,14 @@ void Bucket::bind_reduce_buffer() {
   if (has_unreduced_grads()) return;
   full_grad_.storage().bind(device_.pool(Use::kReduce).allocate(full_grad_.bytes(), device_.compute(), Fit::kSimilar));
   written_.assign(written_.size(), false);
+  in_place_ = false;
+}
+
+void Bucket::bind_grad_shard(kernels::Write first_write) {
+  grad_shard().before_write(device_.compute());
+  full_grad_.storage().borrow(grad_shard_.memory().data());
+  written_.assign(written_.size(), first_write == kernels::Write::kAdd);
+  in_place_ = true;
 }
 
 kernels::Output Bucket::grad(int index) {
@@ -190,6 +204,10 @@ void Bucket::zero_unwritten() {
 Tensor Bucket::take_grads() {
   bind_reduce_buffer();
   zero_unwritten();
+  if (in_place_) {
+    full_grad_.storage().unbind();
+    return grad_shard_.memory();
+  }
   const auto storage = std::make_shared<Storage>(device_.space(), full_grad_.bytes());
   storage->bind(full_grad_.storage().unbind());
   return {storage, {home_.groups.reduce->size(), shard_.numel()}, full_grad_.dtype()};

@@ -51,6 +51,8 @@ class Bucket {
   const Member& member(int index) const { return members_[index]; }
   Piece own_piece(int index) const { return layout_.piece(index, home_.groups.gather->rank()); }
   bool trainable() const { return members_.front().spec.trainable; }
+  /// Whether a member has several names, and so gets several gradients in each backward pass.
+  bool tied() const;
   /// Whether all ranks' shards lie side by side, so that gathering it moves nothing.
   bool shared() const { return side_by_side_ != nullptr; }
 
@@ -81,6 +83,11 @@ class Bucket {
   /// A whole parameter's place in the reduce buffer.
   kernels::Output grad(int index);
   bool has_unreduced_grads() const { return full_grad_.storage().bound(); }
+  DType grad_dtype() const { return full_grad_.dtype(); }
+  /// Makes the gradient shard itself the reduce buffer, until take_grads(). The shard must be on the device and hold
+  /// the whole bucket. With kAdd, what it holds is kept.
+  void bind_grad_shard(kernels::Write first_write);
+  bool grads_in_place() const { return has_unreduced_grads() && in_place_; }
   /// Hands over the reduce buffer, with zeros where nothing was written.
   Tensor take_grads();
   /// True if this rank wrote a gradient for the member since zero_grad().
@@ -124,7 +131,9 @@ class Bucket {
   Tensor full_;
   Event gathered_;
   Tensor full_grad_;
-  std::vector<bool> written_;  // In the reduce buffer that is bound now.
+  // These two describe the reduce buffer that is bound now.
+  std::vector<bool> written_;
+  bool in_place_ = false;
 };
 
 }  // namespace fsdp

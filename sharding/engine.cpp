@@ -14,12 +14,13 @@ namespace {
 /// All that decides which collectives are issued, or what they compute.
 std::string describe(const EngineOptions& options, Communicator& group) {
   constexpr std::array kPlaces{"none", "host", "disk"};
-  return fmt::format("seed {}, {}, prefetch {}, alignment {}, shard size {}, bucket cap {}, offload {}{}{}",
+  return fmt::format("seed {}, {}, prefetch {}, alignment {}, shard size {}, bucket cap {}, offload {}{}{}{}",
                      options.seed, options.gradients == EngineOptions::Combine::kSum ? "sum" : "mean",
                      group.stream().asynchronous() ? options.prefetch : 0, options.alignment,
                      options.shard_size == 0 ? group.size() : options.shard_size, options.bucket_cap_bytes,
                      kPlaces.at(static_cast<size_t>(options.offload.to)),
-                     options.shared_shards ? ", shared shards" : "", options.matrices_first ? ", matrices first" : "");
+                     options.shared_shards ? ", shared shards" : "", options.matrices_first ? ", matrices first" : "",
+                     options.accumulate_in_place ? "" : ", no accumulation in place");
 }
 
 EngineOptions checked(EngineOptions options) {
@@ -43,9 +44,9 @@ Engine::Engine(Backend& backend, Communicator& group, const EngineOptions& optio
       groups_(group, options.shard_size, describe(options, group), backend.device().timeline()),
       vault_(std::make_unique<Vault>(backend, options.offload)),
       background_(groups_.gather->stream().asynchronous()),
-      reducer_(
-          std::make_unique<GradientReducer>(Bucket::Home{backend, groups_, *vault_, options.alignment, options.seed},
-                                            background_ ? options.prefetch : 0, options.bucket_cap_bytes)) {}
+      reducer_(std::make_unique<GradientReducer>(
+          Bucket::Home{backend, groups_, *vault_, options.alignment, options.seed}, background_ ? options.prefetch : 0,
+          options.bucket_cap_bytes, options.accumulate_in_place)) {}
 
 Engine::~Engine() {
   // Tensors that outlive the engine must find their parameters gone, not freed.
@@ -149,6 +150,7 @@ void Engine::finish_forward() noexcept {
 
 kernels::Output Engine::grad(ParameterId id) {
   const auto [bucket, member] = place(id);
+  if (sync_ != Sync::kNone) reducer_->bind_in_place(*bucket);
   kernels::Output destination = bucket->grad(member);
   in_backward_ = true;
   return destination;

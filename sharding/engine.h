@@ -41,6 +41,9 @@ struct EngineOptions {
   /// Puts a bucket's matrices before its vectors. With weight decay for the former alone, an update is then two
   /// kernels.
   bool matrices_first = false;
+  /// Lets grad() ask for a sum from a parameter's first write on, where its bucket is written straight into the
+  /// gradient shard (see GradientReducer). Without it, the first write after each reduction always overwrites.
+  bool accumulate_in_place = true;
 };
 
 /// How far a backward pass takes its gradients. What it leaves undone, the next one with kAll or an update completes.

@@ -20,7 +20,35 @@ bool GradientReducer::Batch::accepts(const Contribution& next, bool to_replicas)
          next.bucket->wire_dtype == first.bucket->wire_dtype && next.bucket->factors == first.bucket->factors;
 }
 
+/// The answer decides which collectives are issued, so it depends on nothing that differs between ranks.
+bool GradientReducer::fits_in_place(const Bucket& bucket) const {
+  const Communicator& group = *home_.groups.reduce;
+  if (group.size() > 1 || group.deterministic() || !home_.vault.resident()) return false;
+  const bool unchanged = bucket.grad_dtype() == DType::kFloat32 && bucket.wire_dtype == DType::kFloat32 &&
+                         bucket.factors == DivideFactors{};
+  const bool coalesced = bucket.layout().full_numel() * size_of(DType::kFloat32) <= cap_bytes_;
+  // The gradients of a tied parameter are summed before they join the earlier passes' sum, as on several ranks.
+  const bool may_add = accumulate_in_place_ && !bucket.tied();
+  return bucket.trainable() && unchanged && !coalesced && !bucket.deferred && (may_add || !bucket.has_grad());
+}
+
+void GradientReducer::bind_in_place(Bucket& bucket) const {
+  if (bucket.has_unreduced_grads() || !fits_in_place(bucket)) return;
+  bucket.bind_grad_shard(adds(bucket) ? kernels::Write::kAdd : kernels::Write::kOverwrite);
+}
+
+void GradientReducer::reduce_in_place(Bucket& bucket, bool replicas) {
+  const Groups& groups = home_.groups;
+  const Tensor sums = bucket.take_grads();
+  bucket.sum = groups.replicas == nullptr || replicas ? Bucket::Sum::kOfAll : Bucket::Sum::kOfGroup;
+  if (groups.replicas == nullptr || !replicas) return;
+  groups.replicas->stream().follow(compute_);
+  bucket.grad_shard().after_write(groups.replicas->all_reduce(sums, Reduction::kSum, groups.label(bucket.label())));
+}
+
 void GradientReducer::reduce(Bucket& bucket, bool replicas) {
+  bind_in_place(bucket);  // This rank may have written nothing.
+  if (bucket.grads_in_place()) return reduce_in_place(bucket, replicas);
   const Contribution next{&bucket, bucket.take_grads()};
   const int64_t bytes = next.grads.bytes();
   bucket.deferred = false;

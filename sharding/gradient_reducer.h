@@ -12,12 +12,21 @@ namespace fsdp {
 ///
 /// A reduction always starts from what the shard holds, even where that must first be copied to the device. So neither
 /// offload nor coalescing changes the order of any sum, or any bit of the result.
+///
+/// A sharding group of one rank has nothing to scatter, so backward can write straight into the shard. A kernel that
+/// adds there may round otherwise than a reduction would, so a deterministic job never does that.
 class GradientReducer {
  public:
   /// `overlap` reductions may run behind compute. Gradients of up to `cap_bytes` wait for others, and travel together.
-  GradientReducer(const Bucket::Home& home, size_t overlap, int64_t cap_bytes)
-      : home_(home), compute_(home.backend.device().compute()), overlap_(overlap), cap_bytes_(cap_bytes) {}
+  GradientReducer(const Bucket::Home& home, size_t overlap, int64_t cap_bytes, bool accumulate_in_place)
+      : home_(home),
+        compute_(home.backend.device().compute()),
+        overlap_(overlap),
+        cap_bytes_(cap_bytes),
+        accumulate_in_place_(accumulate_in_place) {}
 
+  /// Makes the bucket's gradient shard its reduce buffer, if it has none yet and the shard can serve.
+  void bind_in_place(Bucket& bucket) const;
   /// Takes the bucket's reduce buffer. Without `replicas`, they hear of it with a later reduction.
   void reduce(Bucket& bucket, bool replicas);
   /// Sends what is waiting.
@@ -44,6 +53,8 @@ class GradientReducer {
 
   using Blocks = std::vector<Block>;
 
+  bool fits_in_place(const Bucket& bucket) const;
+  void reduce_in_place(Bucket& bucket, bool replicas);
   void send(const Batch& batch);
   bool adds(const Bucket& bucket) const;
   Tensor pack(const Batch& batch, float factor) const;
@@ -55,6 +66,7 @@ class GradientReducer {
   Stream& compute_;
   size_t overlap_;
   int64_t cap_bytes_;
+  bool accumulate_in_place_;
   std::vector<Batch> waiting_;
   /// Held back from the pools, where the next unit's backward would take them and wait for their reduction.
   std::deque<Blocks> reducing_;

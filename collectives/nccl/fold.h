@@ -7,6 +7,8 @@ namespace fsdp {
 
 /// One part from each rank, all of the same size, side by side in device memory.
 struct RankParts {
+  static RankParts single(const Elements& part) { return {nullptr, 0, part.dtype, 1, 0, part.data}; }
+
   const std::byte* first;
   int64_t stride_bytes;
   DType dtype;

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "collectives/nccl/operations.h"
+#include "collectives/nccl/single_rank_communicator.h"
 #include "collectives/nccl/watchdog.h"
 #include "runtime/cuda/nvtx.h"
 
@@ -67,6 +68,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   Stream& stream() override { return stream_; }
+  bool deterministic() const override { return family_->deterministic; }
   Communicator& host() override { return *host_; }
   void abort(std::string_view reason) noexcept override { host_->abort(reason); }
   void throw_if_aborted() override { host_->throw_if_aborted(); }
@@ -80,6 +82,9 @@ class NcclCommunicator final : public Communicator {
   static std::unique_ptr<Communicator> connect(const std::shared_ptr<Family>& family,
                                                std::unique_ptr<Communicator> group, Communicator& parent) {
     try {
+      if (group->size() == 1) {
+        return make_single_rank_communicator(family->device, std::move(group), family->deterministic);
+      }
       return std::make_unique<NcclCommunicator>(family, std::move(group));
     } catch (const std::exception& error) {
       parent.abort(error.what());

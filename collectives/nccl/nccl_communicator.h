@@ -9,7 +9,7 @@
 namespace fsdp {
 
 /// Connects the GPUs of `host`'s ranks, each of which must have its own. Collective. The device must outlive the
-/// result.
+/// result. A group of one rank does without NCCL.
 ///
 /// Unless `deterministic`, sums of fp32 and fp64 are formed in NCCL's order. Each call is compared between the ranks by
 /// their hosts, while the GPUs go ahead; no result reaches a host before its call has passed.

@@ -95,16 +95,16 @@ void NcclOperations::reduce_scatter(const Collective& collective) {
     return ncclReduceScatter(collective.input.data, sum.data, sum.numel, ncclFloat32, ncclSum, comm, native(stream_));
   });
   if (options.add || options.factor != 1) {
-    fold(device_, stream_, shard, {nullptr, 0, sum.dtype, 1, 0, sum.data}, Reduction::kSum, options);
+    fold(device_, stream_, shard, RankParts::single(sum), Reduction::kSum, options);
   }
 }
 
 void NcclOperations::reduce_scatter_in_order(const Collective& collective) {
   const Elements own_part = collective.input.part(rank_, size_);
-  const int64_t most = size_ == 1 ? own_part.numel : staging_.chunk_numel(own_part.dtype);
+  const int64_t most = staging_.chunk_numel(own_part.dtype);
   for (int64_t first = 0; first < own_part.numel; first += most) {
     const Elements own = chunk_of(own_part, first, most);
-    const Elements all = size_ == 1 ? own : staging_.elements(own.numel * size_, own.dtype);
+    const Elements all = staging_.elements(own.numel * size_, own.dtype);
     std::vector<Transfer> transfers;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
@@ -119,7 +119,6 @@ void NcclOperations::reduce_scatter_in_order(const Collective& collective) {
 }
 
 void NcclOperations::exchange(std::span<const Transfer> transfers) {
-  if (transfers.empty()) return;
   cudaStream_t stream = native(stream_);
   handle_.issue("a group of ncclSend and ncclRecv", [&](ncclComm_t comm) {
     ncclResult_t result = ncclGroupStart();

@@ -5,7 +5,7 @@ namespace fsdp {
 bool NcclStaging::folds(const Collective& collective) const {
   const DType dtype = collective.input.dtype;
   if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return true;
-  if (collective.operation == Operation::kReduceScatter) return deterministic_ || ranks_ == 1;
+  if (collective.operation == Operation::kReduceScatter) return deterministic_;
   const bool floats = dtype == DType::kFloat32 || dtype == DType::kFloat64;
   return floats && (deterministic_ || collective.reduction == Reduction::kMax);
 }
@@ -16,7 +16,7 @@ int64_t NcclStaging::chunk_numel(DType dtype) const {
 
 int64_t NcclStaging::bytes_for(const Collective& collective) const {
   const bool scatters = collective.operation == Operation::kReduceScatter;
-  if (scatters ? ranks_ == 1 : collective.operation != Operation::kAllReduce) return 0;
+  if (ranks_ == 1 || (!scatters && collective.operation != Operation::kAllReduce)) return 0;
   if (!folds(collective)) return scatters && collective.scatter.add ? collective.output.bytes() : 0;
   const DType dtype = collective.input.dtype;
   return std::min(collective.output.numel, chunk_numel(dtype)) * ranks_ * size_of(dtype);

@@ -1,6 +1,7 @@
 # The part of the plug-in that needs no nvcc, compiled once for the real one and the emulated one.
 set(runtime_sources check.cpp context.cpp cuda_device.cpp cuda_stream.cpp gpu_clock.cpp nvtx.cpp uploader.cpp)
-set(nccl_sources handle.cpp nccl_communicator.cpp operations.cpp staged_communicator.cpp watchdog.cpp)
+set(nccl_sources handle.cpp nccl_communicator.cpp operations.cpp single_rank_communicator.cpp
+  staged_communicator.cpp watchdog.cpp)
 list(TRANSFORM runtime_sources PREPEND ${PROJECT_SOURCE_DIR}/runtime/cuda/)
 list(TRANSFORM nccl_sources PREPEND ${PROJECT_SOURCE_DIR}/collectives/nccl/)
 add_library(fsdp_cuda_host STATIC ${runtime_sources} ${nccl_sources})

@@ -57,6 +57,7 @@ struct Counters {
   int64_t synchronizations = 0;  // Calls that may block the host until the GPU has done something.
   int64_t live_bytes = 0;        // Of device memory.
   int64_t live_handles = 0;      // Streams, events, pinned buffers and NCCL communicators.
+  int64_t communicators = 0;     // Of NCCL, made so far.
 };
 
 Counters counters(int ordinal);

@@ -136,7 +136,8 @@ void reset(const Settings& settings) {
 
 Counters counters(int ordinal) {
   const Gpu& its = gpu(ordinal);
-  return {its.launches, its.allocations, its.synchronizations, its.memory.live_bytes(), its.live_handles};
+  return {its.launches,     its.allocations,  its.synchronizations, its.memory.live_bytes(),
+          its.live_handles, its.communicators};
 }
 
 }  // namespace fsdp::emulator

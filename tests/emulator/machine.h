@@ -24,7 +24,7 @@ struct Gpu {
   Memory memory;
   GridRunner grids;  // For the scheduler's tasks only.
   Scheduler scheduler;
-  std::atomic<int64_t> launches = 0, allocations = 0, synchronizations = 0, live_handles = 0;
+  std::atomic<int64_t> launches = 0, allocations = 0, synchronizations = 0, live_handles = 0, communicators = 0;
 
   // Made when it is first named, since seeds choose streams by their order.
   cudaStream_t legacy_stream = nullptr;

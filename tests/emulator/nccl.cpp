@@ -176,6 +176,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   const uint64_t place = std::hash<std::string_view>()(host != nullptr ? host : "") + current_gpu().bus;
   const auto endpoint = std::make_shared<Endpoint>(id, rank, size, place);
   ++current_gpu().live_handles;
+  ++current_gpu().communicators;
   *comm = new ncclComm{current_gpu().ordinal, endpoint, [endpoint] {
                          if (!endpoint->network.all_reached(Network::Stage::kJoined)) return false;
                          if (!endpoint->network.gpus_are_distinct()) endpoint->error = ncclInvalidUsage;
