@@ -1,6 +1,7 @@
 #include "collectives/nccl/operations.h"
 
 #include <algorithm>
+#include <array>
 
 #include "collectives/nccl/fold.h"
 
@@ -69,21 +70,17 @@ void NcclOperations::send_receive(const Collective& collective) {
 void NcclOperations::all_reduce(const Collective& collective) {
   const Elements& values = collective.output;
   const Reduction reduction = collective.reduction;
-  if (staging_.folds(collective)) return all_reduce_in_order(values, reduction);
+  if (staging_.folds(collective)) return all_reduce_in_order(collective);
   handle_.issue("ncclAllReduce", [&](ncclComm_t comm) {
     return ncclAllReduce(values.data, values.data, values.numel, to_nccl(values.dtype),
                          reduction == Reduction::kSum ? ncclSum : ncclMax, comm, native(stream_));
   });
 }
 
-void NcclOperations::all_reduce_in_order(const Elements& values, Reduction reduction) {
-  const int64_t most = staging_.chunk_numel(values.dtype);
-  for (int64_t first = 0; first < values.numel; first += most) {
-    const Elements own = chunk_of(values, first, most);
-    const Elements all = staging_.elements(own.numel * size_, own.dtype);
-    all_gather(all, own);
-    fold(device_, stream_, own, {all.data, own.bytes(), own.dtype, size_, rank_, own.data}, reduction);
-  }
+void NcclOperations::all_reduce_in_order(const Collective& collective) {
+  fold_in_chunks(collective, collective.input, [&](const Elements& all, int64_t first) {
+    all_gather(all, chunk_of(collective.input, first, all.numel / size_));
+  });
 }
 
 void NcclOperations::reduce_scatter(const Collective& collective) {
@@ -100,22 +97,38 @@ void NcclOperations::reduce_scatter(const Collective& collective) {
 }
 
 void NcclOperations::reduce_scatter_in_order(const Collective& collective) {
-  const Elements own_part = collective.input.part(rank_, size_);
-  const int64_t most = staging_.chunk_numel(own_part.dtype);
-  for (int64_t first = 0; first < own_part.numel; first += most) {
-    const Elements own = chunk_of(own_part, first, most);
-    const Elements all = staging_.elements(own.numel * size_, own.dtype);
+  fold_in_chunks(collective, collective.input.part(rank_, size_), [&](const Elements& all, int64_t first) {
     std::vector<Transfer> transfers;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      transfers.push_back(
-          {Transfer::Direction::kSend, chunk_of(collective.input.part(peer, size_), first, most), peer});
+      const Elements sent = chunk_of(collective.input.part(peer, size_), first, all.numel / size_);
+      transfers.push_back({Transfer::Direction::kSend, sent, peer});
       transfers.push_back({Transfer::Direction::kReceive, all.part(peer, size_), peer});
     }
     exchange(transfers);
-    fold(device_, stream_, chunk_of(collective.output, first, most),
-         {all.data, own.bytes(), own.dtype, size_, rank_, own.data}, Reduction::kSum, collective.scatter);
+  });
+}
+
+void NcclOperations::fold_in_chunks(const Collective& collective, const Elements& own_part,
+                                    const ChunkTransfer& transfer) {
+  const int64_t most = staging_.chunk_numel(own_part.dtype);
+  if (own_part.numel > most && !fold_stream_) fold_stream_.emplace(device_.context(), CudaStream::Priority::kHigh);
+  std::array<Event, NcclStaging::kBuffers> folded;  // After each, a buffer is free again.
+  for (int64_t index = 0, first = 0; first < own_part.numel; ++index, first += most) {
+    const Elements own = chunk_of(own_part, first, most);
+    const Elements all = staging_.chunk_buffer(index, own.numel, own.dtype);
+    Event& buffer_free = folded.at(index % NcclStaging::kBuffers);
+    stream_.wait(std::exchange(buffer_free, {}));
+    transfer(all, first);
+
+    const bool last = first + most >= own_part.numel;  // It has no transfer to overlap with.
+    Stream& folder = last ? stream_ : *fold_stream_;
+    if (!last) folder.follow(stream_);
+    fold(device_, folder, chunk_of(collective.output, first, most),
+         {all.data, own.bytes(), own.dtype, size_, rank_, own.data}, collective.reduction, collective.scatter);
+    if (!last) buffer_free = folder.record();
   }
+  for (const Event& each : folded) stream_.wait(each);
 }
 
 void NcclOperations::exchange(std::span<const Transfer> transfers) {

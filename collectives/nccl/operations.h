@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <span>
 
 #include "collectives/collective.h"
@@ -9,7 +11,7 @@
 
 namespace fsdp {
 
-/// Turns each kind of call into NCCL's, on one stream.
+/// Turns each kind of call into NCCL's. A call is complete when `stream` has passed it.
 class NcclOperations {
  public:
   NcclOperations(CudaDevice& device, Stream& stream, NcclHandle& handle, const Communicator& group, bool deterministic)
@@ -34,18 +36,25 @@ class NcclOperations {
   void all_to_all(const Collective& collective);
   void send_receive(const Collective& collective);
   void all_reduce(const Collective& collective);
-  void all_reduce_in_order(const Elements& values, Reduction reduction);
+  void all_reduce_in_order(const Collective& collective);
   void reduce_scatter(const Collective& collective);
   void reduce_scatter_in_order(const Collective& collective);
 
+  /// Enqueues the transfer that brings the ranks' parts of one chunk into `all`. The chunk starts at element `first`.
+  using ChunkTransfer = std::function<void(const Elements& all, int64_t first)>;
+  /// Folds the ranks' parts into the call's output, each chunk while the next one travels.
+  void fold_in_chunks(const Collective& collective, const Elements& own_part, const ChunkTransfer& transfer);
+
   /// As one group, so that no transfer waits for another.
   void exchange(std::span<const Transfer> transfers);
+
   CudaDevice& device_;
   Stream& stream_;
   NcclHandle& handle_;
   int rank_;
   int size_;
   NcclStaging staging_;
+  std::optional<CudaStream> fold_stream_;  // Made by the first call of several chunks. It ends before the staging.
 };
 
 }  // namespace fsdp

@@ -14,12 +14,16 @@ int64_t NcclStaging::chunk_numel(DType dtype) const {
   return std::max<int64_t>(kChunkBytes / ranks_ / Pool::kAlignment, 1) * Pool::kAlignment / size_of(dtype);
 }
 
+Elements NcclStaging::chunk_buffer(int64_t index, int64_t numel, DType dtype) const {
+  return {block_.data() + index % kBuffers * chunk_numel(dtype) * ranks_ * size_of(dtype), numel * ranks_, dtype};
+}
+
 int64_t NcclStaging::bytes_for(const Collective& collective) const {
   const bool scatters = collective.operation == Operation::kReduceScatter;
   if (ranks_ == 1 || (!scatters && collective.operation != Operation::kAllReduce)) return 0;
   if (!folds(collective)) return scatters && collective.scatter.add ? collective.output.bytes() : 0;
   const DType dtype = collective.input.dtype;
-  return std::min(collective.output.numel, chunk_numel(dtype)) * ranks_ * size_of(dtype);
+  return std::min(collective.output.numel, kBuffers * chunk_numel(dtype)) * ranks_ * size_of(dtype);
 }
 
 void NcclStaging::prepare(const Collective& collective) {

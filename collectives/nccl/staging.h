@@ -10,12 +10,14 @@ class NcclStaging {
  public:
   /// Parts that are to be folded arrive in chunks that fill at most this.
   static constexpr int64_t kChunkBytes = int64_t{32} << 20;
+  /// One buffer receives a chunk while the chunk in the other is folded.
+  static constexpr int kBuffers = 2;
 
   NcclStaging(Device& device, Stream& stream, int ranks, bool deterministic)
       : device_(device), stream_(stream), ranks_(ranks), deterministic_(deterministic) {}
 
-  /// For a reduction. NCCL's own sum in an order that depends on the machine, round 16-bit sums at every hop, and drop
-  /// NaNs from a maximum. Where that matters, the ranks exchange their parts unreduced.
+  /// For a reduction. NCCL's own reductions sum in an order that depends on the machine, round 16-bit sums at every
+  /// hop, and drop NaNs from a maximum. Where that matters, the ranks exchange their parts unreduced.
   bool folds(const Collective& collective) const;
   /// How many elements of each rank are folded at once.
   int64_t chunk_numel(DType dtype) const;
@@ -23,6 +25,8 @@ class NcclStaging {
   /// Makes room for a call.
   void prepare(const Collective& collective);
   Elements elements(int64_t numel, DType dtype) const { return {block_.data(), numel, dtype}; }
+  /// Where all ranks' parts of the chunk with this index arrive, each of `numel` elements.
+  Elements chunk_buffer(int64_t index, int64_t numel, DType dtype) const;
 
  private:
   int64_t bytes_for(const Collective& collective) const;

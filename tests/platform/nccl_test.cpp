@@ -93,16 +93,24 @@ TEST_F(Nccl, HalvesAreSummedInFp32ByDefault) {
   });
 }
 
+/// On two ranks this is one chunk more than there are buffers, so that a buffer is used again.
+constexpr int64_t kPipelinedNumel = NcclStaging::kBuffers * NcclStaging::kChunkBytes / 4 / 2 + 1001;
+
 TEST_F(Nccl, LargeReductionsInRankOrderTakeBoundedStaging) {
   const auto body = [](const Rank& rank) {
-    constexpr int64_t kNumel = NcclStaging::kChunkBytes / 4 / 2 + 1001;
-    check_reduce_scatter(rank, kNumel, {0.5, true});
-    Floats expected = terms(0, kNumel);
-    for (int64_t i = 0; i < kNumel; ++i) expected[i] += term(1, i);
-    EXPECT_TRUE(same_bits(sum_of(rank, terms(rank.index(), kNumel)), expected));
-    EXPECT_EQ(rank.device().pool(Use::kStaging).stats().reserved_bytes, NcclStaging::kChunkBytes);
+    check_reduce_scatter(rank, kPipelinedNumel, {0.5, true});
+    Floats expected = terms(0, kPipelinedNumel);
+    for (int64_t i = 0; i < kPipelinedNumel; ++i) expected[i] += term(1, i);
+    EXPECT_TRUE(same_bits(sum_of(rank, terms(rank.index(), kPipelinedNumel)), expected));
+    EXPECT_EQ(rank.device().pool(Use::kStaging).stats().reserved_bytes,
+              NcclStaging::kBuffers * NcclStaging::kChunkBytes);
   };
   run_on_gpus(2, body, {.deterministic = true});
+}
+
+TEST_F(Nccl, ATransferWaitsForTheFoldThatLastReadItsBuffer) {
+  emulator::reset({.seed = 3});  // Transfers run at once, and folds only when something waits for them.
+  run_on_gpus(2, [](const Rank& rank) { check_reduce_scatter(rank, kPipelinedNumel, {}); }, {.deterministic = true});
 }
 
 /// The first outgrows its staging while a call that uses it is still queued, and the second takes it over.
