@@ -1,4 +1,4 @@
-"""Runs the real executable under mpirun."""
+"""Runs the real executable, under mpirun or by itself."""
 
 import json
 import os
@@ -27,21 +27,27 @@ def spell(options):
                 yield from map(str, each if isinstance(each, tuple) else [each])
 
 
-def mpirun(ranks, program, timeout_s=120):
-    """Returns the bytes on standard output."""
-    words = ["mpirun", "-np", str(ranks), "--oversubscribe", "--bind-to", "none", *program]
+def launch(ranks, program, timeout_s=120):
+    """Returns the finished process. With `ranks` of None the program runs by itself, as one rank that needs no MPI."""
+    words = ["mpirun", "-np", str(ranks), "--oversubscribe", "--bind-to", "none", *program] if ranks else program
     # Unlike subprocess's own timeout, this one lets mpirun end its ranks before it is killed.
     limit = ["timeout", "--verbose", "--kill-after=10", str(timeout_s)]
     result = subprocess.run(
         limit + words, env=os.environ | MPI_ENVIRONMENT, stdin=subprocess.DEVNULL, capture_output=True, check=False
     )
     assert result.returncode == 0, f"{' '.join(map(str, words))}\n{result.stderr.decode(errors='replace')}"
-    return result.stdout
+    return result
 
 
-def fsdp(command, ranks, timeout_s=120, **options):
+def launch_fsdp(command, ranks, timeout_s=120, **options):
+    """The device is the CPU unless the options name another, so a machine's GPU changes no test's precision."""
     assert EXECUTABLE.exists(), f"{EXECUTABLE} is missing. Run scripts/test --parity, or set FSDP_EXECUTABLE"
-    return mpirun(ranks, [EXECUTABLE, command, *spell({"device": "cpu", "threads": 1, **options})], timeout_s)
+    return launch(ranks, [EXECUTABLE, command, *spell({"device": "cpu", "threads": 1, **options})], timeout_s)
+
+
+def fsdp(command, ranks, **options):
+    """Returns the bytes on standard output."""
+    return launch_fsdp(command, ranks, **options).stdout
 
 
 def write_tokens(path, tokens, dtype="<u2", header=None):
@@ -54,6 +60,7 @@ def write_tokens(path, tokens, dtype="<u2", header=None):
 @dataclass(frozen=True)
 class Run:
     folder: Path
+    log: str
 
     @property
     def model(self):
@@ -67,8 +74,8 @@ class Run:
 
 
 def train(model, data, out, recipe, ranks, **options):
-    fsdp("train", ranks, model=model, data=data, out=out, dropout=0, no_shuffle=True, **vars(recipe), **options)
-    return Run(out)
+    options = {"param_dtype": "fp32", "dropout": 0, "no_shuffle": True} | vars(recipe) | options
+    return Run(out, launch_fsdp("train", ranks, model=model, data=data, out=out, **options).stderr.decode())
 
 
 def export(checkpoint, out, **options):

@@ -1,7 +1,7 @@
 """The oracle for images: torchvision's ResNets with plain batch norm, and timm's preprocessing, in one process."""
 
 import json
-import math
+from dataclasses import replace
 
 import numpy as np
 import timm
@@ -10,7 +10,7 @@ import torchvision
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from reference import Outcome, make_optimizer
+from reference import cross_entropy, optimize
 
 
 def write_model(folder, architecture, state, side, **preprocessing):
@@ -40,11 +40,15 @@ def picture(seed, height, width):
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def write_classes(folder, classes, count, side):
+def noise(seed, height, width):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def write_classes(folder, classes, count, side, draw=picture):
     for index in range(count):
         subfolder = folder / f"{index % classes:04}"
         subfolder.mkdir(parents=True, exist_ok=True)
-        picture(index, side, side).save(subfolder / f"{index}.png")
+        draw(index, side, side).save(subfolder / f"{index}.png")
     return folder
 
 
@@ -65,19 +69,12 @@ def read_images(data, folder, count=None):
     return images.double(), labels
 
 
-def train(model, images, labels, recipe):
-    """The outcome has the running statistics too."""
-    initial = {name: value.clone() for name, value in model.state_dict().items()}
-    optimizer = make_optimizer(list(model.train().parameters()), recipe)
-    metrics = []
-    for step in range(1, recipe.steps + 1):
-        chosen = torch.arange((step - 1) * recipe.global_batch, step * recipe.global_batch) % len(images)
-        loss = torch.nn.functional.cross_entropy(model(images[chosen]), labels[chosen])
-        optimizer.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip or math.inf)
-        for group in optimizer.param_groups:
-            group["lr"] = recipe.rate(step)
-        optimizer.step()
-        metrics.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": recipe.rate(step)})
-    return Outcome(recipe, metrics, initial, model.state_dict())
+def train(model, images, labels, recipe, forward=None):
+    """The outcome has the running statistics too. `forward` computes in the model's place, from its parameters."""
+
+    def loss_of(chosen):
+        return cross_entropy((forward or model)(images[chosen]), labels[chosen])
+
+    buffers = {name: value.clone() for name, value in model.named_buffers()}
+    outcome = optimize(model.train(), loss_of, len(images), recipe)
+    return replace(outcome, initial=outcome.initial | buffers, final=model.state_dict())

@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
+IGNORED = -100  # The label of a token that is not a target.
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -58,6 +60,11 @@ def random_model(**changes):
     return perturb(GPT2LMHeadModel(GPT2Config(bos_token_id=None, eos_token_id=None, **(sizes | changes))))
 
 
+def random_model_of(config):
+    torch.manual_seed(0)
+    return perturb(AutoModelForCausalLM.from_config(config))
+
+
 def load(folder, dtype=torch.float64):
     """Without dropout. Fails unless the folder has exactly the tensors that transformers expects."""
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
@@ -74,9 +81,19 @@ def logits_of(model, tokens, length):
         return model(cut_samples(tokens, length)[:2, :-1]).logits
 
 
+def cross_entropy(logits, targets):
+    """Half-precision logits are widened to fp32 first, as transformers does."""
+    return torch.nn.functional.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets)
+
+
 def mean_loss(model, samples):
-    logits = model(samples[:, :-1]).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), samples[:, 1:].flatten())
+    return cross_entropy(model(samples[:, :-1]).logits.flatten(0, 1), samples[:, 1:].flatten())
+
+
+def mean_loss_of_records(model, records):
+    """A record is its ids and its labels. The model gets one at a time, so that there is no padding."""
+    logits = torch.cat([model(torch.tensor([ids[:-1]])).logits[0] for ids, _ in records])
+    return cross_entropy(logits, torch.tensor([label for _, labels in records for label in labels[1:]]))
 
 
 @dataclass(frozen=True)
@@ -101,18 +118,17 @@ def make_optimizer(parameters, recipe):
     return torch.optim.AdamW(groups, betas=recipe.betas, eps=1e-8)
 
 
-def train(model, tokens, recipe):
+def optimize(model, loss_of, count, recipe):
+    """The training loop. `loss_of` takes a step's indices among `count` samples. The outcome has no buffers."""
     initial = snapshot(model)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not any(fnmatchcase(name, pattern) for pattern in recipe.freeze))
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = make_optimizer(trainable, recipe)
-    samples = cut_samples(tokens, recipe.seq_len)
 
     metrics = []
     for step in range(1, recipe.steps + 1):
-        chosen = torch.arange((step - 1) * recipe.global_batch, step * recipe.global_batch) % len(samples)
-        loss = mean_loss(model, samples[chosen])
+        loss = loss_of(torch.arange((step - 1) * recipe.global_batch, step * recipe.global_batch) % count)
         optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trainable, recipe.clip or math.inf)
@@ -121,3 +137,16 @@ def train(model, tokens, recipe):
         optimizer.step()
         metrics.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": recipe.rate(step)})
     return Outcome(recipe, metrics, initial, snapshot(model))
+
+
+def train(model, tokens, recipe, forward=None):
+    """`forward` computes in the model's place, from the model's parameters."""
+    samples = cut_samples(tokens, recipe.seq_len)
+    return optimize(model, lambda chosen: mean_loss(forward or model, samples[chosen]), len(samples), recipe)
+
+
+def train_on_records(model, records, recipe, forward=None):
+    def loss_of(chosen):
+        return mean_loss_of_records(forward or model, [records[index] for index in chosen])
+
+    return optimize(model, loss_of, len(records), recipe)

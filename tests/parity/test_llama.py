@@ -4,12 +4,12 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, LlamaConfig, Qwen2Config
+from transformers import LlamaConfig, Qwen2Config
 
 import command
 import reference
 from compare import assert_same_training, close_to
-from reference import ADAMW, SGD
+from reference import ADAMW, SGD, random_model_of
 
 BRIEF = SGD.but(steps=3, warmup=0)
 SIZES = {
@@ -39,11 +39,6 @@ CONFIGS = {
 }
 
 
-def random_model(config):
-    torch.manual_seed(0)
-    return reference.perturb(AutoModelForCausalLM.from_config(config))
-
-
 def assert_trains_like_transformers(folder, text, tmp_path):
     run = command.train(folder, text, tmp_path / "run", BRIEF, ranks=3)
     assert_same_training(run, reference.train(reference.load(folder), text.read_bytes(), BRIEF))
@@ -53,7 +48,7 @@ def assert_trains_like_transformers(folder, text, tmp_path):
 @pytest.fixture(scope="module", params=CONFIGS)
 def start(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("start")
-    random_model(CONFIGS[request.param]()).save_pretrained(folder)
+    random_model_of(CONFIGS[request.param]()).save_pretrained(folder)
     return folder
 
 
@@ -85,7 +80,7 @@ def test_transformers_gets_the_same_logits_from_an_export(run_on, trained, text)
 
 
 def test_greedy_generation_matches_transformers(tmp_path):
-    random_model(CONFIGS["llama3"]()).save_pretrained(tmp_path)
+    random_model_of(CONFIGS["llama3"]()).save_pretrained(tmp_path)
     prompt = torch.tensor([list(b"rank")])
     expected = reference.load(tmp_path).generate(prompt, max_new_tokens=28, do_sample=False)[0]
     assert len(expected.unique()) > 9
@@ -95,13 +90,13 @@ def test_greedy_generation_matches_transformers(tmp_path):
 
 def test_biases_and_a_single_key_match_pytorch(text, tmp_path):
     config = LlamaConfig(**SIZES | {"num_key_value_heads": 1}, attention_bias=True, mlp_bias=True)
-    random_model(config).save_pretrained(tmp_path / "start")
+    random_model_of(config).save_pretrained(tmp_path / "start")
     assert_trains_like_transformers(tmp_path / "start", text, tmp_path)
 
 
 @pytest.mark.parametrize("scaling", [{"type": "linear", "factor": 3}, LLAMA3_ROPE], ids=["linear", "llama3"])
 def test_rope_as_transformers_4_spells_it(text, tmp_path, scaling):
-    random_model(CONFIGS["llama3"]()).save_pretrained(tmp_path)
+    random_model_of(CONFIGS["llama3"]()).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     del config["rope_parameters"]
     config |= {"rope_theta": 40, "rope_scaling": {key: each for key, each in scaling.items() if key != "rope_theta"}}
@@ -113,7 +108,7 @@ def test_rope_as_transformers_4_spells_it(text, tmp_path, scaling):
 @pytest.mark.parametrize(("family", "dtype"), [("llama3", torch.bfloat16), ("qwen2", torch.float16)], ids=str)
 def test_a_16_bit_checkpoint_in_several_files_trains_in_fp32(text, tmp_path, family, dtype):
     folder = tmp_path / "start"
-    random_model(CONFIGS[family]()).to(dtype).save_pretrained(folder, max_shard_size="20KB")
+    random_model_of(CONFIGS[family]()).to(dtype).save_pretrained(folder, max_shard_size="20KB")
     parts = list(folder.glob("*.safetensors"))
     assert len(parts) > 2
     assert {tensor.dtype for part in parts for tensor in load_file(part).values()} == {dtype}

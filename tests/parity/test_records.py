@@ -3,17 +3,14 @@ import random
 import shutil
 
 import pytest
-import torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import command
 import reference
 from compare import assert_same_training, close_to
-from reference import SGD
+from reference import IGNORED, SGD, mean_loss_of_records
 from text_models import CHATML, LLAMA, hard_text, save_model, tokenize, write_records
-
-IGNORED = -100
 
 # Each has the features of its family's templates.
 TEMPLATES = {
@@ -134,12 +131,6 @@ def labelled(tokenizer, record, length):
     return (context + targets)[: length + 1], ([IGNORED] * len(context) + targets)[: length + 1]
 
 
-def mean_loss(model, samples):
-    """One sample at a time, so that there is no padding."""
-    logits = torch.cat([model(torch.tensor([ids[:-1]])).logits[0] for ids, _ in samples])
-    return torch.nn.functional.cross_entropy(logits, torch.tensor([t for _, labels in samples for t in labels[1:]]))
-
-
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_uneven_records_train_and_validate_like_pytorch(tmp_path, ranks):
     folder, recipe, size = tmp_path / "start", SGD.but(steps=4, warmup=0, seq_len=35), random.Random(0).randrange
@@ -152,19 +143,9 @@ def test_uneven_records_train_and_validate_like_pytorch(tmp_path, ranks):
     run = command.train(folder, data, tmp_path / "run", recipe, ranks, val_fraction=0.25)
 
     model = reference.load(folder)
-    initial, optimizer, metrics = reference.snapshot(model), reference.make_optimizer([*model.parameters()], recipe), []
-    for step in range(1, recipe.steps + 1):
-        loss = mean_loss(model, [samples[((step - 1) * 7 + i) % 15] for i in range(7)])
-        optimizer.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
-        for group in optimizer.param_groups:
-            group["lr"] = recipe.rate(step)
-        optimizer.step()
-        metrics.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": recipe.rate(step)})
-    assert_same_training(run, reference.Outcome(recipe, metrics, initial, reference.snapshot(model)))
-    assert run.metrics()[-1]["val_loss"] == close_to(mean_loss(model, samples[15:]).item())
+    assert_same_training(run, reference.train_on_records(model, samples[:15], recipe))
+    assert run.metrics()[-1]["val_loss"] == close_to(mean_loss_of_records(model, samples[15:]).item())
 
     score = command.evaluate(run.model, data, ranks, seq_len=recipe.seq_len)
-    assert score["loss"] == close_to(mean_loss(model, samples).item())
+    assert score["loss"] == close_to(mean_loss_of_records(model, samples).item())
     assert score["targets"] == sum(label != IGNORED for _, labels in samples for label in labels[1:])
