@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import command
 import reference
-from compare import assert_same_metrics, assert_same_training
+from compare import PUBLISHED_TOLERANCE, assert_same_metrics, assert_same_training
 from reference import ADAMW, SGD
 
 
@@ -39,7 +39,7 @@ def assert_fine_tunes_like_pytorch(name, data, folder):
     tokens = PreTrainedTokenizerFast.from_pretrained(source)(prose).input_ids
     oracle = reference.load(source)
     expected = reference.train(oracle, tokens, recipe)
-    assert_same_metrics(run, expected)
+    assert_same_metrics(run, expected, PUBLISHED_TOLERANCE, PUBLISHED_TOLERANCE)
     wanted = reference.logits_of(oracle, tokens, recipe.seq_len)
     for export in (run.model, command.export(run.folder, folder / "export")):
         assert PreTrainedTokenizerFast.from_pretrained(export)(prose).input_ids == tokens

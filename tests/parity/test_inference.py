@@ -5,7 +5,7 @@ import torch
 
 import command
 import reference
-from compare import close_to
+from compare import LOSS_TOLERANCE, close_to
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ def test_evaluation_counts_every_whole_sample_once(model, text, ranks, seq_len, 
     loss = reference.mean_loss(oracle, samples).item()
     assert command.evaluate(model, text, ranks, seq_len=seq_len, micro_batch=micro_batch) == {
         "loss": close_to(loss),
-        "perplexity": close_to(math.exp(loss)),
+        "perplexity": pytest.approx(math.exp(loss), rel=LOSS_TOLERANCE * loss),
         "targets": samples[:, 1:].numel(),
     }
 

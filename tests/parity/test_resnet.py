@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import command
 import image_reference
-from compare import RELATIVE_TOLERANCE, close_to
+from compare import EPSILON, LOSS_TOLERANCE, NORM_TOLERANCE, PUBLISHED_TOLERANCE, UPDATE_TOLERANCE, close_to
 from reference import SGD
 
 # Micro-batches of 3, 3 and 1 make one round on three ranks, so batch norm sees the whole step, as the reference's does.
@@ -38,28 +38,32 @@ def differences(metrics, weights, expected):
     found = {key: max(abs(line[key] / wanted[key] - 1) for line, wanted in pairs) for key in ("loss", "grad_norm")}
     for name, final in expected.final.items():
         # Storing a weight in fp32 rounds it once in each step, however little it changes.
-        rounding = len(metrics) * torch.finfo(torch.float32).eps * final.abs()
+        rounding = len(metrics) * EPSILON * final.abs()
         error = ((weights[name] - final).abs() - rounding).max()
         found[name] = (error / (final - expected.initial[name]).abs().max().clamp(min=1e-30)).item()
     return found
 
 
-def assert_trains_like_pytorch(model, data, tmp_path, recipe=RECIPE, kinks=False):
+def assert_trains_like_pytorch(model, data, tmp_path, recipe=RECIPE, published=False):
     """Where rounding can move a value across a ReLU's kink, gradients jump, and PyTorch in fp32 leaves PyTorch in fp64
-    as we do. With `kinks`, norms and weights may also move as far as the oracle's do when its pixels change by 1e-5."""
+    as we do. So a `published` model's norms and weights may also move as far as the oracle's do when its pixels change
+    by 1e-5."""
     run = command.train(model, data, tmp_path / "run", recipe, ranks=3)
     images, labels = image_reference.read_images(data, model, recipe.steps * recipe.global_batch)
     expected = image_reference.train(image_reference.load(model), images, labels, recipe)
     errors = differences(run.metrics(), image_reference.load(run.model).state_dict(), expected)
 
     jumps = dict.fromkeys(errors, 0)
-    for seed in range(3 * kinks):
+    for seed in range(3 * published):
         noise = 1e-5 * torch.randn(images.shape, generator=torch.Generator().manual_seed(seed))
         moved = image_reference.train(image_reference.load(model), images + noise, labels, recipe)
         for name, jump in differences(moved.metrics, moved.final, expected).items():
             jumps[name] = 0 if name == "loss" or "running" in name else max(jumps[name], jump)
     print(f"losses differ by {errors['loss']:.2g}, and nothing by more than {max(errors.values()):.2g}")
-    assert {name: error for name, error in errors.items() if not error <= RELATIVE_TOLERANCE + jumps[name]} == {}
+    limits = dict.fromkeys(errors, UPDATE_TOLERANCE["sgd"]) | {"loss": LOSS_TOLERANCE, "grad_norm": NORM_TOLERANCE}
+    if published:
+        limits = {name: PUBLISHED_TOLERANCE + jump for name, jump in jumps.items()}
+    assert {name: error for name, error in errors.items() if not error <= limits[name]} == {}
     return run
 
 
@@ -132,4 +136,4 @@ def test_a_published_resnet_trains_like_pytorch(tmp_path):
         tmp_path / "model", "resnet18", state, side=64, mean=section["mean"], std=section["std"]
     )
     data = image_reference.write_classes(tmp_path / "data", 1000, 1000, 64)
-    assert_trains_like_pytorch(model, data, tmp_path, RECIPE.but(lr=1e-4, min_lr=2e-5), kinks=True)
+    assert_trains_like_pytorch(model, data, tmp_path, RECIPE.but(lr=1e-4, min_lr=2e-5), published=True)
