@@ -7,6 +7,13 @@
 
 namespace fsdp {
 
+/// A GPU, as its driver describes it at the moment.
+struct GpuInfo {
+  uint64_t identity = 0;  // Processes that use the same GPU get the same number.
+  int64_t total_bytes = 0, free_bytes = 0;
+  bool has_bf16 = false;
+};
+
 /// What the module exports, under the name kPluginSymbol. C++ types cross this boundary, so it must come from the same
 /// release as its loader.
 struct Plugin {
@@ -18,6 +25,8 @@ struct Plugin {
   std::unique_ptr<Communicator> (*connect)(Backend& backend, Communicator& host, const PlatformOptions& options);
   /// How many GPUs this process sees, which may be none. Throws, saying why, if the driver cannot tell.
   int (*count_gpus)();
+  /// Describes the GPU of this rank. Throws, saying why, if it has none.
+  GpuInfo (*describe_gpu)(int local_rank);
 };
 
 inline constexpr const char* kPluginSymbol = "fsdp_plugin";

@@ -1,5 +1,6 @@
 #include "trainer/machine.h"
 
+#include <sys/resource.h>
 #include <sys/sysinfo.h>
 
 #include <algorithm>
@@ -46,6 +47,14 @@ int64_t host_memory_bytes() {
   if (sysinfo(&system) != 0) return std::numeric_limits<int64_t>::max();
   const auto bytes = [&](uint64_t units) { return static_cast<int64_t>(units * system.mem_unit); };
   return std::min(bytes(system.totalram), control_group_limit(false)) + bytes(system.totalswap);
+}
+
+int64_t rank_memory_bytes(int ranks_on_host) {
+  auto bytes = static_cast<rlim_t>(host_memory_bytes() / ranks_on_host);
+  for (const auto resource : {RLIMIT_DATA, RLIMIT_AS}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0) bytes = std::min(bytes, limit.rlim_cur);
+  }
+  return static_cast<int64_t>(bytes);
 }
 
 int64_t available_memory_bytes() {

@@ -44,6 +44,11 @@ RunState RunState::read(const Checkpoint& checkpoint) {
           scan(extra, "date", day.tm_year, day.tm_mon, day.tm_mday, day.tm_wday),
       "{} was not written by fsdp train, so it has no place in the data to go on from. Export it, and train from that",
       checkpoint.folder().string());
+  if (const auto name = state.fixed.find("param-dtype"); name != state.fixed.end()) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      if (name->second == to_string(dtype)) state.param_dtype = dtype;
+    }
+  }
   day.tm_year -= 1900;
   day.tm_mon -= 1;
   if (LossScaler::State scale{}; scan(extra, "loss_scale", scale.scale, scale.clean_steps))

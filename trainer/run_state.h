@@ -25,8 +25,10 @@ struct RunState {
 
   Position position;
   int64_t micro_batch = 0, keep = 0;  // Of one that was read. They are among the options.
-  std::tm today{};                    // What chat templates print.
-  Options fixed;  // With any other value of these, the weights or the position would lose their meaning.
+  DType param_dtype =
+      DType::kFloat32;  // Likewise. A checkpoint that names none is from when fp32 was the only default.
+  std::tm today{};      // What chat templates print.
+  Options fixed;        // With any other value of these, the weights or the position would lose their meaning.
   Options free;
   ModelFiles files;
 };

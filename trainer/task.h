@@ -64,6 +64,8 @@ class PlannableTask : public Task {
   virtual StandIns stand_ins() const = 0;
   /// Whether batches of as many samples may differ in shape. None is larger than a stand-in's.
   virtual bool shapes_vary() const { return false; }
+  /// The mean length of the longest among so many samples, which is what a batch of them is padded to.
+  virtual int64_t mean_longest(int64_t /*samples*/) const { return length(); }
 };
 
 /// A matrix with a row for each sample, which `read(sample, row)` fills.

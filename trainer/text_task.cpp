@@ -1,6 +1,7 @@
 #include "trainer/text_task.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "collectives/agreement.h"
 #include "fsdp/nn/functional.h"
@@ -81,6 +82,21 @@ RecordTask::RecordTask(nn::Handle<models::LanguageModel> model, Records records,
   require(length_ > 0,
           "{} has no target within --seq-len {}. Raise that, or give records with a completion or an assistant's turn",
           records_.name(), length);
+}
+
+int64_t RecordTask::mean_longest(int64_t samples) const {
+  constexpr int64_t kMostRecords = 4096;
+  const int64_t count = std::min(records_.size(), kMostRecords);
+  std::vector<int64_t> lengths(count);
+  for (int64_t i = 0; i < count; ++i) lengths[i] = std::ssize(records_.cut(i * records_.size() / count, length_)) - 1;
+  std::ranges::sort(lengths);
+  // The chance that all the samples are among the `shortest` records.
+  const auto chance = [&](int64_t shortest) {
+    return std::pow(static_cast<double>(shortest) / static_cast<double>(count), static_cast<double>(samples));
+  };
+  double mean = 0;
+  for (int64_t i = 0; i < count; ++i) mean += static_cast<double>(lengths[i]) * (chance(i + 1) - chance(i));
+  return std::clamp<int64_t>(std::llround(mean), 1, length_);
 }
 
 int64_t RecordTask::targets(int64_t sample) const {

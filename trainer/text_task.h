@@ -70,6 +70,7 @@ class RecordTask final : public TextTask {
   int64_t samples() const override { return records_.size(); }
   int64_t targets(int64_t sample) const override;
   bool shapes_vary() const override { return true; }
+  int64_t mean_longest(int64_t samples) const override;
   int64_t length() const override { return length_; }
   nn::Variable loss(nn::Context& context, const Batch& batch) const override;
 

@@ -51,6 +51,21 @@ void require_gpu(int local_rank) {
   preload_fold();
 }
 
+GpuInfo describe_gpu(int local_rank) {
+  constexpr int kFirstWithBf16 = 8;
+  const int ordinal = gpu_of(local_rank);
+  check(cudaSetDevice(ordinal), "cudaSetDevice");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  check(cudaMemGetInfo(&free_bytes, &total_bytes), "cudaMemGetInfo");
+  return {.identity = derive_key(0, std::string_view(std::data(properties.uuid.bytes), sizeof properties.uuid.bytes)),
+          .total_bytes = static_cast<int64_t>(total_bytes),
+          .free_bytes = static_cast<int64_t>(free_bytes),
+          .has_bf16 = properties.major >= kFirstWithBf16};
+}
+
 std::unique_ptr<Backend> open_backend(const PlatformOptions& options) {
   cudaStream_t borrowed = nullptr;
   if (options.stream)
@@ -92,5 +107,5 @@ std::unique_ptr<Communicator> connect(Backend& backend, Communicator& host, cons
 }  // namespace
 }  // namespace fsdp
 
-extern "C" constinit const fsdp::Plugin fsdp_plugin{FSDP_VERSION, fsdp::require_gpu, fsdp::open_backend, fsdp::connect,
-                                                    fsdp::count_gpus};
+extern "C" constinit const fsdp::Plugin fsdp_plugin{FSDP_VERSION,  fsdp::require_gpu, fsdp::open_backend,
+                                                    fsdp::connect, fsdp::count_gpus,  fsdp::describe_gpu};

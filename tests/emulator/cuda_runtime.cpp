@@ -111,7 +111,8 @@ cudaError_t cudaGetDevice(int* ordinal) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int ordinal) {
   if (!exists(ordinal)) return refuse(cudaErrorInvalidDevice);
   *properties = {.name = "emulated GPU"};
-  properties->totalGlobalMem = gpu(ordinal).memory.capacity_bytes();
+  properties->uuid.bytes[0] = static_cast<char>(gpu(ordinal).bus);
+  properties->totalGlobalMem = gpu(ordinal).memory.capacity_bytes() + gpu(ordinal).foreign_bytes;
   properties->major = 8;
   properties->multiProcessorCount = 2;  // So few that small tensors take grid-stride loops round more than once.
   properties->warpSize = kWarpSize;
@@ -137,6 +138,13 @@ cudaError_t cudaDeviceSynchronize() {
 }
 
 // Memory.
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  const Gpu& own = current_gpu();
+  *free = own.memory.capacity_bytes() - own.memory.live_bytes();
+  *total = own.memory.capacity_bytes() + own.foreign_bytes;
+  return cudaSuccess;
+}
 
 cudaError_t cudaMalloc(void** data, size_t bytes) {
   ++current_gpu().allocations;

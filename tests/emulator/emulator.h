@@ -41,6 +41,7 @@ struct Settings {
   uint64_t seed = 0;
   int gpus = 8;                             // FSDP_EMULATOR_GPUS. CUDA_VISIBLE_DEVICES selects among them.
   int64_t memory_bytes = int64_t{4} << 30;  // FSDP_EMULATOR_MEMORY_BYTES, for each.
+  int64_t foreign_bytes = 0;                // FSDP_EMULATOR_FOREIGN_BYTES: the part of that which other processes hold.
 };
 
 /// Starts afresh with these settings instead of the environment's. Nothing may be left on any GPU.

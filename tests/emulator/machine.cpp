@@ -52,6 +52,7 @@ class Machine {
     read_variable("FSDP_EMULATOR_SEED", settings.seed);
     read_variable("FSDP_EMULATOR_GPUS", settings.gpus);
     read_variable("FSDP_EMULATOR_MEMORY_BYTES", settings.memory_bytes);
+    read_variable("FSDP_EMULATOR_FOREIGN_BYTES", settings.foreign_bytes);
     reset(settings);
     explain_signal<SIGSEGV>();
     explain_signal<SIGILL>();

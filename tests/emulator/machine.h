@@ -15,12 +15,14 @@ struct Gpu {
   Gpu(int index, int slot, const Settings& settings)
       : ordinal(index),
         bus(slot),
-        memory(settings.memory_bytes),
+        foreign_bytes(settings.foreign_bytes),
+        memory(settings.memory_bytes - settings.foreign_bytes),
         grids(settings.seed),
         scheduler(index, settings.seed) {}
 
   int ordinal;  // Among the visible ones.
   int bus;      // Among all of the machine's.
+  int64_t foreign_bytes;
   Memory memory;
   GridRunner grids;  // For the scheduler's tasks only.
   Scheduler scheduler;

@@ -16,7 +16,9 @@ class GpuCommand : public CommandTest {
   Result train_with(std::string_view prefix, int ranks, std::string_view arguments) const {
     return fsdp(
         ranks,
-        fmt::format("train --model tiny --data text.txt --steps 3 --global-batch 5 --micro-batch 2 {}", arguments),
+        fmt::format(
+            "train --model tiny --data text.txt --steps 3 --global-batch 5 --micro-batch 2 --param-dtype fp32 {}",
+            arguments),
         std::string(prefix));
   }
 };
@@ -90,7 +92,8 @@ TEST_F(GpuCommand, SelftestPassesEveryKernelAndCollective) {
 
 TEST_F(GpuCommand, RunningOutOfDeviceMemoryIsOneError) {
   const std::string prefix = fmt::format("{}FSDP_EMULATOR_MEMORY_BYTES=200000", kEmulated);
-  EXPECT_TRUE(failed_once(train_with(prefix, 2, "--out run"), {"out of memory on cuda:", "of parameters"}));
+  EXPECT_TRUE(failed_once(fsdp(2, "eval --model tiny --data text.txt", prefix),
+                          {"out of memory on cuda:", "of parameters", "Another process", "nvidia-smi"}));
 }
 
 /// With CUDA's own libraries, on a machine with or without a driver.

@@ -4,6 +4,7 @@
 
 #include <regex>
 #include <set>
+#include <utility>
 
 #include "tests/trainer/plan_sample.h"
 
@@ -44,7 +45,7 @@ TEST_F(PlanTest, AgreesWithArithmeticForALargeJobOnGpusThatAreNotThere) {
   constexpr double kShard = kParameters / 512;
   constexpr double kTokens = 5 * 1024;
   const std::string job =
-      "--model 70b --device cuda --hosts 64 --param-dtype bf16 --global-batch 2560 --micro-batch 1 ";
+      "--model 70b --device cuda --hosts 64 --gpu-memory 79GiB --global-batch 2560 --micro-batch 1 ";
   const json plain = plan(512, job + "--compute-rate 500 --link-rate 1GB");
   EXPECT_EQ(plain["parameters"], kParameters);
   EXPECT_NEAR(plain["device"]["parameters"], 6 * kShard, 0.01 * kShard);
@@ -70,6 +71,90 @@ TEST_F(PlanTest, AgreesWithArithmeticForALargeJobOnGpusThatAreNotThere) {
   }
   EXPECT_FALSE(fs::exists(folder() / "absent"));
 }
+
+TEST_F(PlanTest, FitsALargeModelInAnH100AndSpendsItsSpareMemoryOnASmallOne) {
+  folder().write("8b/config.json", R"({"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096,
+      "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
+      "max_position_embeddings": 8192})");
+  folder().write("1.5b/config.json", R"({"model_type": "llama", "num_hidden_layers": 28, "hidden_size": 1536,
+      "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2, "vocab_size": 151936,
+      "tie_word_embeddings": true})");
+  const Result assumed = fsdp(kNoLauncher, "plan --model 8b --ranks 8 --device cuda", "env CUDA_VISIBLE_DEVICES=");
+  EXPECT_TRUE(logged(assumed, {"80 GB H100", "--gpu-memory"}));
+  EXPECT_NE(assumed.output.find("--offload none --param-dtype bf16"), std::string::npos) << assumed.output;
+
+  const json longer = plan(8, "--model 8b --gpu-memory 79GiB --seq-len 8192");
+  EXPECT_LT(longer["peak_bytes"], int64_t{75} << 30);
+  EXPECT_EQ(longer["settings"]["offload"], "none");
+  EXPECT_EQ(plan(1, "--model 8b --gpu-memory 79GiB")["settings"]["offload"], "cpu");
+
+  for (const int ranks : {1, 8}) {
+    const json settings = plan(ranks, "--model 1.5b --gpu-memory 79GiB --global-batch 64")["settings"];
+    EXPECT_GE(settings["micro_batch"], 8);
+    EXPECT_EQ(settings["reshard"], false);
+    EXPECT_EQ(settings["recompute"], false);
+  }
+
+  const Result misfit = fsdp(kNoLauncher, "plan --model 8b --gpu-memory 24GiB --offload none --json");
+  EXPECT_TRUE(logged(misfit, {"train would refuse", "more GPUs", "if --offload is left out"}));
+  EXPECT_EQ(json::parse(misfit.output)["fits"], false);
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "plan --model 8b --gpu-memory 24GiB --device cpu"), {"has no effect"}));
+}
+
+TEST_F(PlanTest, AnEstimateIsTheSumOfItsPartsAndGrowsWithTheBatchUnderEveryOffload) {
+  for (const char* offload : {"none", "cpu", "disk"}) {
+    double shorter_ms = 0;
+    // A dry run takes three rounds, and works out the time of any more from those.
+    for (const int rounds : {2, 3, 4, 40}) {
+      SCOPED_TRACE(fmt::format("{} rounds with --offload {}", rounds, offload));
+      json parts =
+          plan(2, fmt::format("--model gpt2 --gpu-memory 79GiB --compute-rate 600 --micro-batch 1 --no-reshard "
+                              "--prefetch 1 --global-batch {} --offload {}",
+                              2 * rounds, offload))["estimate"];
+      const double step_ms = parts["step_ms"];
+      parts.erase("step_ms");
+      double sum_ms = 0;
+      for (const double part_ms : parts) {
+        EXPECT_GE(part_ms, 0);
+        sum_ms += part_ms;
+      }
+      EXPECT_NEAR(sum_ms, step_ms, 1e-6 * step_ms);
+      EXPECT_GT(step_ms, std::exchange(shorter_ms, step_ms));
+    }
+  }
+}
+
+TEST_F(PlanTest, RecordsOfUnevenLengthGetSmallerMicroBatchesThanFullSamplesSoThatLessIsPadding) {
+  std::string records;
+  for (int i = 0; i < 64; ++i)
+    records += fmt::format(R"({{"text": "{:a>{}}"}}{})", "b", i % 16 == 0 ? 1024 : 200, '\n');
+  folder().write("uneven.jsonl", records);
+  folder().write("deep/config.json", R"({"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 2048,
+      "intermediate_size": 8192, "num_attention_heads": 16, "vocab_size": 256})");
+  const std::string job = "--model deep --gpu-memory 79GiB";
+  EXPECT_EQ(plan(1, job)["settings"]["micro_batch"], 16);
+  EXPECT_LE(plan(1, job + " --data uneven.jsonl")["settings"]["micro_batch"], 8);
+}
+
+// A sanitizer's own mappings do not fit under a limit on a process's data.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+TEST_F(PlanTest, TheCpuKeepsItsUsualSettingsIfTheyFitAndOtherwiseChoosesSomeThatDo) {
+  folder().write("logits/config.json", R"({"model_type": "gpt2", "n_layer": 1, "n_head": 1, "n_embd": 8,
+      "n_positions": 64, "vocab_size": 60000})");
+  const std::string job = "--model logits --data text.txt --device cpu --threads 1 --steps 1 ";
+  const json usual = plan(1, job);
+  EXPECT_EQ(usual["settings"]["micro_batch"], 16);
+  EXPECT_EQ(usual["settings"]["reshard"], true);
+  EXPECT_EQ(train(kNoLauncher, "--out usual").log.find("the choice is"), std::string::npos);
+
+  const std::string limit = fmt::format("ulimit -d {} &&", usual["peak_bytes"].get<int64_t>() >> 10);
+  EXPECT_TRUE(
+      logged(fsdp(kNoLauncher, "train --out run " + job, limit), {"of host memory, the choice is", "finished"}));
+  EXPECT_LE(metrics("run").back()["peak_bytes"], usual["peak_bytes"].get<int64_t>() / 4 * 3);
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "train --out other --micro-batch 16 " + job, limit),
+                          {"does not fit", "if --micro-batch is left out"}));
+}
+#endif
 
 TEST_F(PlanTest, SaysItInWordsAndRefusesWhatTrainWould) {
   const Result result = fsdp(kNoLauncher, "plan --model resnet18 --ranks 4 --device cpu --link-rate 1GB");

@@ -75,7 +75,7 @@ Figures measure(Rank& rank, Trainer& trainer, const StepOptions& options, int64_
   }
   figures.profile = tracer.finish();
   rank.device().budget().set_limit(Budget::kUnlimited);
-  figures.matrix_rate = measure_matrix_rate(rank, options.param_dtype.value_or(DType::kFloat32));
+  figures.matrix_rate = measure_matrix_rate(rank, options.compute_dtype());
   return figures;
 }
 
@@ -136,10 +136,11 @@ std::string as_text(const Workload& workload, const Rank& rank, int64_t steps, c
 void run(const BenchOptions& options, MpiJob& job) {
   const Workload& workload = find_workload(options.workload);
   StepOptions step = options.step;
-  step.param_dtype = step.param_dtype.value_or(workload.param_dtype);
+  if (!step.param_dtype) step.param_dtype = workload.param_dtype;
   step.no_shuffle = step.no_shuffle || workload.keeps_order();
 
   Rank rank(job, options.job);
+  step.param_dtype = choose_param_dtype(step.param_dtype, rank.least_gpu_share(), rank.log());
   const int ranks = rank.host().size();
   const std::unique_ptr<PlannableTask> task = workload.make_task(options.model, step, rank);
   TrainSettings settings = make_settings(step, ranks, ranks * workload.batch_per_rank, workload.micro_batch);

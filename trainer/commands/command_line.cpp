@@ -68,7 +68,7 @@ class StepOptionReader {
     parser.whole("--global-batch", options.global_batch, 1, kMaxBatch,
                  fmt::format("Samples in a step, over all ranks (default: {})", default_batch));
     parser.whole("--micro-batch", options.micro_batch, 1, kMaxBatch,
-                 "Samples in one forward pass on one rank; lower saves memory");
+                 "Samples in one forward pass on one rank (default: chosen for the memory)");
     parser.whole("--seq-len", options.seq_len, 1, kMaxBatch,
                  "Tokens in a sample (default: the model's context, up to 1024)");
     parser.whole("--seed", options.seed, 0, kMaxSeed, "For first weights, shuffling, dropout and crops (default: 0)");
@@ -99,21 +99,27 @@ class StepOptionReader {
     parser.repeated("--freeze", "GLOB", options.freeze,
                     "Do not train these parameters, such as '*.h.0.*'; may be repeated");
     parser.choice<DType>("--param-dtype", options.param_dtype, kDTypes,
-                         "To gather and compute in; shards stay fp32, and fp16 scales the loss");
+                         "The dtype to gather and compute in, over fp32 master weights; fp16 scales the loss (default: "
+                         "bf16 on a GPU, fp32 on the CPU)");
     parser.choice<DType>("--reduce-dtype", options.reduce_dtype, kDTypes, "To send gradients in (default: fp32)");
     parser.flag("--no-reshard", no_reshard_,
-                "Keep blocks gathered from forward to backward: more memory, less traffic");
+                "Keep blocks gathered from forward to backward, for less traffic (default: on a GPU, if there is room; "
+                "--no-reshard=false always reshards)");
     parser.whole("--shard-size", options.shard_size, 1, kMaxBatch,
                  "Ranks that share one copy of the model; 1 is plain data parallelism (default: all)");
-    parser.flag("--recompute", recompute_, "Run each block again in backward, instead of keeping its activations");
+    parser.flag("--recompute", recompute_,
+                "Run each block again in backward, instead of keeping its activations (default: if memory is short; "
+                "--recompute=false never does)");
     parser.choice<Offload>("--offload", options.offload,
                            {{"none", Offload::kNone}, {"cpu", Offload::kHost}, {"disk", Offload::kDisk}},
-                           "Where shards, gradients and optimizer state wait (default: none)");
+                           "Where shards, gradients and optimizer state wait (default: none, unless memory is short)");
     parser.text("--offload-dir", "FOLDER", options.offload_folder, "For disk (default: the system's temporary folder)");
-    parser.whole("--prefetch", options.prefetch, 0, 16, "Units to gather ahead, and to reduce behind (default: 1)");
-    parser.size("--memory-budget", options.memory_budget,
-                "The most for each rank. It chooses those of --micro-batch, --no-reshard, --prefetch, --recompute and "
-                "--offload that are not given");
+    parser.whole("--prefetch", options.prefetch, 0, 16,
+                 "How many units are gathered ahead of compute, and reduced behind it (default: chosen, usually 1)");
+    parser.size(
+        "--memory-budget", options.memory_budget,
+        "The most memory for each rank. The planner chooses --micro-batch, --no-reshard, --prefetch, --recompute and "
+        "--offload for it, unless they are given (default: the device's memory, less a reserve)");
     parser.text("--trace", "FILE", options.trace,
                 "Write a timeline of all ranks for Perfetto, and say where time went");
   }
@@ -189,6 +195,9 @@ Command parse_plan(OptionParser& parser, const Arguments& arguments) {
   parser.section("The job to plan (the options after these are train's; those for its output have no effect here)");
   parser.whole("--ranks", options.ranks, 1, kMaxRanks, "In the job (default: as this command was launched)");
   parser.whole("--hosts", options.hosts, 1, kMaxRanks, "That they are spread over (default: 1)");
+  parser.size(
+      "--gpu-memory", options.gpu_bytes,
+      "Plan for GPUs with this much memory each, such as 40GiB (default: this machine's GPU, or an 80 GB H100)");
   parser.real("--compute-rate", options.teraflops, {1e-6, true, 1e6},
               "TFLOP/s of each rank in matrix products, for an estimate of the time");
   parser.size("--link-rate", options.link_rate,
@@ -206,6 +215,8 @@ Command parse_eval(OptionParser& parser, const Arguments& arguments) {
                "Tokens in a sample (default: the model's context, up to 1024)");
   add_image_size_option(parser, options.images);
   parser.whole("--micro-batch", options.micro_batch, 1, kMaxBatch, "Samples in one forward pass on one rank");
+  parser.choice<DType>("--param-dtype", options.param_dtype, kDTypes,
+                       "The dtype to compute in (default: bf16 on a GPU, fp32 on the CPU)");
   parser.flag("--json", options.json, "Print one line of JSON");
   parser.needs({"--model", "--data"});
   return parse_with_job_options(parser, arguments, options.job) ? Command(options) : Printout{parser.help()};
@@ -281,7 +292,7 @@ constexpr std::array<CommandInfo, 9> kCommands{{
     {"train", "Train a language model or an image classifier, fully sharded over the ranks",
      "mpirun -np 2 fsdp train --model gpt-nano --data input.txt --out run", parse_train},
     {"plan", "Say what memory and traffic train would take on any number of ranks, without running it",
-     "fsdp plan --model gpt2 --ranks 8 --device cuda --param-dtype bf16 --global-batch 512", parse_plan},
+     "fsdp plan --model gpt2 --ranks 8 --device cuda --global-batch 512", parse_plan},
     {"eval", "Measure a model's loss, and its perplexity or accuracy", "fsdp eval --model run/model --data valid.txt",
      parse_eval},
     {"generate", "Continue a text with a model", "fsdp generate --model run/model --prompt 'Once upon'",

@@ -35,16 +35,21 @@ void DeclaredModel::load(Rank& rank, const nn::ShardOptions& options) const {
   if (weights) weights->load(rank.context().engine());
 }
 
-void DeclaredModel::load_for_inference(Rank& rank, uint64_t seed) const {
+int64_t DeclaredModel::weight_bytes_per_rank(const Rank& rank, DType param_dtype) const {
+  const int64_t copy = param_dtype == DType::kFloat32 ? 0 : size_of(param_dtype);
+  return count_parameters(stack()) / rank.host().size() * (size_of(DType::kFloat32) + copy);
+}
+
+void DeclaredModel::load_for_inference(Rank& rank, DType param_dtype, uint64_t seed) const {
   if (!weights) rank.log().warn(fmt::format("{} comes with no weights, so they are random", source.config.origin()));
   const int64_t parameters = count_parameters(stack());
   if (rank.device().space() == Space::kHost) {
-    rank.require_memory(parameters / rank.host().size() * size_of(DType::kFloat32),
+    rank.require_memory(weight_bytes_per_rank(rank, param_dtype),
                         format_count(static_cast<double>(parameters)) + " parameters need",
                         "Use more machines or a smaller model");
   }
   rank.start({.seed = seed});
-  load(rank, {});
+  load(rank, {.precision = {.parameters = param_dtype}});
   stack().eval();
 }
 

@@ -53,6 +53,7 @@ RunState describe_run(const TrainOptions& options, const DeclaredModel& declared
       {{"steps", text(settings.steps)},
        {"global-batch", text(settings.global_batch)},
        {"micro-batch", text(settings.micro_batch)},
+       {"param-dtype", text(options.step.compute_dtype())},
        {"lr", text(schedule.lr)},
        {"min-lr", text(schedule.min_lr)},
        {"warmup", text(schedule.warmup_steps)},

@@ -60,7 +60,8 @@ void run(const GenerateOptions& options, MpiJob& job) {
     rank.log().warn(fmt::format("the prompt has {} tokens, and the model sees only the last {}", tokens.size(),
                                 declared.model->context()));
   }
-  declared.load_for_inference(rank, options.seed);
+  // Each token makes a new shape, for which fused attention would compile a kernel. fp32 does without it.
+  declared.load_for_inference(rank, DType::kFloat32, options.seed);
 
   // Every rank computes the same text, since each is needed to gather the weights.
   const nn::NoGrad no_grad(rank.context());

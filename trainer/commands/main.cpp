@@ -32,8 +32,9 @@ std::string describe(const Outcome& outcome, const std::exception_ptr& failure) 
   constexpr std::string_view kLessMemory =
       "fsdp plan says what settings need. More ranks or --offload leave each less of the parameters, gradients "
       "and optimizer state. Activations "
-      "shrink with --micro-batch and --seq-len, and in training with --recompute and --param-dtype bf16. Other "
-      "processes may hold memory too";
+      "shrink with --micro-batch and --seq-len, and in training with --recompute and --param-dtype bf16. Another "
+      "process may hold memory too, which on a GPU nvidia-smi shows. Stop it, or train with a --memory-budget that "
+      "leaves it its part";
   try {
     if (failure) std::rethrow_exception(failure);
   } catch (const OutOfMemory&) {

@@ -33,6 +33,9 @@ struct ImageOptions {
 
 /// For train, plan and bench.
 struct StepOptions {
+  /// The dtype that the run gathers and computes in. A command first settles `param_dtype` with choose_param_dtype.
+  DType compute_dtype() const { return param_dtype.value(); }
+
   std::optional<int64_t> global_batch, micro_batch, seq_len;
   UpdateRule rule;
   Schedule schedule;
@@ -44,7 +47,7 @@ struct StepOptions {
   DType reduce_dtype = DType::kFloat32;
   std::vector<std::string> freeze;
   int shard_size = 0;
-  // What is left out here, like the micro-batch, is for the budget to choose.
+  // What is left out here, like the micro-batch, is for the planner to choose.
   std::optional<bool> reshard, recompute;
   std::optional<int> prefetch;
   std::optional<Offload> offload;
@@ -73,6 +76,7 @@ struct PlanOptions {
   TrainOptions train;
   std::optional<int> ranks;
   int hosts = 1;
+  int64_t gpu_bytes = 0;  // 0 is not given.
   std::optional<double> teraflops;
   int64_t link_rate = 0;  // 0 is not given.
   bool json = false;
@@ -91,6 +95,7 @@ struct EvalOptions {
   JobOptions job;
   std::string model, data;
   std::optional<int64_t> micro_batch, seq_len;
+  std::optional<DType> param_dtype;
   ImageOptions images;
   bool json = false;
 };

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "platform/connect.h"
+#include "platform/plugin.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
@@ -72,12 +74,40 @@ std::string Rank::describe() const {
   return fmt::format("{}{} on {}", ranks, alone ? "" : ", the first", device().name());
 }
 
+std::optional<GpuShare> Rank::least_gpu_share() const {
+  if (device().space() == Space::kHost) return std::nullopt;
+  std::vector<GpuInfo> gpus(host().size(), load_cuda_plugin().describe_gpu(topology_.local_rank));
+  constexpr int64_t kBytes = sizeof(GpuInfo);
+  const Tensor all = Tensor::borrow(gpus.data(), host().size() * kBytes, DType::kUInt8);
+  host().all_gather(all, all.slice(host().rank() * kBytes, kBytes), "the memory of each rank's GPU").wait();
+  std::map<uint64_t, int64_t> users;
+  for (const GpuInfo& gpu : gpus) ++users[gpu.identity];
+  GpuShare least{.total_bytes = Budget::kUnlimited, .free_bytes = Budget::kUnlimited, .has_bf16 = true};
+  for (const GpuInfo& gpu : gpus) {
+    least.total_bytes = std::min(least.total_bytes, gpu.total_bytes / users[gpu.identity]);
+    least.free_bytes = std::min(least.free_bytes, gpu.free_bytes / users[gpu.identity]);
+    least.has_bf16 = least.has_bf16 && gpu.has_bf16;
+  }
+  return least;
+}
+
 void Rank::require_memory(int64_t bytes, std::string_view what, std::string_view remedy) const {
   const int64_t available = host_memory_bytes();
   require(bytes <= available / ranks_on_host(),
           "{} {} of host memory{}, which is more than this machine's {} can hold. {}", what, format_bytes(bytes),
           ranks_on_host() > 1 ? fmt::format(" on each of {} ranks", ranks_on_host()) : "", format_bytes(available),
           remedy);
+}
+
+DType choose_param_dtype(std::optional<DType> wanted, const std::optional<GpuShare>& gpu, const Logger& log) {
+  const DType dtype = wanted.value_or(gpu && gpu->has_bf16 ? DType::kBFloat16 : DType::kFloat32);
+  if (gpu && dtype == DType::kFloat32) {
+    log.warn(
+        fmt::format("computing in fp32, which uses no tensor cores and no fused attention, so it is several times "
+                    "slower than --param-dtype {}",
+                    gpu->has_bf16 ? "bf16" : "fp16"));
+  }
+  return dtype;
 }
 
 int64_t count_parameters(const nn::Module& model) {

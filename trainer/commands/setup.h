@@ -8,6 +8,12 @@
 
 namespace fsdp::trainer {
 
+/// What a rank has of its GPU. Ranks that use the same GPU get equal parts of its memory.
+struct GpuShare {
+  int64_t total_bytes = 0, free_bytes = 0;
+  bool has_bf16 = false;
+};
+
 /// This process as a rank of the job: connected to the others, with a device, and once it is started with an engine.
 class Rank {
  public:
@@ -32,6 +38,9 @@ class Rank {
   int ranks_on_host() const { return topology_.local_size; }
   bool first_on_host() const { return topology_.local_rank == 0; }
 
+  /// The least that any rank has of its GPU, or nothing on the CPU. Collective.
+  std::optional<GpuShare> least_gpu_share() const;
+
   /// Throws if this host's ranks cannot each have `bytes` of its memory, for `what`. Without this check the system
   /// would promise the memory, and kill a process when it is touched.
   void require_memory(int64_t bytes, std::string_view what, std::string_view remedy) const;
@@ -44,6 +53,10 @@ class Rank {
   Platform platform_;
   std::optional<nn::ShardedContext> context_;
 };
+
+/// Returns `wanted` if there is one. The default is bf16 on GPUs that have it, and otherwise fp32. It warns of fp32 on
+/// a GPU.
+DType choose_param_dtype(std::optional<DType> wanted, const std::optional<GpuShare>& gpu, const Logger& log);
 
 int64_t count_parameters(const nn::Module& model);
 

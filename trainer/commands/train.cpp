@@ -36,11 +36,11 @@ void announce(const TrainOptions& options, const DeclaredModel& declared, std::s
 /// One job of a run, from its options to its last checkpoint or its model.
 class TrainingJob {
  public:
-  TrainingJob(const TrainOptions& options, MpiJob& job)
-      : options_(options),
-        rank_(job, options.job),
-        declared_(DeclaredModel::find(options.model, rank_.log(), options.step.dropout)),
-        series_(RunFolder::checkpoints(options.out)) {}
+  TrainingJob(TrainOptions options, MpiJob& job)
+      : options_(std::move(options)),
+        rank_(job, options_.job),
+        declared_(DeclaredModel::find(options_.model, rank_.log(), options_.step.dropout)),
+        series_(RunFolder::checkpoints(options_.out)) {}
 
   void run() {
     prepare();
@@ -70,6 +70,9 @@ class TrainingJob {
       saved = RunState::read(*checkpoint);
       steps_done_ = checkpoint->step();
     }
+    std::optional<DType>& dtype = options_.step.param_dtype;
+    if (saved && !dtype) dtype = saved->param_dtype;
+    dtype = choose_param_dtype(dtype, rank_.least_gpu_share(), rank_.log());
 
     tasks_ = declared_->open_for_training(options_, rank_, saved ? &*saved : nullptr);
     tasks_.check(options_);
@@ -79,10 +82,7 @@ class TrainingJob {
     // samples of all ranks in one pass instead, which the default keeps as they were.
     const bool keeps_micro_batch = saved && !options_.step.micro_batch && !tasks_.training->mixes_samples();
     if (keeps_micro_batch) {
-      // A budget may have chosen more than the default.
-      const int64_t most = options_.step.memory_budget > 0 ? ceil_div(settings_.global_batch, rank_.host().size())
-                                                           : settings_.micro_batch;
-      settings_.micro_batch = std::min(most, saved->micro_batch);
+      settings_.micro_batch = std::min(saved->micro_batch, ceil_div(settings_.global_batch, rank_.host().size()));
     }
     keep_ = options_.keep.value_or(saved ? saved->keep : kDefaultKeep);
     const Strategy strategy = start_engine(keeps_micro_batch);
@@ -250,7 +250,7 @@ class TrainingJob {
                                  RunFolder::model(options_.out).string()));
   }
 
-  const TrainOptions& options_;
+  TrainOptions options_;  // Its parameter dtype is settled by prepare().
   Rank rank_;
   std::unique_ptr<DeclaredModel> declared_;
   CheckpointSeries series_;

@@ -17,8 +17,8 @@ std::unique_ptr<PlannableTask> make_mlp_task(const StepOptions& options) {
   require(!options.seq_len && !options.dropout,
           "mlp has no sequences and no dropout. Leave out --seq-len and --dropout");
   const models::MlpOptions shape;
-  return std::make_unique<RandomRegressionTask>(nn::make<models::Mlp>(shape), shape,
-                                                options.param_dtype.value_or(DType::kFloat32), kSamples, options.seed);
+  return std::make_unique<RandomRegressionTask>(nn::make<models::Mlp>(shape), shape, options.compute_dtype(), kSamples,
+                                                options.seed);
 }
 
 std::vector<int32_t> draw_tokens(int64_t count, int64_t vocabulary, uint64_t key) {

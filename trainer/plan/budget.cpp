@@ -1,5 +1,8 @@
 #include "trainer/plan/budget.h"
 
+#include <limits>
+#include <map>
+
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
@@ -8,18 +11,19 @@
 namespace fsdp::trainer {
 namespace {
 
-/// Estimates are too rough to leave a plainer strategy for less.
+/// Estimates are too rough to leave an earlier choice for a smaller gain than this.
 constexpr double kLeastGain = 1.02;
+/// A micro-batch is not worth twice the memory to save less than this.
+constexpr double kNegligibleCost = 1.01;
 
-bool faster(const Plan& a, const Plan& b) { return a.step.total_seconds * kLeastGain < b.step.total_seconds; }
-
-/// Whether files there would take as much memory as what they hold. The folder need not exist yet.
-bool in_memory(Path folder) {
-  while (folder.has_relative_path() && !present(folder)) folder = std::filesystem::absolute(folder).parent_path();
+/// The room for offloaded files in a folder, which need not exist yet. A folder that is kept in memory has none.
+int64_t disk_room_bytes(Path folder) {
   try {
-    return File::temporary(folder).in_memory();
-  } catch (const Error&) {
-    return false;  // A run that needs the folder will say what is wrong with it.
+    if (folder.empty()) folder = std::filesystem::temp_directory_path();
+    while (folder.has_relative_path() && !present(folder)) folder = std::filesystem::absolute(folder).parent_path();
+    return File::temporary(folder).in_memory() ? 0 : static_cast<int64_t>(std::filesystem::space(folder).available);
+  } catch (const std::exception&) {
+    return Budget::kUnlimited;  // A run that needs the folder will say what is wrong with it.
   }
 }
 
@@ -28,46 +32,112 @@ std::vector<T> given_or(const std::optional<T>& given, std::vector<T> choices) {
   return given ? std::vector{*given} : std::move(choices);
 }
 
+/// Each list of choices runs from the fastest to the smallest, so a strategy that saves memory is taken only if it has
+/// to be. The search is short because a strategy that is too slow even with its best micro-batch is left at once.
 class Search {
  public:
   explicit Search(const Run& run)
-      : run_(run), disk_is_memory_(!run.options.offload && in_memory(run.options.offload_folder)) {}
+      : run_(run),
+        usual_(run.usual_strategy()),
+        recomputes_(given_or(run.options.recompute, {false, true})),
+        reshards_(
+            given_or(run.options.reshard, run.uses_spare_memory() ? std::vector{false, true} : std::vector{true})),
+        prefetches_(given_or(run.options.prefetch, {1, 0})) {}
 
   Plan run() {
+    if (!run_.uses_spare_memory() && fits(usual_)) return plan_of(usual_);
     if (run_.keeps_micro_batch) search({run_.settings.micro_batch});
     if (!best_) search(list_micro_batches());
-    if (!best_) refuse();
-    return *best_;
+    if (!best_) return smallest_.value();
+    try_deeper_prefetch();
+    return plan_of(*best_);
   }
 
  private:
   void search(std::vector<int64_t> micro_batches) {
     micro_batches_ = std::move(micro_batches);
-    const StepOptions& options = run_.options;
-    std::vector offloads{Offload::kNone};
-    if (run_.job.space != Space::kHost) offloads.push_back(Offload::kHost);
-    if (!disk_is_memory_) offloads.push_back(Offload::kDisk);
+    for (const Offload offload : list_offloads()) {
+      if (settles(fastest_with(offload))) return;
+      if (fits(smallest_with(offload))) search_with(offload);
+    }
+  }
 
-    // Offload and recomputation only ever cost time, so they come last, and not at all if the rest fits as it is.
-    Strategy strategy = run_.usual_strategy();
-    for (const Offload offload : given_or(options.offload, offloads)) {
-      strategy.offload = offload;
-      for (const bool recompute : given_or(options.recompute, {false, true})) {
-        strategy.recompute = recompute;
-        try_gathering(strategy);
-        if (best_ && !best_->strategy.recompute && best_->strategy.micro_batch == micro_batches_.back()) return;
+  void search_with(Offload offload) {
+    Strategy strategy = usual_;
+    strategy.offload = offload;
+    for (const bool recompute : recomputes_) {
+      strategy.recompute = recompute;
+      for (const bool reshard : reshards_) {
+        strategy.reshard = reshard;
+        if (try_prefetches(strategy)) break;
       }
     }
   }
 
-  /// Ascending. Each fills the rounds of a step as evenly as their number allows.
+  /// Returns true if resharding as well cannot lead to a better plan.
+  bool try_prefetches(Strategy strategy) {
+    for (const int prefetch : prefetches_) {
+      strategy.prefetch = prefetch;
+      strategy = with_best_micro_batch(strategy);
+      if (settles(strategy)) return prefetch == prefetches_.front();
+      try_smaller_micro_batches(strategy);
+      // Resharding saves more memory than prefetching takes, so it is tried first.
+      if (strategy.reshard != reshards_.back()) break;
+    }
+    return false;
+  }
+
+  /// Bisects for the largest micro-batch that fits, given that the strategy's own does not.
+  void try_smaller_micro_batches(Strategy strategy) {
+    size_t high = std::ranges::find(micro_batches_, strategy.micro_batch) - micro_batches_.begin();
+    const auto at = [&](size_t index) {
+      strategy.micro_batch = micro_batches_[index];
+      return strategy;
+    };
+    if (!fits(at(0))) return;
+    size_t low = 0;
+    while (high - low > 1) {
+      const size_t middle = (low + high) / 2;
+      (fits(at(middle)) ? low : high) = middle;
+    }
+    settles(at(low));
+  }
+
+  /// Deeper prefetching can only shorten the waits for communication and offload.
+  void try_deeper_prefetch() {
+    if (run_.options.prefetch || best_->prefetch == 0) return;
+    const Breakdown& step = step_of(*best_);
+    if (step[Activity::kCommunication] + step.offload() < (kLeastGain - 1) * step.total_seconds) return;
+    Strategy deeper = *best_;
+    ++deeper.prefetch;
+    settles(deeper);
+  }
+
+  Strategy fastest_with(Offload offload) {
+    return with_best_micro_batch(
+        {1, reshards_.front(), prefetches_.front(), recomputes_.front(), offload, usual_.shared_shards});
+  }
+
+  Strategy smallest_with(Offload offload) const {
+    return {micro_batches_.front(), reshards_.back(), prefetches_.back(),
+            recomputes_.back(),     offload,          usual_.shared_shards};
+  }
+
+  std::vector<Offload> list_offloads() const {
+    if (run_.options.offload) return {*run_.options.offload};
+    if (run_.on_gpu()) return {Offload::kNone, Offload::kHost, Offload::kDisk};
+    return {Offload::kNone, Offload::kDisk};
+  }
+
+  /// The sizes ascend. Each fills the rounds of a step as evenly as their number allows.
   std::vector<int64_t> list_micro_batches() const {
     if (run_.options.micro_batch) return {*run_.options.micro_batch};
     const int64_t samples = run_.settings.global_batch;
     const int64_t per_rank = ceil_div(samples, run_.job.ranks.size);
     std::vector<int64_t> sizes;
-    // With batch norm it shapes the result, which should not change just because there is room.
-    const int64_t most = run_.keeps_micro_batch || run_.training.mixes_samples() ? run_.settings.micro_batch : per_rank;
+    // With batch norm the micro-batch shapes the result, which should not change just because there is room.
+    const bool may_grow = run_.uses_spare_memory() && !run_.keeps_micro_batch && !run_.training.mixes_samples();
+    const int64_t most = may_grow ? per_rank : run_.settings.micro_batch;
     for (int64_t size = 1; size <= most; ++size) {
       if (size != ceil_div(per_rank, ceil_div(per_rank, size)) && size != most) continue;
       try {
@@ -80,65 +150,114 @@ class Search {
     return sizes.empty() ? std::vector{run_.settings.micro_batch} : sizes;
   }
 
-  void try_gathering(Strategy strategy) {
-    for (const bool reshard : given_or(run_.options.reshard, {true, false})) {
-      for (const int prefetch : given_or(run_.options.prefetch, {1, 0, 2})) {
-        strategy.reshard = reshard;
-        strategy.prefetch = prefetch;
-        // Keeping units gathered takes more memory than any prefetching.
-        if (!try_micro_batches(strategy) && prefetch == 0 && !best_) return;
-      }
+  /// Sets the micro-batch that would be best if memory were no object. It halves the largest while that costs next to
+  /// nothing, or saves time, as it can when samples of uneven length are padded to the longest of their micro-batch.
+  Strategy with_best_micro_batch(Strategy strategy) {
+    // Estimates flatter small matrix products, so they are trusted only for micro-batches of some size.
+    const int64_t efficient = run_.training.usual_micro_batch();
+    const int64_t ample = 8 * efficient;
+    strategy.micro_batch = micro_batches_.back();
+    double least_seconds = std::numeric_limits<double>::infinity();
+    while (strategy.micro_batch > micro_batches_.front()) {
+      Strategy halved = strategy;
+      halved.micro_batch = *std::ranges::lower_bound(micro_batches_, strategy.micro_batch / 2);
+      const int64_t size = halved.micro_batch;
+      if (size == strategy.micro_batch || size < (run_.training.shapes_vary() ? efficient : ample)) break;
+      least_seconds = std::min(least_seconds, step_of(strategy).total_seconds);
+      const double cost = step_of(halved).total_seconds / least_seconds;
+      if (cost > (size >= ample ? kNegligibleCost : 1 / kLeastGain)) break;
+      strategy = halved;
     }
+    return strategy;
   }
 
-  /// Finds the largest that fits, unless it cannot be the best. False if none does.
-  bool try_micro_batches(Strategy strategy) {
-    const auto plan_of = [&](size_t index) {
-      strategy.micro_batch = micro_batches_[index];
-      return dry_run(run_, strategy);
-    };
-    size_t high = micro_batches_.size() - 1;
-    const Plan largest = plan_of(high);
-    if (consider(largest) || (best_ && !faster(largest, *best_))) return true;
-    if (high == 0 || !consider(plan_of(0))) return false;
-    for (size_t low = 0; high - low > 1;) {
-      const size_t middle = (low + high) / 2;
-      (consider(plan_of(middle)) ? low : high) = middle;
-    }
+  /// Dry-runs each strategy once.
+  const Plan& plan_of(const Strategy& strategy) {
+    if (const auto known = plans_.find(strategy); known != plans_.end()) return known->second;
+    const Plan& plan = plans_.emplace(strategy, dry_run(run_, strategy)).first->second;
+    if (has_room_to_offload(plan) && (!smallest_ || plan.peak_bytes() < smallest_->peak_bytes())) smallest_ = plan;
+    return plan;
+  }
+
+  /// An offload that the options ask for is checked when the run starts instead.
+  bool has_room_to_offload(const Plan& plan) const {
+    if (run_.options.offload || plan.strategy.offload == Offload::kNone) return true;
+    if (plan.memory.host.total() > run_.capacity.usable_host_bytes()) return false;
+    return plan.strategy.offload != Offload::kDisk ||
+           plan.memory.disk.total() <= disk_room_bytes(run_.options.offload_folder) / run_.job.ranks.per_host;
+  }
+
+  const Breakdown& step_of(const Strategy& strategy) {
+    if (const auto known = steps_.find(strategy); known != steps_.end()) return known->second;
+    return steps_.emplace(strategy, estimate_step(run_, strategy).parts).first->second;
+  }
+
+  bool fits(const Strategy& strategy) {
+    const Plan& plan = plan_of(strategy);
+    return plan.peak_bytes() <= run_.memory_limit() && has_room_to_offload(plan);
+  }
+
+  /// Keeps the strategy if it fits and is faster than the best so far. Returns true if slower strategies need not be
+  /// tried, because this one fits or is too slow itself.
+  bool settles(const Strategy& strategy) {
+    if (best_ && step_of(strategy).total_seconds * kLeastGain >= step_of(*best_).total_seconds) return true;
+    if (!fits(strategy)) return false;
+    best_ = strategy;
     return true;
-  }
-
-  /// Whether it fits.
-  bool consider(const Plan& plan) {
-    if (plan.memory.host.total() > run_.host_bytes_per_rank && !run_.options.offload) return false;
-    if (!smallest_ || plan.peak_bytes() < smallest_->peak_bytes()) smallest_ = plan;
-    if (plan.peak_bytes() > run_.options.memory_budget) return false;
-    if (!best_ || faster(plan, *best_)) best_ = plan;
-    return true;
-  }
-
-  [[noreturn]] void refuse() const {
-    const Plan& least = smallest_.value();
-    const bool large = least.peak_bytes() >= int64_t{100} << 20;
-    fail(
-        "nothing fits in a --memory-budget of {}. The smallest that would do is {}{}, with {}, for {}. Give that, or "
-        "use "
-        "more ranks{}, shorter samples or --param-dtype bf16",
-        format_bytes(run_.options.memory_budget), ceil_div(least.peak_bytes(), large ? 1 << 20 : 1 << 10),
-        large ? "MiB" : "KiB", least.strategy.describe(), list_parts(least.memory.device),
-        disk_is_memory_ ? ", an --offload-dir that is on a disk" : "");
   }
 
   const Run& run_;
-  bool disk_is_memory_;
+  Strategy usual_;
+  std::vector<bool> recomputes_, reshards_;
+  std::vector<int> prefetches_;
   std::vector<int64_t> micro_batches_;
-  std::optional<Plan> best_, smallest_;
+  std::map<Strategy, Plan> plans_;
+  std::map<Strategy, Breakdown> steps_;
+  std::optional<Strategy> best_;
+  std::optional<Plan> smallest_;
 };
+
+/// Lists what would make a smaller plan than `smallest`.
+std::string list_remedies(const Run& run, const Plan& smallest) {
+  const StepOptions& options = run.options;
+  const Strategy& strategy = smallest.strategy;
+  std::vector<std::string_view> remedies{run.on_gpu()       ? "more GPUs"
+                                         : run.has_budget() ? "more ranks"
+                                                            : "more machines"};
+  if (!options.offload && strategy.offload != Offload::kDisk)
+    remedies.emplace_back("an --offload-dir that is on a disk with room");
+  remedies.emplace_back(run.training.mixes_samples() ? "a lower --image-size" : "a lower --seq-len");
+  if (options.compute_dtype() == DType::kFloat32) remedies.emplace_back("--param-dtype bf16");
+  remedies.emplace_back("a smaller model");
+
+  std::vector<std::string_view> given;
+  if (options.micro_batch && strategy.micro_batch > 1) given.emplace_back("--micro-batch");
+  if (!strategy.reshard && options.reshard) given.emplace_back("--no-reshard");
+  if (strategy.prefetch > 0 && options.prefetch) given.emplace_back("--prefetch");
+  if (!strategy.recompute && options.recompute) given.emplace_back("--recompute");
+  if (strategy.offload != Offload::kDisk && options.offload) given.emplace_back("--offload");
+  return format_list(remedies) +
+         (given.empty() ? "" : fmt::format(". The planner can also save more if {} is left out", format_list(given)));
+}
 
 }  // namespace
 
-Plan make_plan(const Run& run) {
-  return run.options.memory_budget > 0 ? Search(run).run() : dry_run(run, run.usual_strategy());
+Plan make_plan(const Run& run) { return Search(run).run(); }
+
+std::string explain_misfit(const Run& run, const Plan& smallest) {
+  const std::string size = as_size_option(smallest.peak_bytes());
+  const std::string needs =
+      fmt::format("with {}, for {}", smallest.strategy.describe(), list_parts(smallest.memory.device));
+  if (run.has_budget()) {
+    return fmt::format(
+        "nothing fits in a --memory-budget of {}. The smallest that would do is {}, {}. Give that, or use {}",
+        format_bytes(run.memory_limit()), size, needs, list_remedies(run, smallest));
+  }
+  const bool fits_without_reserve = smallest.peak_bytes() + (1 << 20) <= run.device_bytes();
+  return fmt::format(
+      "the run does not fit in {}. It needs at least {}, {}. Use {}{}", describe_limit(run),
+      format_bytes(smallest.peak_bytes()), needs, list_remedies(run, smallest),
+      fits_without_reserve ? fmt::format(". To try with less in reserve, give --memory-budget {}", size) : "");
 }
 
 }  // namespace fsdp::trainer

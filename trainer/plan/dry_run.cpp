@@ -14,16 +14,6 @@ constexpr int64_t kSteps = 3;
 /// A first, a middle and a last micro-batch. More in the middle change nothing but the time.
 constexpr int64_t kRounds = 3;
 
-struct StepCost {
-  void add(const StepCost& more, double times) {
-    parts.add(more.parts, times);
-    network_bytes += times * more.network_bytes;
-  }
-
-  Breakdown parts;
-  double network_bytes = 0;
-};
-
 /// One rank of the run.
 class DryRank {
  public:
@@ -33,41 +23,47 @@ class DryRank {
         round_samples_(run.job.ranks.size * strategy.micro_batch),
         platform_(open(run, rank)),
         context_(*platform_.backend, *platform_.communicator, strategy.engine_options(run.options)),
-        stand_in_(run.training.stand_ins()) {}
+        stand_in_(run.training.stand_ins()),
+        settings_(run.settings) {
+    settings_.micro_batch = strategy.micro_batch;
+    settings_.global_batch = shorten(settings_.global_batch, kRounds);
+    settings_.steps = std::max(settings_.steps, kSteps);
+    settings_.shuffle = false;
+  }
 
-  /// It starts with one range of `activation_bytes`.
-  Plan run(int64_t activation_bytes) {
+  /// Returns the memory that the rank holds. The rank starts with one range of `activation_bytes`.
+  Plan measure_memory(int64_t activation_bytes) {
     context_.device().pool(Use::kActivations).reserve(activation_bytes);
-    TrainSettings settings = run_.settings;
-    settings.micro_batch = strategy_.micro_batch;
-    settings.global_batch = shorten(settings.global_batch, kRounds);
-    settings.steps = std::max(settings.steps, kSteps);
-    settings.shuffle = false;
-    const auto task = stand_in_(settings.global_batch, run_.training.length());
-    freeze(task->model(), run_.options.freeze);
-    task->model().shard(context_, strategy_.apply(task->model(), context_, run_.options));
-    Trainer trainer(context_, *task, settings);
-
+    const auto task = shard_stand_in(run_.training.length());
+    Trainer trainer(context_, *task, settings_);
     const int64_t steps = std::min(run_.settings.steps, kSteps);
-    StepCost last_step;
     for (int64_t step = 1; step <= steps; ++step) {
-      if (step < steps) {
-        trainer.step(step);
-      } else {
-        last_step = time(trainer, step);
-      }
+      trainer.step(step);
       if (step == steps || (run_.eval_every > 0 && step % run_.eval_every == 0)) validate();
     }
-    const MemoryUse memory = MemoryUse::of(context_.engine());
-    const int64_t workspace_bytes = context_.device().pool(Use::kWorkspace).stats().reserved_bytes;
+    return {strategy_, MemoryUse::of(context_.engine()),
+            context_.device().pool(Use::kWorkspace).stats().reserved_bytes};
+  }
 
-    if (const int64_t skipped = ceil_div(run_.settings.global_batch, round_samples_) - kRounds; skipped > 0) {
-      StepCost round = last_step;
-      trainer.set_global_batch(settings.global_batch - round_samples_);
-      round.add(time(trainer, kSteps), -1);
-      last_step.add(round, static_cast<double>(skipped));
+  /// Returns the cost of a step in the middle of the run.
+  StepCost measure_time() {
+    // Ranks wait for each other in every round, so the longest sample on any of them sets the pace.
+    const auto task = shard_stand_in(run_.training.mean_longest(std::min(round_samples_, settings_.global_batch)));
+    Trainer trainer(context_, *task, settings_);
+    // A first step learns what to prefetch. An offloaded update runs on into the next step, so then it is timed too.
+    if (strategy_.offload == Offload::kNone) {
+      trainer.step(1);
+    } else {
+      time(trainer);
     }
-    return {strategy_, memory, workspace_bytes, last_step.parts, last_step.network_bytes};
+    StepCost step = time(trainer);
+    if (const int64_t skipped = ceil_div(run_.settings.global_batch, round_samples_) - kRounds; skipped > 0) {
+      StepCost round = step;
+      trainer.set_global_batch(settings_.global_batch - round_samples_);
+      round.add(time(trainer), -1);
+      step.add(round, static_cast<double>(skipped));
+    }
+    return step;
   }
 
  private:
@@ -82,13 +78,26 @@ class DryRank {
     return samples - std::max<int64_t>(ceil_div(samples, round_samples_) - rounds, 0) * round_samples_;
   }
 
-  StepCost time(Trainer& trainer, int64_t step) {
+  std::unique_ptr<PlannableTask> shard_stand_in(int64_t length) {
+    auto task = stand_in_(settings_.global_batch, length);
+    freeze(task->model(), run_.options.freeze);
+    task->model().shard(context_, strategy_.apply(task->model(), context_, run_.options));
+    return task;
+  }
+
+  /// Times a step, with the work that the step before it left running.
+  StepCost time(Trainer& trainer) {
     auto& device = dynamic_cast<DryDevice&>(context_.device());
     const int64_t before = device.network_bytes();
     device.timeline().set_recording(true);
-    trainer.step(step);
+    trainer.step(kSteps);
     device.timeline().set_recording(false);
-    return {break_down_step(device.timeline().collect()), static_cast<double>(device.network_bytes() - before)};
+    std::vector<Stretch> stretches = device.timeline().collect();
+    stretches.insert(stretches.begin(), unfinished_.begin(), unfinished_.end());
+    unfinished_.clear();
+    std::ranges::copy_if(stretches, std::back_inserter(unfinished_),
+                         [&](const Stretch& each) { return each.end_ns > stretches.back().end_ns; });
+    return {break_down_step(stretches), static_cast<double>(device.network_bytes() - before)};
   }
 
   void validate() {
@@ -103,6 +112,8 @@ class DryRank {
   Platform platform_;
   nn::ShardedContext context_;
   PlannableTask::StandIns stand_in_;
+  TrainSettings settings_;
+  std::vector<Stretch> unfinished_;  // At the end of the last step that was timed.
 };
 
 /// Where shapes vary, every rank sets aside the plan's activations and workspace, so each must do for every rank.
@@ -121,9 +132,9 @@ Plan run_ranks(const Run& run, const Strategy& strategy, int64_t activation_byte
       others.insert(static_cast<int>(samples / strategy.micro_batch % run.job.ranks.size));
   }
   others.erase(0);
-  Plan plan = DryRank(run, strategy, 0).run(activation_bytes);
+  Plan plan = DryRank(run, strategy, 0).measure_memory(activation_bytes);
   for (const int rank : others) {
-    Plan other = DryRank(run, strategy, rank).run(activation_bytes);
+    Plan other = DryRank(run, strategy, rank).measure_memory(activation_bytes);
     if (other.peak_bytes() > plan.peak_bytes()) {
       std::swap(plan.memory, other.memory);
       std::swap(plan.kernel_workspace_bytes, other.kernel_workspace_bytes);
@@ -135,7 +146,17 @@ Plan run_ranks(const Run& run, const Strategy& strategy, int64_t activation_byte
 
 }  // namespace
 
+void StepCost::add(const StepCost& more, double times) {
+  parts.add(more.parts, times);
+  network_bytes += times * more.network_bytes;
+}
+
 int64_t Run::parameters() const { return count_parameters(training.model()); }
+
+int64_t Run::memory_limit() const {
+  if (has_budget()) return options.memory_budget;
+  return on_gpu() ? capacity.usable_gpu_bytes(job.ranks.size) : capacity.usable_host_bytes();
+}
 
 Plan dry_run(const Run& run, const Strategy& strategy) {
   Plan plan = run_ranks(run, strategy, 0);
@@ -150,5 +171,7 @@ Plan dry_run(const Run& run, const Strategy& strategy) {
   plan.memory.device.activations += round_up(range / kSpareShare, Pool::kAlignment);
   return plan;
 }
+
+StepCost estimate_step(const Run& run, const Strategy& strategy) { return DryRank(run, strategy, 0).measure_time(); }
 
 }  // namespace fsdp::trainer

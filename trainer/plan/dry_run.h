@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sharding/memory_use.h"
+#include "trainer/plan/capacity.h"
 #include "trainer/plan/strategy.h"
 #include "trainer/trainer.h"
 
@@ -13,7 +14,21 @@ struct Run {
   Strategy usual_strategy() const { return Strategy::usual(options, settings.micro_batch, job, parameters()); }
   bool shapes_vary() const { return training.shapes_vary() || (validation != nullptr && validation->shapes_vary()); }
   /// The usual ones for the job's device and the run's precision.
-  Rates usual_rates() const { return job.rates(options.param_dtype.value_or(DType::kFloat32) != DType::kFloat32); }
+  Rates usual_rates() const { return job.rates(options.compute_dtype() != DType::kFloat32); }
+
+  bool on_gpu() const { return job.space != Space::kHost; }
+  /// A rank's whole share of the memory that it computes in.
+  int64_t device_bytes() const { return on_gpu() ? capacity.gpu_bytes : capacity.host_bytes; }
+  /// Whether --memory-budget sets the limit. A budget of more than the GPU has does not.
+  bool has_budget() const {
+    return options.memory_budget > 0 && (!on_gpu() || options.memory_budget <= device_bytes());
+  }
+  /// The most that a plan's peak may be.
+  int64_t memory_limit() const;
+  /// Whether the planner spends all of that on speed. A CPU's memory is shared with other programs, so it does not.
+  bool uses_spare_memory() const { return on_gpu() || has_budget(); }
+  /// Whether the planner picked `strategy` for the memory limit, rather than keeping the usual one.
+  bool was_chosen(const Strategy& strategy) const { return uses_spare_memory() || strategy != usual_strategy(); }
 
   const StepOptions& options;
   TrainSettings settings;
@@ -22,8 +37,8 @@ struct Run {
   int64_t eval_every = 0;
   DryJob job;
   Rates rates = usual_rates();
-  bool keeps_micro_batch = false;  // A budget takes that of the settings if it can, and else a lower one.
-  int64_t host_bytes_per_rank = Budget::kUnlimited;
+  bool keeps_micro_batch = false;  // The planner takes the settings' micro-batch if it can, and else a lower one.
+  Capacity capacity;
 };
 
 /// It travels between ranks as plain bytes.
@@ -33,10 +48,17 @@ struct Plan {
   Strategy strategy;
   MemoryUse memory;  // Of the rank that holds the most.
   int64_t kernel_workspace_bytes = 0;
-  Breakdown step;            // Of rank 0. Its times are only as true as the rates.
-  double network_bytes = 0;  // That it sends to other hosts in a step.
+};
+
+/// What a step costs on rank 0.
+struct StepCost {
+  void add(const StepCost& more, double times);
+
+  Breakdown parts;           // These times are only as true as the rates.
+  double network_bytes = 0;  // What the rank sends to other hosts.
 };
 
 Plan dry_run(const Run& run, const Strategy& strategy);
+StepCost estimate_step(const Run& run, const Strategy& strategy);
 
 }  // namespace fsdp::trainer

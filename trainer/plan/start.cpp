@@ -4,11 +4,12 @@
 #include "runtime/format.h"
 #include "trainer/machine.h"
 #include "trainer/plan/budget.h"
+#include "trainer/plan/report.h"
 
 namespace fsdp::trainer {
 namespace {
 
-/// Rank 0's, since ranks on other machines might choose otherwise.
+/// Every rank gets rank 0's plan, since ranks on other machines might choose otherwise.
 Plan agree_on_plan(Communicator& host, const Run& run) {
   static_assert(std::is_trivially_copyable_v<Plan>);
   Plan plan;
@@ -17,17 +18,32 @@ Plan agree_on_plan(Communicator& host, const Run& run) {
   return plan;
 }
 
+/// The plan must do for the rank with the most threads and for the rank with the least memory.
+void widen_to_all_ranks(const Rank& rank, Run& run) {
+  std::array<int64_t, 2> most{run.job.threads, -rank_memory_bytes(rank.ranks_on_host())};
+  rank.host().all_reduce(Tensor::borrow(most), Reduction::kMax, "threads and memory").wait();
+  run.job.threads = static_cast<int>(most[0]);
+  run.capacity.host_bytes = -most[1];
+}
+
+/// Plans go by a GPU's total memory, so this is where another process that holds some of it is noticed.
+void require_free_gpu_memory(const GpuShare& gpu, const Plan& plan) {
+  constexpr int64_t kSpareShare = 20;  // The libraries take some more once they run.
+  require(plan.peak_bytes() <= gpu.free_bytes,
+          "each rank needs {} of GPU memory, but one has only {} free of its {}. Another process probably holds the "
+          "rest, and nvidia-smi lists those. Stop it, choose other GPUs with CUDA_VISIBLE_DEVICES, or give "
+          "--memory-budget {} to train in what is left",
+          format_bytes(plan.peak_bytes()), format_bytes(gpu.free_bytes), format_bytes(gpu.total_bytes),
+          as_size_option(gpu.free_bytes - gpu.free_bytes / kSpareShare));
+}
+
 void explain(const Logger& log, const Run& run, const Plan& plan) {
   const Offload offload = plan.strategy.offload;
-  if (run.options.memory_budget > 0) {
-    log.info(fmt::format(
-        "for a budget of {}, the choice is {}: each rank holds {}{}", format_bytes(run.options.memory_budget),
-        plan.strategy.describe(), format_bytes(plan.peak_bytes()),
-        offload == Offload::kDisk ? fmt::format(", and {} on disk", format_bytes(plan.memory.disk.total())) : ""));
-  } else if (offload != Offload::kDisk && !run.options.offload_folder.empty()) {
+  if (run.was_chosen(plan.strategy)) log.info(describe_choice(run, plan));
+  if (run.options.memory_budget == 0 && offload != Offload::kDisk && !run.options.offload_folder.empty()) {
     log.info("--offload-dir is not used without --offload disk");
   }
-  if (offload == Offload::kHost && run.job.space == Space::kHost) {
+  if (offload == Offload::kHost && !run.on_gpu()) {
     log.info("--offload cpu saves nothing when training on the CPU. --offload disk does");
   }
 }
@@ -36,19 +52,21 @@ void explain(const Logger& log, const Run& run, const Plan& plan) {
 
 Plan start_by_plan(Rank& rank, Run run) {
   freeze(run.training.model(), run.options.freeze);
-  run.host_bytes_per_rank = host_memory_bytes() / rank.ranks_on_host();
-  std::array most_threads{run.job.threads};
-  rank.host().all_reduce(Tensor::borrow(most_threads), Reduction::kMax, "threads").wait();
-  run.job.threads = most_threads[0];
+  widen_to_all_ranks(rank, run);
+  const std::optional<GpuShare> gpu = rank.least_gpu_share();
+  if (gpu) run.capacity.gpu_bytes = gpu->total_bytes;
   const Plan plan = agree_on_plan(rank.host(), run);
+  if (plan.peak_bytes() > run.memory_limit()) fail("{}", explain_misfit(run, plan));
   explain(rank.log(), run, plan);
-  Device& device = rank.device();
+  if (gpu) require_free_gpu_memory(*gpu, plan);
   rank.require_memory(
-      device.space() == Space::kHost ? plan.peak_bytes() : plan.memory.host.total(),
+      gpu ? plan.memory.host.total() : plan.peak_bytes(),
       format_count(static_cast<double>(run.parameters())) + " parameters need, with these settings,",
-      "Use more machines or a smaller model, or give a --memory-budget, which chooses settings that fit");
+      gpu ? "Use more machines or a smaller model, or leave --offload out" : "Lower --memory-budget, or leave it out");
 
-  if (run.options.memory_budget > 0) device.budget().set_limit(run.options.memory_budget);
+  Device& device = rank.device();
+  // On a CPU that is short of memory, the limit also keeps a checkpoint's snapshot within it.
+  if (run.has_budget() || (!gpu && run.was_chosen(plan.strategy))) device.budget().set_limit(run.memory_limit());
   // Batches of ever other shapes would each add segments of their own sizes. In one range, they all find room.
   if (run.shapes_vary()) device.pool(Use::kActivations).reserve(plan.memory.device.activations);
   if (run.shapes_vary() || rank.threads() != run.job.threads)

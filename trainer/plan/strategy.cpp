@@ -11,8 +11,7 @@ bool can_share_shards(const StepOptions& options, const DryJob& job, int64_t par
   constexpr double kSpareBytesPerRank = 16 << 20;  // For the links between ranks, and Open MPI's own.
   if (job.space != Space::kHost || !job.ranks.one_host()) return false;
   const int copies = options.shard_size > 0 ? job.ranks.size / options.shard_size : 1;
-  const double bytes =
-      static_cast<double>(parameters * size_of(options.param_dtype.value_or(DType::kFloat32))) * copies;
+  const double bytes = static_cast<double>(parameters * size_of(options.compute_dtype())) * copies;
   std::error_code absent;
   const std::filesystem::space_info space = std::filesystem::space(CommunicatorOptions().shared_memory, absent);
   return !absent && static_cast<double>(space.available) >= bytes + kSpareBytesPerRank * job.ranks.size;
@@ -52,7 +51,7 @@ nn::ShardOptions Strategy::apply(models::Stack& model, nn::Context& context, con
     for (nn::Module* block : model.blocks()) nn::checkpoint_activations(*block, context);
   }
   if (prefetch > 0) model.keep_last_block_gathered();  // In the room that its prefetch would take.
-  const Precision precision{options.param_dtype.value_or(DType::kFloat32), options.reduce_dtype};
+  const Precision precision{options.compute_dtype(), options.reduce_dtype};
   return {precision, reshard ? std::nullopt : std::optional(false)};
 }
 

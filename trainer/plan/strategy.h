@@ -11,6 +11,8 @@ struct Strategy {
   /// What the options give, and the defaults for the rest.
   static Strategy usual(const StepOptions& options, int64_t micro_batch, const DryJob& job, int64_t parameters);
 
+  auto operator<=>(const Strategy&) const = default;
+
   /// The options that select it.
   std::string describe() const;
 
