@@ -4,6 +4,7 @@
 # Sets FSDP_<NAME>_INCLUDE_DIR and FSDP_<NAME>_LIBRARY for CUBLASLT, NCCL, CUDNN and NVRTC, and
 # FSDP_CUDNN_FRONTEND_INCLUDE_DIR. FSDP_MISSING_WHEELS lists, as pip takes them, the wheels of those that it missed.
 set(FSDP_WHEEL_DIRS "" CACHE STRING "Folders that pip has installed NVIDIA's wheels in, besides those of python3")
+option(FSDP_SYSTEM_NVIDIA_LIBRARIES "Look for NVIDIA's libraries in the system's folders before the wheels" ON)
 set(FSDP_MISSING_WHEELS "" CACHE INTERNAL "")
 
 # Sets `result` to the folders that wheels may be installed in.
@@ -34,10 +35,13 @@ function(fsdp_find_nvidia_library name header soname wheel folder)
   set(include_dir FSDP_${name}_INCLUDE_DIR)
   set(library FSDP_${name}_LIBRARY)
   fsdp_forget_stale_search(${name} "${root}" ${header})
-  # NVIDIA's HPC SDK keeps cuBLAS apart from the rest of the toolkit.
-  cmake_path(GET CUDA_cublasLt_LIBRARY PARENT_PATH math_dir)
-  find_path(${include_dir} ${header} HINTS ${root} ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
-  find_library(${library} ${soname} HINTS ${root} ${CUDAToolkit_LIBRARY_DIR} ${math_dir} PATH_SUFFIXES lib lib64)
+  if(FSDP_SYSTEM_NVIDIA_LIBRARIES)
+    cmake_path(GET CUDA_cublasLt_LIBRARY PARENT_PATH elsewhere)  # NVIDIA's HPC SDK keeps cuBLAS outside the toolkit.
+  else()
+    set(elsewhere NO_DEFAULT_PATH)
+  endif()
+  find_path(${include_dir} ${header} PATH_SUFFIXES include HINTS ${root} ${CUDAToolkit_INCLUDE_DIRS} ${elsewhere})
+  find_library(${library} ${soname} PATH_SUFFIXES lib lib64 HINTS ${root} ${CUDAToolkit_LIBRARY_DIR} ${elsewhere})
   if(${include_dir} AND ${library})
     return()
   endif()

@@ -30,7 +30,27 @@ die() {
 
 has() { command -v "$1" >/dev/null; }
 
-has_cuda_toolkit() { has nvcc || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
+# Prints the path of nvcc, or fails if there is no CUDA toolkit.
+find_nvcc() {
+  local nvcc
+  for nvcc in ${CUDAToolkit_ROOT:+"$CUDAToolkit_ROOT/bin/nvcc"} nvcc "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc"; do
+    if command -v "$nvcc"; then return; fi
+  done
+  return 1
+}
+
+has_cuda_toolkit() { find_nvcc >/dev/null; }
+
+# Prints how many NVIDIA GPUs there are, of those that CUDA_VISIBLE_DEVICES leaves.
+count_gpus() {
+  local gpus visible
+  gpus=$(nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU') || true
+  if [[ -v CUDA_VISIBLE_DEVICES ]]; then
+    visible=$(tr , '\n' <<<"${CUDA_VISIBLE_DEVICES%%,-*}" | grep -c '^[^-]') || true
+    if ((visible < gpus)); then gpus=$visible; fi
+  fi
+  echo "$gpus"
+}
 
 # Prints the comment at the top of the running script.
 usage() { sed -n '2,/^$/s/^# \?//p' "scripts/${0##*/}"; }
@@ -128,12 +148,58 @@ make_conda() {
   micromamba create --quiet --yes --prefix "$folder" --channel conda-forge "$@"
 }
 
-# Points CMake at the headers of cudnn-frontend, for fused attention, unless the environment does. They come in a wheel.
+# The folder that pip installs in, for the interpreter $python.
+site_packages() { "$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
+
+# Points CMake at the headers of cudnn-frontend, for fused attention, unless the environment does. They come in a wheel,
+# whose version cmake/NvidiaLibraries.cmake names too.
 use_cudnn_frontend() {
+  local python
   if [[ -n ${CUDNN_FRONTEND_ROOT:-} ]] || ! has_cuda_toolkit; then return; fi
   use_python make_venv --no-deps nvidia-cudnn-frontend==1.35.1
-  CUDNN_FRONTEND_ROOT=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+  CUDNN_FRONTEND_ROOT=$(site_packages)
   export CUDNN_FRONTEND_ROOT
+}
+
+# Points CMake at the machine's CUDA toolkit. Without one, it installs nvcc and the CUDA runtime from NVIDIA's wheels.
+use_cuda_toolkit() {
+  local python nvcc supported
+  if nvcc=$(find_nvcc); then
+    has nvcc || export CUDAToolkit_ROOT=${nvcc%/bin/nvcc}  # CMake looks on the PATH, but not in CUDA_HOME.
+    return
+  fi
+  # The wheels of CUDA 12 have no nvcc.
+  supported=$(nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p') || true
+  ((${supported:-13} >= 13)) || die "there is no CUDA toolkit, and the NVIDIA driver is too old for CUDA 13, which \
+this script could install. Update the driver, or install a toolkit for CUDA 12 and set CUDA_HOME to its folder"
+  use_python make_venv --no-deps nvidia-{cuda-nvcc,cuda-crt,nvvm}==13.0.88 nvidia-cuda-runtime==13.0.96 \
+    nvidia-{cuda-cccl,nvtx}==13.0.85
+  CUDAToolkit_ROOT=$(site_packages)/nvidia/cu13
+  export CUDAToolkit_ROOT
+  # A wheel cannot hold links, and nvcc and CMake look for these two.
+  ln -sfn lib "$CUDAToolkit_ROOT/lib64"
+  ln -sfn libcudart.so.13 "$CUDAToolkit_ROOT/lib/libcudart.so"
+}
+
+# read_cmake_cache PRESET VARIABLE prints the variable's value, if the preset's folder has one.
+read_cmake_cache() { sed -n "s/^$2:[A-Z]*=//p" "build/$1/CMakeCache.txt" 2>/dev/null || true; }
+
+# configure_cuda PRESET [CMAKE_OPTION...] configures the whole CUDA back end, with fused attention. Whatever CMake
+# cannot find for that is installed from NVIDIA's wheels, in the cache.
+configure_cuda() {
+  local python missing wheel folders
+  use_cuda_toolkit
+  use_cudnn_frontend
+  configure "$@" -DFSDP_CUDA=ON 2>/dev/null || true  # This lists what is missing. The next one reports any error.
+  IFS=';' read -ra missing <<<"$(read_cmake_cache "$1" FSDP_MISSING_WHEELS)"
+  folders=$(read_cmake_cache "$1" FSDP_WHEEL_DIRS)
+  for wheel in "${missing[@]}"; do
+    use_python make_venv --no-deps "$wheel"
+    folders+=${folders:+;}$(site_packages)
+  done
+  configure "$@" -DFSDP_CUDA=ON "-DFSDP_WHEEL_DIRS=$folders"
+  wheel=$(read_cmake_cache "$1" FSDP_MISSING_WHEELS)
+  [[ -z $wheel ]] || die "CMake did not find ${wheel//;/ and }, though pip installed it. Remove build/$1 and try again"
 }
 
 # use_python make_venv|make_conda PACKAGE... sets $python to the interpreter of a cached environment with them.
