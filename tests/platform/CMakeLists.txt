@@ -32,6 +32,9 @@ add_dependencies(platform_test fsdp_cuda fsdp_cuda_emulated test_driver)
 # A program of its own, since the emulator's stand-ins would otherwise take the place of CUDA's libraries.
 if(FSDP_WITH_CUDNN)
   fsdp_add_suite(nvrtc SOURCES nvrtc_test.cpp LINK fsdp_cuda_headers ${CMAKE_DL_LIBS})
-  target_compile_definitions(nvrtc_test PRIVATE FSDP_REAL_PLUGIN="$<TARGET_FILE:fsdp_cuda>")
+  target_compile_definitions(nvrtc_test PRIVATE
+    FSDP_REAL_PLUGIN="$<TARGET_FILE:fsdp_cuda>"
+    FSDP_NVRTC_LIBRARY="${FSDP_NVRTC_LIBRARY}"
+    FSDP_WORK_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/nvrtc")
   add_dependencies(nvrtc_test fsdp_cuda)
 endif()
