@@ -1,5 +1,7 @@
 #include "collectives/nccl/handle.h"
 
+#include <cstdlib>
+
 #include "runtime/check.h"
 
 namespace fsdp {
@@ -13,7 +15,19 @@ constexpr auto kClosePatience = 2s;
 /// A thread that stays inside NCCL for this long is blocked by the very work that an abort would end.
 constexpr auto kAbortPatience = 2s;
 
+bool hangs_unless_blocking() {
+  int version = 0;
+  return ncclGetVersion(&version) == ncclSuccess && version / 100 == NCCL_VERSION(2, 26, 0) / 100;
+}
+
 }  // namespace
+
+std::string_view NcclHandle::reason_to_block() {
+  if (hangs_unless_blocking()) return "NCCL 2.26 hangs in its other mode, so use a later release";
+  const char* setting = std::getenv("NCCL_COMM_BLOCKING");  // NCCL prefers it to the configuration.
+  return setting != nullptr && std::string_view(setting) == "1" ? "NCCL_COMM_BLOCKING=1 asks for that, so unset it"
+                                                                : "";
+}
 
 NcclHandle::NcclHandle(Communicator& host, Seconds timeout) : host_(host), timeout_(timeout) {
   ncclUniqueId id{};
@@ -21,9 +35,7 @@ NcclHandle::NcclHandle(Communicator& host, Seconds timeout) : host_(host), timeo
   host.broadcast(Tensor::borrow(&id, sizeof id, DType::kUInt8), 0, "NCCL's id").wait();
 
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  int version = 0;
-  check(ncclGetVersion(&version), "ncclGetVersion");
-  config.blocking = version / 100 == NCCL_VERSION(2, 26, 0) / 100 ? 1 : 0;  // That release hangs in the other mode.
+  config.blocking = hangs_unless_blocking() ? 1 : 0;
   ncclComm_t comm = nullptr;
   const ncclResult_t result = ncclCommInitRankConfig(&comm, host.size(), id, host.rank(), &config);
   comm_ = comm;

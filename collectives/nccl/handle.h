@@ -14,9 +14,15 @@ namespace fsdp {
 
 /// An ncclComm_t that another thread can abort at any time. That takes NCCL's non-blocking mode, in which a call may
 /// return before it has enqueued anything. This class waits for that, and only for that.
+///
+/// That mode costs the host a thread for each call. The blocking mode has none, but it waits for the peers inside NCCL
+/// with no deadline, both at the start and whenever a call is the first to need a connection.
 class NcclHandle {
  public:
   using Call = std::function<ncclResult_t(ncclComm_t)>;
+
+  /// Says why NCCL will run in its blocking mode after all, and how to avoid that. It is empty if NCCL will not.
+  static std::string_view reason_to_block();
 
   /// Collective over `host`, which must outlive this. The rank's GPU must be current.
   NcclHandle(Communicator& host, Seconds timeout);

@@ -5,6 +5,7 @@
 #include "collectives/nccl/operations.h"
 #include "collectives/nccl/single_rank_communicator.h"
 #include "collectives/nccl/watchdog.h"
+#include "runtime/check.h"
 #include "runtime/cuda/nvtx.h"
 
 namespace fsdp {
@@ -121,6 +122,11 @@ class NcclCommunicator final : public Communicator {
 
 std::unique_ptr<Communicator> make_nccl_communicator(CudaDevice& device, Communicator& host,
                                                      const CommunicatorOptions& options, bool deterministic) {
+  if (const std::string_view reason = NcclHandle::reason_to_block(); host.size() > 1 && !reason.empty()) {
+    options.log.once().warn(fmt::format(
+        "NCCL runs in its blocking mode, where the timeout cannot end a rank that hangs while it connects. {}",
+        reason));
+  }
   return NcclCommunicator::connect(std::make_shared<Family>(device, options, deterministic), host.duplicate(), host);
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "collectives/nccl/fold.h"
+#include "runtime/arithmetic.h"
 
 namespace fsdp {
 namespace {
@@ -112,23 +113,22 @@ void NcclOperations::reduce_scatter_in_order(const Collective& collective) {
 void NcclOperations::fold_in_chunks(const Collective& collective, const Elements& own_part,
                                     const ChunkTransfer& transfer) {
   const int64_t most = staging_.chunk_numel(own_part.dtype);
-  if (own_part.numel > most && !fold_stream_) fold_stream_.emplace(device_.context(), CudaStream::Priority::kHigh);
-  std::array<Event, NcclStaging::kBuffers> folded;  // After each, a buffer is free again.
-  for (int64_t index = 0, first = 0; first < own_part.numel; ++index, first += most) {
-    const Elements own = chunk_of(own_part, first, most);
-    const Elements all = staging_.chunk_buffer(index, own.numel, own.dtype);
-    Event& buffer_free = folded.at(index % NcclStaging::kBuffers);
-    stream_.wait(std::exchange(buffer_free, {}));
-    transfer(all, first);
-
-    const bool last = first + most >= own_part.numel;  // It has no transfer to overlap with.
-    Stream& folder = last ? stream_ : *fold_stream_;
-    if (!last) folder.follow(stream_);
-    fold(device_, folder, chunk_of(collective.output, first, most),
-         {all.data, own.bytes(), own.dtype, size_, rank_, own.data}, collective.reduction, collective.scatter);
-    if (!last) buffer_free = folder.record();
+  const int64_t chunks = ceil_div(own_part.numel, most);
+  if (chunks > 1 && !fold_stream_) {
+    fold_stream_ = std::make_unique<CudaStream>(device_.context(), CudaStream::Priority::kHigh);
   }
-  for (const Event& each : folded) stream_.wait(each);
+  const auto own_chunk = [&](int64_t chunk) { return chunk_of(own_part, chunk * most, most); };
+  const auto buffer = [&](int64_t chunk) {
+    return staging_.chunk_buffer(chunk, own_chunk(chunk).numel, own_part.dtype);
+  };
+  const auto transfer_chunk = [&](int64_t chunk, Stream& /*stream*/) { transfer(buffer(chunk), chunk * most); };
+  const auto fold_chunk = [&](int64_t chunk, Stream& stream) {
+    const Elements own = own_chunk(chunk);
+    fold(device_, stream, chunk_of(collective.output, chunk * most, most),
+         {buffer(chunk).data, own.bytes(), own.dtype, size_, rank_, own.data}, collective.reduction,
+         collective.scatter);
+  };
+  pipeline_chunks(chunks, stream_, fold_stream_.get(), transfer_chunk, fold_chunk);
 }
 
 void NcclOperations::exchange(std::span<const Transfer> transfers) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <functional>
-#include <optional>
+#include <memory>
 #include <span>
 
 #include "collectives/collective.h"
@@ -54,7 +54,8 @@ class NcclOperations {
   int rank_;
   int size_;
   NcclStaging staging_;
-  std::optional<CudaStream> fold_stream_;  // Made by the first call of several chunks. It ends before the staging.
+  /// The first call of several chunks makes this stream. It is last, so that its work ends before the staging goes.
+  std::unique_ptr<Stream> fold_stream_;
 };
 
 }  // namespace fsdp

@@ -1,5 +1,7 @@
 #include "collectives/nccl/staging.h"
 
+#include <array>
+
 namespace fsdp {
 
 bool NcclStaging::folds(const Collective& collective) const {
@@ -32,6 +34,23 @@ void NcclStaging::prepare(const Collective& collective) {
   block_.fence(stream_.record());
   block_ = {};
   block_ = device_.pool(Use::kStaging).allocate(bytes, stream_);
+}
+
+void pipeline_chunks(int64_t chunks, Stream& main, Stream* side, const ChunkWork& transfer, const ChunkWork& fold) {
+  std::array<Event, NcclStaging::kBuffers> folded;  // After each of these, its buffer is free again.
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+    Event& buffer_free = folded.at(chunk % NcclStaging::kBuffers);
+    main.wait(std::exchange(buffer_free, {}));
+    transfer(chunk, main);
+    if (chunk + 1 == chunks) {
+      fold(chunk, main);  // The last fold has no transfer to overlap.
+    } else {
+      side->follow(main);
+      fold(chunk, *side);
+      buffer_free = side->record();
+    }
+  }
+  for (const Event& each : folded) main.wait(each);
 }
 
 }  // namespace fsdp

@@ -2,6 +2,8 @@
 // dry run can take the same.
 #pragma once
 
+#include <functional>
+
 #include "collectives/collective.h"
 
 namespace fsdp {
@@ -37,5 +39,11 @@ class NcclStaging {
   bool deterministic_;
   Block block_;  // Kept: from the pool it would come with other communicators' fences.
 };
+
+/// Calls `transfer` and then `fold` for each chunk, with the stream on which to enqueue that work. A fold goes on
+/// `side`, where it overlaps the next transfer, and ends before a later transfer takes its buffer. All of it is
+/// complete once `main` has passed it. `side` may be null if there is one chunk.
+using ChunkWork = std::function<void(int64_t chunk, Stream& stream)>;
+void pipeline_chunks(int64_t chunks, Stream& main, Stream* side, const ChunkWork& transfer, const ChunkWork& fold);
 
 }  // namespace fsdp

@@ -1,11 +1,14 @@
 // What the GPU's communicators do beyond the contract that the collectives suite checks on every device.
 #include <cmath>
+#include <future>
 
 #include "collectives/nccl/operations.h"
 #include "fsdp/core/error.h"
 #include "kernels/kernels.h"
+#include "runtime/host_stream.h"
 #include "tests/platform/emulated.h"
 #include "tests/support/expect.h"
+#include "tests/support/log_book.h"
 
 namespace fsdp::test {
 namespace {
@@ -109,8 +112,47 @@ TEST_F(Nccl, LargeReductionsInRankOrderTakeBoundedStaging) {
 }
 
 TEST_F(Nccl, ATransferWaitsForTheFoldThatLastReadItsBuffer) {
-  emulator::reset({.seed = 3});  // Transfers run at once, and folds only when something waits for them.
-  run_on_gpus(2, [](const Rank& rank) { check_reduce_scatter(rank, kPipelinedNumel, {}); }, {.deterministic = true});
+  const auto body = [](const Rank& rank) {
+    const Floats values{1, 2, 3, 4, 5};
+    const Tensor sent = input(rank, values);
+    const Tensor buffers = input(rank, Floats(NcclStaging::kBuffers));
+    const Tensor folded = input(rank, Floats(values.size()));
+    const auto buffer = [&](int64_t chunk) { return floats(buffers) + chunk % NcclStaging::kBuffers; };
+    const auto side = rank.device().make_stream();
+    Stream& main = rank.communicator.stream();
+    pipeline_chunks(
+        std::ssize(values), main, side.get(),
+        [&](int64_t chunk, Stream& stream) { stream.copy(buffer(chunk), floats(sent) + chunk, sizeof(float)); },
+        [&](int64_t chunk, Stream& stream) { stream.copy(floats(folded) + chunk, buffer(chunk), sizeof(float)); });
+    EXPECT_EQ(result(rank, main.record(), folded), values);
+  };
+  for_each_schedule([&] { run_on_gpus(1, body); });
+}
+
+TEST_F(Nccl, TheFoldOfOneChunkOverlapsTheTransferOfTheNext) {
+  std::promise<void> second_transfer;
+  const auto main = make_thread_stream();
+  const auto side = make_thread_stream();
+  const auto transfer = [&](int64_t chunk, Stream& stream) {
+    if (chunk == 1) stream.call([&] { second_transfer.set_value(); });
+  };
+  const auto fold = [&](int64_t chunk, Stream& stream) {
+    if (chunk != 0) return;
+    stream.call([&] { EXPECT_EQ(second_transfer.get_future().wait_for(kTimeout), std::future_status::ready); });
+  };
+  pipeline_chunks(2, *main, side.get(), transfer, fold);
+  main->synchronize();
+}
+
+TEST_F(Nccl, ItsBlockingModeIsWarnedOfWhereRanksMustConnect) {
+  for (const auto& [setting, ranks, warned] : {std::tuple("1", 2, true), {"1", 1, false}, {"0", 2, false}}) {
+    const ScopedVariable blocking("NCCL_COMM_BLOCKING", setting);
+    LogBook log;
+    run_on_threads(ranks, [&](Communicator& host) {
+      open_platform(host, {DeviceChoice::kCuda, 1, host.rank(), false, {.log = log.logger(host.rank())}});
+    });
+    EXPECT_EQ(log.str().find("NCCL_COMM_BLOCKING=1") != std::string::npos, warned) << log.str();
+  }
 }
 
 /// The first outgrows its staging while a call that uses it is still queued, and the second takes it over.

@@ -27,11 +27,11 @@ void add_two_units(Engine& engine, Precision precision = {DType::kBFloat16}, std
   engine.add_unit({"second", {last}, precision});
 }
 
-/// Small integers, whose sums are exact in any order and in bf16. It is empty where a rank leaves a parameter unused,
-/// which on odd ranks leaves the whole second unit unused in the first pass.
+/// Returns small integers, whose sums are exact in any order and in bf16, or nothing where the rank leaves the
+/// parameter unused. In each pass, one rank in three writes no gradient of the second unit at all.
 std::vector<float> gradient_of(int rank, int pass, int id) {
   std::vector<float> values((rank + pass + id) % 3 == 0 ? 0 : kGradientSizes.at(id));
-  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>((i * 5 + rank * 3 + pass + id) % 7) - 2;
+  for (int i = 0; i < std::ssize(values); ++i) values[i] = static_cast<float>((i * 5 + rank * 3 + pass + id) % 7) - 2;
   return values;
 }
 
