@@ -67,8 +67,9 @@ struct Activate {
 struct ActivateBackward {
   Out dx;
   In dy, x;
-  int64_t numel;
+  int64_t rows, columns;
   Activation activation;
+  Out dbias;  // Optional.
 };
 
 struct Swiglu {
@@ -96,6 +97,9 @@ struct Matmul {
   In a, b, bias;
   int64_t m, n, k;
   bool transpose_a, transpose_b;
+  In residual;    // Optional.
+  Out activated;  // Optional.
+  Activation activation;
 };
 
 struct LayerNorm {

@@ -38,7 +38,9 @@ void pack_columns(Executor on, const Tensor& y, int64_t first, const Tensor& x, 
 /// y = a + b, where b's shape is the end of a's.
 void add(Executor on, const Tensor& y, const Tensor& a, const Tensor& b);
 void activate(Executor on, const Tensor& y, const Tensor& x, Activation activation);
-void activate_backward(Executor on, const Output& dx, const Tensor& dy, const Tensor& x, Activation activation);
+/// `dbias` is optional, and gets the sum of the rows of dx, which must then be overwritten.
+void activate_backward(Executor on, const Output& dx, const Tensor& dy, const Tensor& x, Activation activation,
+                       const Output& dbias = {});
 /// y = silu(gate) * up.
 void swiglu(Executor on, const Tensor& y, const Tensor& gate, const Tensor& up);
 void swiglu_backward(Executor on, const Tensor& dgate, const Tensor& dup, const Tensor& dy, const Tensor& gate,
@@ -51,10 +53,15 @@ void dropout(Executor on, const Output& y, const Tensor& x, const DropoutMask& m
 /// Sums x over the dimensions that come before y's shape: the gradient of a bias.
 void sum_rows(Executor on, const Output& y, const Tensor& x);
 
+/// The tensors here are optional, and make up an epilogue, which a GPU computes before c leaves its registers. With any
+/// of them, c must be overwritten and have the dtype of a and b.
 struct MatmulOptions {
   bool transpose_a = false;
   bool transpose_b = false;
-  Tensor bias;  // Added to each row. Only when c is overwritten and has the dtype of a and b.
+  Tensor bias;       // It is added to each row of c.
+  Tensor residual;   // It is added to c, and lies elsewhere.
+  Tensor activated;  // It gets the activation of c.
+  Activation activation = Activation::kGeluTanh;
 };
 void matmul(Executor on, const Output& c, const Tensor& a, const Tensor& b, const MatmulOptions& options = {});
 

@@ -20,6 +20,26 @@ call::Out optional_row_gradient(const Operands& use, std::string_view name, cons
   return use.wide_out({name, gradient.tensor}, x.dtype(), gradient.write);
 }
 
+void resolve_epilogue(const Operands& use, call::Matmul& arguments, const Tensor& c, const MatmulOptions& options) {
+  if (!options.bias.defined() && !options.residual.defined() && !options.activated.defined()) return;
+  const DType dtype = arguments.a.dtype;
+  if (options.bias.defined()) {
+    arguments.bias = use.in({"bias", options.bias}, dtype);
+    use.check_row({"bias", options.bias}, {"c", c});
+  }
+  if (options.residual.defined()) {
+    arguments.residual = use.in({"residual", options.residual}, dtype);
+    use.check_same_shape({"residual", options.residual}, {"c", c});
+  }
+  if (options.activated.defined()) {
+    arguments.activated = use.out({"activated", options.activated}, dtype);
+    arguments.activation = options.activation;
+    use.check_same_shape({"activated", options.activated}, {"c", c});
+  }
+  require(!arguments.c.add && arguments.c.dtype == dtype,
+          "matmul: with a bias, a residual or an activation, c must be overwritten and have the dtype of a and b");
+}
+
 call::AttentionShape attention_shape(const Operands& use, const Tensor& y, const Tensor& log_sum_exp,
                                      const Tensor& qkv) {
   const Shape& out = y.shape();
@@ -66,16 +86,13 @@ void matmul(Executor on, const Output& c, const Tensor& a, const Tensor& b, cons
     fail("matmul: a {}{} times b {}{} does not give c {}", a.shape(), options.transpose_a ? " transposed" : "",
          b.shape(), options.transpose_b ? " transposed" : "", c.tensor.shape());
   }
-  if (options.bias.defined()) {
-    arguments.bias = use.in({"bias", options.bias}, a.dtype());
-    use.check_row({"bias", options.bias}, {"c", c.tensor});
-    require(!arguments.c.add && arguments.c.dtype == a.dtype(),
-            "matmul: with a bias, c must be overwritten and have the dtype of a and b");
-  }
+  resolve_epilogue(use, arguments, c.tensor, options);
   if (c.tensor.numel() == 0) return;
   if (k > 0) return use.launch(arguments);
   use.clear(arguments.c, m * n);
-  if (options.bias.defined()) use.launch(call::Add{arguments.c, use.in({"c", c.tensor}), arguments.bias, m, n});
+  if (options.bias.defined()) add(on, c.tensor, c.tensor, options.bias);
+  if (options.residual.defined()) add(on, c.tensor, c.tensor, options.residual);
+  if (options.activated.defined()) activate(on, options.activated, c.tensor, options.activation);
 }
 
 void layer_norm(Executor on, const Tensor& y, const Tensor& statistics, const Tensor& x, const Tensor& weight,

@@ -37,11 +37,15 @@ class Gpt2Block : public nn::Module {
 
   Variable forward(const Variable& input) const {
     const Variable mixed = nn::causal_attention(qkv_(norm1_(input)), options_.heads, attention_dropout_->probability());
-    const Variable x = input + dropout_(out_(mixed));
-    return x + dropout_(down_(nn::activate(up_(norm2_(x)), options_.activation)));
+    const Variable x = add_to_stream(input, out_, mixed);
+    return add_to_stream(x, down_, up_(norm2_(x), options_.activation));
   }
 
  private:
+  Variable add_to_stream(const Variable& stream, const Handle<nn::Linear>& project, const Variable& x) const {
+    return dropout_->probability() == 0 ? project(x, stream) : stream + dropout_(project(x));
+  }
+
   Handle<nn::LayerNorm> norm(const char* name) {
     return add_module<nn::LayerNorm>(name, options_.width, options_.norm_epsilon);
   }

@@ -15,8 +15,8 @@ class LlamaBlock : public nn::Module {
   explicit LlamaBlock(const LlamaOptions& options) : options_(options) {}
 
   Variable forward(const Variable& input, const Tensor& angles) const {
-    const Variable x = input + attend(attention_norm_(input), angles);
-    return x + feed_forward(mlp_norm_(x));
+    const Variable x = out_(attend(attention_norm_(input), angles), /*residual=*/input);
+    return down_(expand(mlp_norm_(x)), /*residual=*/x);
   }
 
  private:
@@ -27,12 +27,12 @@ class LlamaBlock : public nn::Module {
     const Variable q = query_(x);
     const Variable k = key_(x);
     const Variable v = value_(x);
-    return out_(nn::rotary_attention(q, k, v, angles, dropout_->probability()));
+    return nn::rotary_attention(q, k, v, angles, dropout_->probability());
   }
 
-  Variable feed_forward(const Variable& x) const {
+  Variable expand(const Variable& x) const {
     const Variable gate = gate_(x);
-    return down_(nn::swiglu(gate, up_(x)));
+    return nn::swiglu(gate, up_(x));
   }
 
   Handle<nn::RmsNorm> norm(const char* name) {

@@ -3,7 +3,6 @@
 #include <array>
 
 #include "nn/autograd.h"
-#include "nn/weighted.h"
 #include "runtime/check.h"
 
 namespace fsdp::nn {
@@ -112,31 +111,6 @@ Variable dropout(const Variable& x, float probability) {
   kernels::dropout(backend_of(x), y, x.value(), mask);
   return record(std::move(y), {x},
                 [mask](const Gradients& d) { kernels::dropout(d.backend, d.of(0), d.of_output, mask); });
-}
-
-Variable linear(const Variable& x, const Variable& weight, const Variable& bias, WeightLayout layout) {
-  const bool out_in = layout == WeightLayout::kOutIn;
-  require(weight.shape().dims() == 2 && x.shape().dims() >= 1 && x.shape()[-1] == weight.shape()[out_in ? 1 : 0],
-          "linear cannot apply a weight of shape {} to an input of shape {}", weight.shape(), x.shape());
-  Context& context = x.context();
-  const Weighted in = Weighted::cast("linear", x, weight, bias);
-  const DType dtype = in.x.dtype();
-  Tensor y = context.empty(x.shape().with(-1, weight.shape()[out_in ? 0 : 1]), dtype);
-  const Tensor narrow_bias = passing_cast(context, in.bias.value(), dtype);
-  kernels::matmul(context.backend(), y, in.x.value(), passing_cast(context, in.weight.value(), dtype),
-                  {.transpose_b = out_in, .bias = narrow_bias});
-
-  // The input is needed only for the weight's gradient.
-  auto backward = [input = weight.requires_grad() ? in.x.value() : Tensor(), w = in.weight.value(),
-                   out_in](const Gradients& d) {
-    const Tensor& dy = d.of_output;
-    if (d.wanted(0))
-      kernels::matmul(d.backend, d.of(0), dy, passing_cast(d.context, w, dy.dtype()), {.transpose_b = !out_in});
-    if (d.wanted(1))
-      kernels::matmul(d.backend, d.of(1), out_in ? dy : input, out_in ? input : dy, {.transpose_a = true});
-    if (d.wanted(2)) kernels::sum_rows(d.backend, d.of(2), dy);
-  };
-  return record(std::move(y), {in.x, in.weight, in.bias}, std::move(backward));
 }
 
 Variable layer_norm(const Variable& x, const Variable& weight, const Variable& bias, float epsilon) {

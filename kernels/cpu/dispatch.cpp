@@ -40,8 +40,8 @@ namespace {
 #include "kernels/math/optimizer-inl.h"
 #include "kernels/math/random-inl.h"
 
-#include "kernels/cpu/elementwise-inl.h"
 #include "kernels/cpu/sums-inl.h"
+#include "kernels/cpu/elementwise-inl.h"
 #include "kernels/cpu/matmul-inl.h"
 #include "kernels/cpu/layer_norm-inl.h"
 #include "kernels/cpu/rms_norm-inl.h"

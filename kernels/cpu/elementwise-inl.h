@@ -57,9 +57,11 @@ inline void run(const Context& context, const call::Activate& call) {
 }
 
 inline void run(const Context& context, const call::ActivateBackward& call) {
-  for_elements(context, call.numel, [=](auto at) {
+  for_elements(context, call.rows * call.columns, [=](auto at) {
     store(call.dx, at, activate_backward(call.activation, load(call.dy, at), load(call.x, at)));
   });
+  if (call.dbias.data == nullptr) return;
+  run(context, call::SumRows{call.dbias, {call.dx.data, call.dx.dtype}, call.rows, call.columns});
 }
 
 inline void run(const Context& context, const call::Swiglu& call) {

@@ -81,7 +81,7 @@ inline void multiply_spread(const Context& context, const Gemm& whole) {
   }
 }
 
-inline void run(const Context& context, const call::Matmul& call) {
+inline void multiply_with_bias(const Context& context, const call::Matmul& call) {
   const int64_t a_stride = call.transpose_a ? call.m : call.k;
   const int64_t b_stride = call.transpose_b ? call.k : call.n;
   if (call.a.dtype != DType::kFloat32) return multiply_halves(context, call, {call.a, a_stride}, {call.b, b_stride});
@@ -93,4 +93,11 @@ inline void run(const Context& context, const call::Matmul& call) {
   const Gemm product{static_cast<float*>(call.c.data), call.n, a, b, call.m, call.n, call.k, biased || call.c.add};
   if (HWY_TARGET == HWY_AVX2 && spreads_b(call)) return multiply_spread(context, product);
   multiply(product, context.threads);
+}
+
+inline void run(const Context& context, const call::Matmul& call) {
+  multiply_with_bias(context, call);
+  const In c{call.c.data, call.c.dtype};
+  if (call.residual.data != nullptr) run(context, call::Add{call.c, c, call.residual, 1, call.m * call.n});
+  if (call.activated.data != nullptr) run(context, call::Activate{call.activated, c, call.m * call.n, call.activation});
 }

@@ -17,6 +17,9 @@ struct Needs {
   }
 
   int64_t operator()(const call::SumRows& c) const { return column_sums(c.rows, c.columns); }
+  int64_t operator()(const call::ActivateBackward& c) const {
+    return c.dbias.data != nullptr ? column_sums(c.rows, c.columns) : 0;
+  }
   int64_t operator()(const call::LayerNormBackward& c) const { return column_sums(c.rows, 2 * c.columns); }
   int64_t operator()(const call::RmsNormBackward& c) const { return column_sums(c.rows, c.columns); }
   int64_t operator()(const call::EmbeddingBackward& c) const { return c.count * 2 * int64_t{sizeof(int64_t)}; }

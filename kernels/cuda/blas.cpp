@@ -69,14 +69,24 @@ Layout describe(const Matrix& matrix, int64_t rows, int64_t columns, int64_t bat
   return layout;
 }
 
+cublasLtEpilogue_t epilogue_of(const Product& p) {
+  if (p.gelu != nullptr) return p.bias != nullptr ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
+  return p.bias != nullptr ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+}
+
+/// Under a GELU, cuBLASLt's result is the activation, and our c is its auxiliary output.
+void point_epilogue(const Operation& operation, const Product& p) {
+  if (p.bias != nullptr) set<const void*>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+  if (p.gelu != nullptr) set<const void*>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, p.c.data);
+}
+
 Operation describe(const Product& p) {
   Operation operation = create(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA, p.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB, p.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-  if (p.bias != nullptr) {
-    set<uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set<const void*>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);  // The heuristic reads its alignment.
-  }
+  set<uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(p));
+  if (p.gelu != nullptr) set<int64_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, p.c.row_stride);
+  point_epilogue(operation, p);  // The heuristic reads the alignments.
   return operation;
 }
 
@@ -113,14 +123,14 @@ Plan make_plan(cublasLtHandle_t handle, const Product& p) {
 }
 
 /// All that a plan depends on.
-using Key = std::array<std::array<int64_t, 5>, 4>;
+using Key = std::array<std::array<int64_t, 6>, 4>;
 
 Key key_of(const Product& p) {
   const auto of = [](const Matrix& x) -> Key::value_type {
     return {static_cast<int64_t>(x.dtype), x.row_stride, x.batch_stride, x.transposed, x.alignment_bytes()};
   };
   const int64_t bias = p.bias == nullptr ? 0 : Matrix{p.bias, p.c.dtype, 0}.alignment_bytes();
-  return {of(p.a), of(p.b), of(p.c), {p.m, p.n, p.k, p.batch, bias}};
+  return {of(p.a), of(p.b), of(p.c), {p.m, p.n, p.k, p.batch, bias, epilogue_of(p)}};
 }
 
 }  // namespace
@@ -144,12 +154,13 @@ bool Blas::try_multiply(const Queue& queue, const Product& product) {
   const Plan& plan = found->second;
   if (!plan.choice) return false;
 
-  if (product.bias != nullptr) set<const void*>(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias);
+  point_epilogue(plan.operation, product);
   const Block workspace = queue.scratch(static_cast<int64_t>(plan.choice->workspaceSize));
-  const float beta = product.add ? 1 : 0;
-  void* c = const_cast<void*>(product.c.data);
+  const float beta = product.add || product.residual != nullptr ? 1 : 0;
+  void* result = product.gelu != nullptr ? product.gelu : const_cast<void*>(product.c.data);
+  const void* addend = product.residual != nullptr ? product.residual : result;
   check(cublasLtMatmul(state_->handle.get(), plan.operation.get(), &product.factor, product.b.data, plan.b.get(),
-                       product.a.data, plan.a.get(), &beta, c, plan.c.get(), c, plan.c.get(), &plan.choice->algo,
+                       product.a.data, plan.a.get(), &beta, addend, plan.c.get(), result, plan.c.get(), &plan.choice->algo,
                        workspace.data(), plan.choice->workspaceSize, queue),
         "cublasLtMatmul");
   return true;

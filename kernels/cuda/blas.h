@@ -38,6 +38,9 @@ struct Product {
   float factor = 1;
   bool add = false;            // To what c holds.
   const void* bias = nullptr;  // Of c's dtype, and aligned to 16 bytes.
+  // These are optional, and are laid out and aligned as c is.
+  const void* residual = nullptr;  // It is added to c.
+  void* gelu = nullptr;            // It gets the GELU of c, in its tanh form.
 };
 
 /// cuBLASLt on the current GPU. It sums in fp32, never rounds inputs to TF32, and chooses by shape, never by timing.

@@ -109,6 +109,17 @@ void multiply_staged(const Queue& queue, const Product& whole) {
   }
 }
 
+/// False, with nothing enqueued, unless the call has a residual or an activation and cuBLASLt does all of it.
+bool try_with_epilogue(const Queue& queue, const call::Matmul& c, Product product) {
+  product.residual = c.residual.data;
+  product.gelu = c.activated.data;
+  if (product.residual == nullptr && product.gelu == nullptr) return false;
+  // cuBLASLt's GELU approximates tanh, which only the rounding to a half type hides.
+  if (product.gelu != nullptr && (c.activation != Activation::kGeluTanh || c.c.dtype == DType::kFloat32)) return false;
+  return !staged(c) && aligned(product.c) && cuda::aligned(product.residual) && cuda::aligned(product.gelu) &&
+         queue.blas.try_multiply(queue, product);
+}
+
 }  // namespace
 
 void run(const Queue& queue, const call::Matmul& c) {
@@ -120,7 +131,11 @@ void run(const Queue& queue, const call::Matmul& c) {
                         .k = c.k,
                         .add = c.c.add,
                         .bias = c.bias.data};
+  if (try_with_epilogue(queue, c, product)) return;
   if (staged(c) || !queue.blas.try_multiply(queue, product)) multiply_staged(queue, product);
+  const call::In result{c.c.data, c.c.dtype};
+  if (c.residual.data != nullptr) run(queue, call::Add{c.c, result, c.residual, 1, c.m * c.n});
+  if (c.activated.data != nullptr) run(queue, call::Activate{c.activated, result, c.m * c.n, c.activation});
 }
 
 void preload_matmul() { preload(FSDP_BY_TYPE(copy_matrix)); }

@@ -68,6 +68,10 @@ int64_t needs(const call::Total& /*c*/) { return sizeof(ExactSum); }
 int64_t needs(const call::Attention& c) { return attention(c.shape, c.qkv.dtype, false); }
 int64_t needs(const call::AttentionBackward& c) { return attention(c.shape, c.qkv.dtype, true); }
 
+int64_t needs(const call::ActivateBackward& c) {
+  return c.dbias.data != nullptr ? column_sums(c.rows, c.columns, c.x.dtype) : 0;
+}
+
 int64_t needs(const call::Pool& c) {
   if (c.winners.data != nullptr) return 0;
   return column_sums(c.shape.down.inputs * c.shape.across.inputs, c.shape.channels, c.x.dtype, c.shape.batch);

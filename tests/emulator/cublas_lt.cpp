@@ -1,13 +1,15 @@
 // cuBLASLt's matrix product, in column-major. Its heuristic gives the most demanding algorithm that the preference
-// allows. With FSDP_EMULATOR_CUBLAS=plain it has none for a bias or for rows that are not aligned to 16 bytes, and with
-// FSDP_EMULATOR_CUBLAS=none it has none at all. A handle reads that variable when it is created.
+// allows. With FSDP_EMULATOR_CUBLAS=plain it has none for an epilogue or for rows that are not aligned to 16 bytes, with
+// `unbatched` none for a batch, which tiled attention needs, and with `none` none at all. A handle reads that variable when it is created.
 #include <cublasLt.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
+#include <numbers>
 #include <string>
 #include <vector>
 
@@ -45,6 +47,8 @@ struct Operation : cublasLtMatmulDescOpaque_t {
   int32_t transpose_b = CUBLAS_OP_N;
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
   const void* bias = nullptr;
+  const void* auxiliary = nullptr;
+  int64_t auxiliary_leading = 0;
 };
 
 struct Preference : cublasLtMatmulPreferenceOpaque_t {
@@ -61,7 +65,8 @@ struct Algorithm {
   uint64_t problem;  // The fingerprint of what it was chosen for.
 };
 
-/// D = alpha * op(A) * op(B) + beta * C + bias. Making one checks the rules that need no addresses.
+/// D = alpha * op(A) * op(B) + beta * C + bias, or else the GELU of that, which then goes to the auxiliary matrix.
+/// Making one checks the rules that need no addresses.
 struct Problem {
   Problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t description, cublasLtMatrixLayout_t of_a,
           cublasLtMatrixLayout_t of_b, cublasLtMatrixLayout_t of_c, cublasLtMatrixLayout_t of_d)
@@ -81,13 +86,16 @@ struct Problem {
     expect(a.batch == d.batch && b.batch == d.batch && c.batch == d.batch && d.batch > 0,
            "cuBLASLt: the batch counts differ");
     expect(d.batch == 1 || d.batch_stride >= d.leading * d.columns, "cuBLASLt: the results of a batch overlap");
-    expect(biased() || operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT, "cuBLASLt: this epilogue is not emulated");
+    expect(biased() || activates() || operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT, "cuBLASLt: this epilogue is not emulated");
+    expect(!activates() || (operation.auxiliary_leading % 8 == 0 && operation.auxiliary_leading >= d.rows),
+           "cuBLASLt: the auxiliary matrix needs a leading dimension that 8 divides, and that holds its rows");
     expect(!biased() || operation.bias != nullptr, "cuBLASLt: the bias epilogue needs a bias pointer");
   }
 
   bool flips_a() const { return operation.transpose_a != CUBLAS_OP_N; }
   bool flips_b() const { return operation.transpose_b != CUBLAS_OP_N; }
-  bool biased() const { return operation.epilogue == CUBLASLT_EPILOGUE_BIAS; }
+  bool biased() const { return operation.epilogue == CUBLASLT_EPILOGUE_BIAS || operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS; }
+  bool activates() const { return operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX || operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS; }
   int64_t k() const { return flips_a() ? a.rows : a.columns; }
   std::array<const Layout*, 4> layouts() const { return {&a, &b, &c, &d}; }
 
@@ -104,7 +112,7 @@ struct Problem {
 };
 
 struct Operands {
-  Elements a, b, c, d, bias;
+  Elements a, b, c, d, bias, auxiliary;
   float alpha, beta;
 };
 
@@ -117,6 +125,10 @@ std::vector<float> gather(const Elements& x, const Layout& layout, bool flip, in
     }
   }
   return dense;
+}
+
+float gelu_tanh(double x) {
+  return static_cast<float>(x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))));
 }
 
 void multiply(const Problem& p, const Operands& x, int64_t item) {
@@ -135,6 +147,10 @@ void multiply(const Problem& p, const Operands& x, int64_t item) {
       float value = x.alpha * sums[row];
       if (x.beta != 0) value += x.beta * x.c.get(p.c.index(item, row, column));
       if (p.biased()) value += x.bias.get(row);
+      if (p.activates()) {
+        x.auxiliary.set(column * p.operation.auxiliary_leading + row, value);
+        value = gelu_tanh(value);
+      }
       x.d.set(p.d.index(item, row, column), value);
     }
   }
@@ -209,6 +225,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t object, cubla
     case CUBLASLT_MATMUL_DESC_TRANSB: return assign(operation.transpose_b, value, bytes);
     case CUBLASLT_MATMUL_DESC_EPILOGUE: return assign(operation.epilogue, value, bytes);
     case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(operation.bias, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return assign(operation.auxiliary, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD: return assign(operation.auxiliary_leading, value, bytes);
     default: violation("cuBLASLt: this attribute of an operation is not emulated");
   }
 }
@@ -240,10 +258,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
          "cuBLASLt: an alignment is not a power of two");
   expect(p.d.type == CUDA_R_32F || (preference.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) == 0,
          "cuBLASLt: the preference lets partial sums be rounded to a half type");
-  const bool plain = !p.biased() && std::ranges::min(preference.alignments) >= 16 &&
+  const bool plain = !p.biased() && !p.activates() && std::ranges::min(preference.alignments) >= 16 &&
                      std::ranges::all_of(p.layouts(), [](const Layout* x) { return x->strides_divide_by(16); });
   *found = 0;
-  if (handle->mode == "none") return CUBLAS_STATUS_SUCCESS;
+  if (handle->mode == "none" || (handle->mode == "unbatched" && p.d.batch > 1)) return CUBLAS_STATUS_SUCCESS;
   if (handle->mode == "plain" && !plain) return CUBLAS_STATUS_NOT_SUPPORTED;
 
   // A long sum is split, which takes workspace.
@@ -278,6 +296,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                    {d, p.d.type, p.d.span(), algorithm.alignments[3], "cuBLASLt's D"},
                    {p.operation.bias, p.d.type, p.biased() ? p.d.rows : 0,
                     static_cast<int64_t>(algorithm.bias_alignment), "cuBLASLt's bias"},
+                   {p.operation.auxiliary, p.d.type, p.activates() ? (p.d.columns - 1) * p.operation.auxiliary_leading + p.d.rows : 0, 16, "cuBLASLt's auxiliary matrix"},
                    *static_cast<const float*>(alpha),
                    *static_cast<const float*>(beta)};
   fsdp::emulator::enqueue(stream, [p, x, scratch] {

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "tests/kernels/sums.h"
 #include "tests/kernels/workbench.h"
 
 namespace fsdp::test {
@@ -125,6 +126,50 @@ TEST_P(Kernel, ActivationGradientsMatchFiniteDifferences) {
       }
       kernels::activate_backward(backend(), dy, dy, x, activation);
       EXPECT_TRUE(holds(dy, expected, kTolerance));
+    }
+  }
+}
+
+TEST_P(Kernel, AnActivationsGradientComesWithItsColumnSums) {
+  for (const Shape& shape : {Shape{1, 1}, {131, 40}, {2, 3, 301}, {0, 4}}) {
+    const Tensor x = random(shape, dtype(), 2);
+    const Tensor dy = random(shape);
+    const Values xs = read(x);
+    const Values dys = read(dy);
+    const Values expected = tabulate(shape.numel(), [&](int64_t i) { return dys[i] * slope_of(Activation::kGeluTanh, xs[i]); });
+    for (const auto write : kWrites) {
+      const Tensor dx = tensor(xs, shape, dtype());
+      const Result dbias = result({shape.columns()}, kFp32, write);
+      kernels::activate_backward(backend(), dx, dy, dx, Activation::kGeluTanh, dbias);
+      EXPECT_TRUE(holds(dx, expected, kTolerance));
+      EXPECT_TRUE(holds(dbias, column_sums(read(dx), shape.columns()), sum_tolerance(shape.rows())));
+    }
+  }
+}
+
+/// A GPU may compute the epilogue before it rounds the product, and the CPU does so after.
+TEST_P(Kernel, AMatmulAddsItsResidualAndActivatesTheSum) {
+  for (const auto [m, n, k] : {std::array<int64_t, 3>{5, 16, 8}, {3, 7, 5}, {2, 8, 0}, {128, 131, 128}}) {
+    const Tensor a = random({m, k}, dtype(), 1 / std::sqrt(static_cast<float>(k + 1)));
+    const Tensor b = random({k, n});
+    const Tensor bias = random({n});
+    const Tensor residual = random({m, n});
+    const Values as = read(a), bs = read(b), biases = read(bias), residuals = read(residual);
+    const Values product = tabulate(m * n, [&, n = n, k = k](int64_t at) {
+      double sum = biases[at % n];
+      for (int64_t i = 0; i < k; ++i) sum += as[at / n * k + i] * bs[i * n + at % n];
+      return sum;
+    });
+    const double tolerance = sum_tolerance(k) + 8 * roundoff(dtype());  // One more rounding, of a number below 8.
+    const Tensor sum = blank({m, n});
+    kernels::matmul(backend(), sum, a, b, {.bias = bias, .residual = residual});
+    EXPECT_TRUE(holds(sum, tabulate(m * n, [&](int64_t at) { return product[at] + residuals[at]; }), tolerance));
+    for (const Activation activation : kActivations) {
+      const Tensor c = blank({m, n});
+      const Tensor y = blank({m, n});
+      kernels::matmul(backend(), c, a, b, {.bias = bias, .activated = y, .activation = activation});
+      EXPECT_TRUE(holds(c, product, sum_tolerance(k)));
+      EXPECT_TRUE(holds(y, tabulate(m * n, [&](int64_t at) { return activation_of(activation, product[at]); }), tolerance));
     }
   }
 }

@@ -54,6 +54,22 @@ Operation linear(Bench& b) {
       [=, &b] { k::matmul(b.backend, y, x, weight, {.transpose_b = true, .bias = bias}); }, {y}, {}, linear_flops(b)};
 }
 
+Operation linear_gelu(Bench& b) {
+  const Tensor x = b.random(narrow(b));
+  const Tensor weight = b.random({4 * width(b), width(b)}, 0.05F);
+  const Tensor y = b.zeros(wide(b));
+  const k::MatmulOptions options{.transpose_b = true, .bias = b.random({4 * width(b)}), .activated = b.zeros(wide(b))};
+  return {[=, &b] { k::matmul(b.backend, y, x, weight, options); }, {y, options.activated}, {}, linear_flops(b)};
+}
+
+Operation linear_residual(Bench& b) {
+  const Tensor x = b.random(wide(b));
+  const Tensor weight = b.random({width(b), 4 * width(b)}, 0.05F);
+  const Tensor y = b.zeros(narrow(b));
+  const k::MatmulOptions options{.transpose_b = true, .bias = b.random({width(b)}), .residual = b.random(narrow(b))};
+  return {[=, &b] { k::matmul(b.backend, y, x, weight, options); }, {y}, {}, linear_flops(b)};
+}
+
 Operation linear_input_grad(Bench& b) {
   const Tensor dy = b.random(wide(b));
   const Tensor weight = b.random({4 * width(b), width(b)}, 0.05F);
@@ -291,6 +307,8 @@ std::vector<Check> kernel_checks() {
           {"swiglu backward", swiglu_backward},
           {"sum_rows", sum_rows},
           {"linear", linear},
+          {"linear with gelu", linear_gelu},
+          {"linear with a residual", linear_residual},
           {"linear input gradient", linear_input_grad},
           {"linear weight gradient", linear_weight_grad},
           {"layer_norm", layer_norm},

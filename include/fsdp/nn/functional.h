@@ -32,6 +32,11 @@ enum class WeightLayout : uint8_t {
 };
 Variable linear(const Variable& x, const Variable& weight, const Variable& bias = {},
                 WeightLayout layout = WeightLayout::kOutIn);
+/// These are `residual + linear(...)` and `activate(linear(...), activation)`, each of which a GPU does in one kernel.
+Variable linear_add(const Variable& residual, const Variable& x, const Variable& weight, const Variable& bias = {},
+                    WeightLayout layout = WeightLayout::kOutIn);
+Variable linear_activate(Activation activation, const Variable& x, const Variable& weight, const Variable& bias = {},
+                         WeightLayout layout = WeightLayout::kOutIn);
 Variable layer_norm(const Variable& x, const Variable& weight, const Variable& bias, float epsilon = 1e-5F);
 /// The ids are int32. Looking up the row `padding` gives it no gradient, as with PyTorch's padding_idx.
 Variable embedding(const Variable& ids, const Variable& table, std::optional<int32_t> padding = {});

@@ -20,6 +20,10 @@ class Linear : public Module {
   explicit Linear(const Parameter& tied) : weight(add_parameter("weight", tied)) {}
 
   Variable forward(const Variable& x) const { return linear(x, weight, bias, layout_); }
+  /// Adds the result to `residual`.
+  Variable forward(const Variable& x, const Variable& residual) const { return linear_add(residual, x, weight, bias, layout_); }
+  /// Applies an activation to the result.
+  Variable forward(const Variable& x, Activation activation) const { return linear_activate(activation, x, weight, bias, layout_); }
 
   Parameter weight;
   Parameter bias;
