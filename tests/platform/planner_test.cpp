@@ -52,6 +52,23 @@ TEST_F(GpuDefaults, ChatsTrainInBf16WithNoOptions) {
   }
 }
 
+/// Tiled attention multiplies batches of matrices, so a run that finishes without such products has never used it.
+TEST_F(GpuDefaults, EveryMicroBatchTakesFusedAttentionAtRecordLengthsFrom1To300) {
+  folder().write("long/config.json", R"({"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 16,
+    "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 256, "max_position_embeddings": 512})");
+  std::string records;
+  for (int length = 1; length <= 300; ++length) {
+    records += fmt::format(R"({{"prompt": "?", "completion": "{:a>{}}"}}{})", "b", length, '\n');
+  }
+  folder().write("records.jsonl", records);
+  const std::string prefix = on_gpus(int64_t{4} << 30, "FSDP_EMULATOR_CUBLAS=unbatched");
+  const std::string train = "train --model long --data records.jsonl --epochs 1 --micro-batch 1 --out ";
+  const Result result = fsdp(2, train + "fused", prefix);
+  EXPECT_TRUE(logged(result, {"--param-dtype bf16", "finished"}));
+  EXPECT_EQ(result.log.find("tiled"), std::string::npos) << result.log;
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, train + "tiled --dropout 0.1", prefix), {"cuBLASLt has no algorithm"}));
+}
+
 TEST_F(GpuDefaults, ASmallGpuGetsTheSettingsThatItsPlanSaysAndRunsWithinItsMemory) {
   // For so small a model offload is the faster of the two, so it has to be ruled out for recomputation to be chosen.
   for (const auto& [given, least, price] : {std::tuple("--offload none", "--offload none", "for recomputation"),
