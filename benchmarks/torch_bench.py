@@ -201,8 +201,8 @@ def main() -> None:
     device = join_ranks(arguments.device)
     try:
         figures = measure(work, arguments, device)
-    except torch.OutOfMemoryError:
-        if dist.get_world_size() > 1 or work.micro_batch == 1:
+    except RuntimeError as error:  # The compiler wraps an OutOfMemoryError in an error of its own.
+        if "out of memory" not in str(error) or dist.get_world_size() > 1 or work.micro_batch == 1:
             raise
         # FSDP2 cannot go on from the middle of a step, so the process starts again.
         print(f"A micro-batch of {work.micro_batch} does not fit. Trying half of it", file=sys.stderr, flush=True)

@@ -33,7 +33,8 @@ run_check() {
     write_row "$1" ok "$((SECONDS - start)) s" "$(tail -n 1 "$log")"
   else
     # A launcher often adds lines of its own after the one that says what went wrong.
-    write_row "$1" FAILED "$((SECONDS - start)) s" "$(grep -m 1 -oE '(\berror|^timeout): .*' "$log" || tail -n 1 "$log")"
+    write_row "$1" FAILED "$((SECONDS - start)) s" \
+      "$(grep -m 1 -oE '(\berror|^timeout): .*' "$log" || tail -n 1 "$log")"
   fi
   rm -rf "$scratch"
 }
