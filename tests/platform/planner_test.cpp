@@ -70,13 +70,14 @@ TEST_F(GpuDefaults, EveryMicroBatchTakesFusedAttentionAtRecordLengthsFrom1To300)
 }
 
 TEST_F(GpuDefaults, ASmallGpuGetsTheSettingsThatItsPlanSaysAndRunsWithinItsMemory) {
-  // For so small a model offload is the faster of the two, so it has to be ruled out for recomputation to be chosen.
+  const std::string job = "--model llama --data text.txt --global-batch 2 --steps 2";
+  // Offload can be the faster of the two for so small a model, so the first case rules it out.
   for (const auto& [given, least, price] : {std::tuple("--offload none", "--offload none", "for recomputation"),
-                                            std::tuple("", "--offload cpu", "offload\n")}) {
+                                            std::tuple("", "--offload cpu", "for recomputation and offload")}) {
     const int64_t memory =
-        memory_for(2, fmt::format("{} --micro-batch 1 --no-reshard=false --prefetch 0 --recompute {}", kText, least));
-    const nlohmann::json planned = plan(2, fmt::format("{} {} --gpu-memory {}", kText, given, memory));
-    const Result result = fsdp(2, fmt::format("train {} {} --out run --overwrite", kText, given), on_gpus(memory));
+        memory_for(2, fmt::format("{} --micro-batch 1 --no-reshard=false --prefetch 0 --recompute {}", job, least));
+    const nlohmann::json planned = plan(2, fmt::format("{} {} --gpu-memory {}", job, given, memory));
+    const Result result = fsdp(2, fmt::format("train {} {} --out run --overwrite", job, given), on_gpus(memory));
     const std::string offload = "--offload " + planned["settings"]["offload"].get<std::string>();
     EXPECT_TRUE(logged(result, {offload, "Memory is short", price, "finished"}));
     EXPECT_EQ(metrics("run").back()["peak_bytes"], planned["peak_bytes"]);
@@ -147,6 +148,14 @@ TEST_F(GpuDefaults, EvaluationIsInBf16UnlessToldOtherwise) {
   const double wide = loss("--param-dtype fp32");
   EXPECT_NE(plain, wide);
   EXPECT_NEAR(wide, exact, 1e-5 * exact);
+}
+
+TEST_F(GpuDefaults, GenerationInBf16ContinuesALearntText) {
+  ASSERT_TRUE(succeeded(train(kNoLauncher, "--steps 150 --lr 0.01")));
+  const std::string generate = "generate --model run/model --prompt 'the quick' --tokens 6 --temperature 0";
+  const Result result = fsdp(kNoLauncher, generate, on_gpus());
+  EXPECT_EQ(result.output, "the quick brown\n");
+  EXPECT_EQ(result.log.find("fp32"), std::string::npos) << result.log;
 }
 
 }  // namespace

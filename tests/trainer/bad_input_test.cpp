@@ -62,7 +62,7 @@ TEST_F(BadInput, Model) {
   folder().write("first/model/config.json", "{\"model_type\": ");
   expect_refused(2, "--model first/model", {"config.json", "not valid JSON"});
   folder().write("huge/config.json", R"({"model_type": "gpt2", "n_embd": 1200000})");
-  expect_refused(2, "--model huge", {"parameters need", "smaller model"});
+  expect_refused(2, "--model huge", {"does not fit", "of parameters", "smaller model"});
 }
 
 TEST_F(BadInput, Options) {

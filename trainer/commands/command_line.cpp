@@ -54,6 +54,11 @@ void add_model_option(OptionParser& parser, std::string& model) {
               fmt::format("A Hugging Face folder, a model in its cache, or {}", format_list(models::preset_names())));
 }
 
+void add_inference_dtype_option(OptionParser& parser, std::optional<DType>& dtype) {
+  parser.choice<DType>("--param-dtype", dtype, kDTypes,
+                       "The dtype to compute in (default: bf16 on a GPU, fp32 on the CPU)");
+}
+
 void add_image_size_option(OptionParser& parser, ImageOptions& options) {
   parser.whole("--image-size", options.size, 1, models::kMaxInputSide,
                "Scale and crop images to N by N (default: the model's size, or for a preset an IDX file's)");
@@ -215,8 +220,7 @@ Command parse_eval(OptionParser& parser, const Arguments& arguments) {
                "Tokens in a sample (default: the model's context, up to 1024)");
   add_image_size_option(parser, options.images);
   parser.whole("--micro-batch", options.micro_batch, 1, kMaxBatch, "Samples in one forward pass on one rank");
-  parser.choice<DType>("--param-dtype", options.param_dtype, kDTypes,
-                       "The dtype to compute in (default: bf16 on a GPU, fp32 on the CPU)");
+  add_inference_dtype_option(parser, options.param_dtype);
   parser.flag("--json", options.json, "Print one line of JSON");
   parser.needs({"--model", "--data"});
   return parse_with_job_options(parser, arguments, options.job) ? Command(options) : Printout{parser.help()};
@@ -230,6 +234,7 @@ Command parse_generate(OptionParser& parser, const Arguments& arguments) {
   parser.real("--temperature", options.temperature, kNotNegative,
               "Higher is more varied; 0 takes the likeliest (default: 0.8)");
   parser.whole("--seed", options.seed, 0, kMaxSeed, "For sampling (default: 0)");
+  add_inference_dtype_option(parser, options.param_dtype);
   parser.needs({"--model", "--prompt"});
   return parse_with_job_options(parser, arguments, options.job) ? Command(options) : Printout{parser.help()};
 }

@@ -11,6 +11,26 @@
 #include "trainer/commands/text_model.h"
 
 namespace fsdp::trainer {
+namespace {
+
+/// What a rank's shards take: the fp32 master weights, and their copy in any other dtype.
+int64_t shard_bytes(int64_t parameters, const Rank& rank, DType dtype) {
+  return parameters / rank.host().size() * (size_of(DType::kFloat32) + (dtype == DType::kFloat32 ? 0 : size_of(dtype)));
+}
+
+/// The default is that of training, unless the bf16 copy of the weights would leave a GPU too little for the rest.
+DType choose_inference_dtype(std::optional<DType> wanted, int64_t parameters, const Rank& rank) {
+  const std::optional<GpuShare> gpu = rank.least_gpu_share();
+  if (gpu && !wanted && shard_bytes(parameters, rank, DType::kBFloat16) > gpu->total_bytes / 4 * 3) {
+    rank.log().warn(
+        "computing in fp32, which is several times slower, since a bf16 copy of the weights would nearly fill the GPU. "
+        "More GPUs would make room");
+    return DType::kFloat32;
+  }
+  return choose_param_dtype(wanted, gpu, rank.log());
+}
+
+}  // namespace
 
 void Tasks::check(const TrainOptions& options) const {
   require(options.eval_every == 0 || validation,
@@ -35,21 +55,17 @@ void DeclaredModel::load(Rank& rank, const nn::ShardOptions& options) const {
   if (weights) weights->load(rank.context().engine());
 }
 
-int64_t DeclaredModel::weight_bytes_per_rank(const Rank& rank, DType param_dtype) const {
-  const int64_t copy = param_dtype == DType::kFloat32 ? 0 : size_of(param_dtype);
-  return count_parameters(stack()) / rank.host().size() * (size_of(DType::kFloat32) + copy);
-}
-
-void DeclaredModel::load_for_inference(Rank& rank, DType param_dtype, uint64_t seed) const {
+void DeclaredModel::load_for_inference(Rank& rank, std::optional<DType> param_dtype, uint64_t seed) const {
   if (!weights) rank.log().warn(fmt::format("{} comes with no weights, so they are random", source.config.origin()));
   const int64_t parameters = count_parameters(stack());
+  const DType dtype = choose_inference_dtype(param_dtype, parameters, rank);
   if (rank.device().space() == Space::kHost) {
-    rank.require_memory(weight_bytes_per_rank(rank, param_dtype),
+    rank.require_memory(shard_bytes(parameters, rank, dtype),
                         format_count(static_cast<double>(parameters)) + " parameters need",
                         "Use more machines or a smaller model");
   }
   rank.start({.seed = seed});
-  load(rank, {.precision = {.parameters = param_dtype}});
+  load(rank, {.precision = {.parameters = dtype}});
   stack().eval();
 }
 

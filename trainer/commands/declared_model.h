@@ -35,13 +35,10 @@ class DeclaredModel {
   /// All of an export but the weights, and the data and the options that belong to this kind. It may read all the data.
   virtual RunState describe(const TrainOptions& options, const Task& training) const = 0;
 
-  /// What a rank's shards take: the fp32 master weights, and their copy in any other `param_dtype`.
-  int64_t weight_bytes_per_rank(const Rank& rank, DType param_dtype) const;
-
   /// Makes sure that all ranks have the same model, shards it and reads its weights, if it has any.
   void load(Rank& rank, const nn::ShardOptions& options) const;
-  /// The same for eval and generate, which warn if the weights are random.
-  void load_for_inference(Rank& rank, DType param_dtype, uint64_t seed = 0) const;
+  /// The same for eval and generate, which warn if the weights are random. Without a dtype, it chooses one.
+  void load_for_inference(Rank& rank, std::optional<DType> param_dtype, uint64_t seed = 0) const;
 
   models::ModelSource source;
   std::optional<WeightFiles> weights;

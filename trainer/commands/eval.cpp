@@ -19,26 +19,13 @@ std::string report(const Evaluation& result, int64_t targets, std::string_view n
   return fmt::format(R"({{"loss": {}, "perplexity": {}, "targets": {}}})", loss, number, targets);
 }
 
-/// The default is that of training, unless the bf16 copy of the weights would leave a GPU too little for the rest.
-DType choose_evaluation_dtype(const EvalOptions& options, const DeclaredModel& declared, const Rank& rank) {
-  const std::optional<GpuShare> gpu = rank.least_gpu_share();
-  if (gpu && !options.param_dtype &&
-      declared.weight_bytes_per_rank(rank, DType::kBFloat16) > gpu->total_bytes / 4 * 3) {
-    rank.log().warn(
-        "computing in fp32, which is several times slower, since the GPU has no room for a bf16 copy of the "
-        "weights. More GPUs would make room");
-    return DType::kFloat32;
-  }
-  return choose_param_dtype(options.param_dtype, gpu, rank.log());
-}
-
 }  // namespace
 
 void run(const EvalOptions& options, MpiJob& job) {
   Rank rank(job, options.job);
   const std::unique_ptr<DeclaredModel> declared = DeclaredModel::find(options.model, rank.log());
   const std::unique_ptr<Task> task = declared->open_for_evaluation(options, rank);
-  declared->load_for_inference(rank, choose_evaluation_dtype(options, *declared, rank));
+  declared->load_for_inference(rank, options.param_dtype);
 
   const Evaluation result = evaluate(rank.context(), *task, options.micro_batch.value_or(task->usual_micro_batch()));
   print(job, report(result, count_targets(*task), task->target_noun(), options.json) + "\n");

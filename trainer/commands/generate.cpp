@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "fsdp/nn/functional.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
 #include "trainer/commands/text_model.h"
@@ -28,7 +29,8 @@ std::vector<float> next_logits(nn::Context& context, const nn::Handle<models::La
   const int64_t length = std::min(std::ssize(tokens), model->context());
   const nn::Variable logits = model(nn::Variable(context, tokens.last(length), {1, length}));
   const int64_t vocabulary = model->vocabulary();
-  return to_host<float>(context.device(), logits.value().flatten().slice((length - 1) * vocabulary, vocabulary));
+  const nn::Variable last(context, logits.value().flatten().slice((length - 1) * vocabulary, vocabulary));
+  return to_host<float>(context.device(), nn::cast(last, DType::kFloat32).value());
 }
 
 std::vector<int32_t> encode_prompt(const std::string& prompt, const Tokenizer& tokenizer, int64_t vocabulary) {
@@ -60,8 +62,7 @@ void run(const GenerateOptions& options, MpiJob& job) {
     rank.log().warn(fmt::format("the prompt has {} tokens, and the model sees only the last {}", tokens.size(),
                                 declared.model->context()));
   }
-  // Each token makes a new shape, for which fused attention would compile a kernel. fp32 does without it.
-  declared.load_for_inference(rank, DType::kFloat32, options.seed);
+  declared.load_for_inference(rank, options.param_dtype, options.seed);
 
   // Every rank computes the same text, since each is needed to gather the weights.
   const nn::NoGrad no_grad(rank.context());

@@ -103,6 +103,7 @@ struct EvalOptions {
 struct GenerateOptions {
   JobOptions job;
   std::string model, prompt;
+  std::optional<DType> param_dtype;
   int64_t tokens = 256;
   double temperature = 0.8;
   uint64_t seed = 0;

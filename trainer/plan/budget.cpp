@@ -154,8 +154,9 @@ class Search {
   /// nothing, or saves time, as it can when samples of uneven length are padded to the longest of their micro-batch.
   Strategy with_best_micro_batch(Strategy strategy) {
     // Estimates flatter small matrix products, so they are trusted only for micro-batches of some size.
-    const int64_t efficient = run_.training.usual_micro_batch();
-    const int64_t ample = 8 * efficient;
+    const int64_t usual = run_.training.usual_micro_batch();
+    const int64_t efficient = usual - usual / 4;
+    const int64_t ample = 8 * usual;
     strategy.micro_batch = micro_batches_.back();
     double least_seconds = std::numeric_limits<double>::infinity();
     while (strategy.micro_batch > micro_batches_.front()) {

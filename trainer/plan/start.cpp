@@ -41,7 +41,7 @@ void explain(const Logger& log, const Run& run, const Plan& plan) {
   const Offload offload = plan.strategy.offload;
   if (run.was_chosen(plan.strategy)) log.info(describe_choice(run, plan));
   if (run.options.memory_budget == 0 && offload != Offload::kDisk && !run.options.offload_folder.empty()) {
-    log.info("--offload-dir is not used without --offload disk");
+    log.info("--offload-dir is not used, since this run offloads nothing to disk");
   }
   if (offload == Offload::kHost && !run.on_gpu()) {
     log.info("--offload cpu saves nothing when training on the CPU. --offload disk does");
