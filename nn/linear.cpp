@@ -82,11 +82,12 @@ Variable linear_activate(Activation activation, const Variable& x, const Variabl
   if (activation == Activation::kRelu) return relu(p.apply());
   const Tensor y = p.empty_result();
   const Tensor projected = p.forward({.activated = y, .activation = activation});
-  return record(y, {p.in.x, p.in.weight, p.in.bias}, [backward = p.backward(), projected, activation](const Gradients& d) {
-    // Nothing else can see the projection, so its gradient replaces it.
-    kernels::activate_backward(d.backend, projected, d.of_output, projected, activation, d.of(2));
-    backward.to_input_and_weight(d, projected);
-  });
+  return record(y, {p.in.x, p.in.weight, p.in.bias},
+                [backward = p.backward(), projected, activation](const Gradients& d) {
+                  // Nothing else can see the projection, so its gradient replaces it.
+                  kernels::activate_backward(d.backend, projected, d.of_output, projected, activation, d.of(2));
+                  backward.to_input_and_weight(d, projected);
+                });
 }
 
 }  // namespace fsdp::nn

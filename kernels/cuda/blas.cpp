@@ -160,8 +160,8 @@ bool Blas::try_multiply(const Queue& queue, const Product& product) {
   void* result = product.gelu != nullptr ? product.gelu : const_cast<void*>(product.c.data);
   const void* addend = product.residual != nullptr ? product.residual : result;
   check(cublasLtMatmul(state_->handle.get(), plan.operation.get(), &product.factor, product.b.data, plan.b.get(),
-                       product.a.data, plan.a.get(), &beta, addend, plan.c.get(), result, plan.c.get(), &plan.choice->algo,
-                       workspace.data(), plan.choice->workspaceSize, queue),
+                       product.a.data, plan.a.get(), &beta, addend, plan.c.get(), result, plan.c.get(),
+                       &plan.choice->algo, workspace.data(), plan.choice->workspaceSize, queue),
         "cublasLtMatmul");
   return true;
 }

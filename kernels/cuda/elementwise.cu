@@ -80,7 +80,8 @@ FSDP_KERNEL activate_backward(call::ActivateBackward c) {
   const int64_t at = thread_index() * kWidth<T>;
   const int64_t left = c.rows * c.columns - at;
   if (left <= 0) return;
-  store(as<T>(c.dx) + at, left, activation_gradient(c.activation, BackwardPacks<T>::read(c.dy, c.x, at, left)), c.dx.add);
+  store(as<T>(c.dx) + at, left, activation_gradient(c.activation, BackwardPacks<T>::read(c.dy, c.x, at, left)),
+        c.dx.add);
 }
 
 /// Threads work down the columns here, so that each can sum its own for dbias.
@@ -157,7 +158,8 @@ void run(const Queue& queue, const call::Activate& c) {
 
 void run(const Queue& queue, const call::ActivateBackward& c) {
   if (c.dbias.data == nullptr) {
-    return launch_threads(FSDP_BY_TYPE(activate_backward)[c.x.dtype], packs_in(c.rows * c.columns, c.x.dtype), queue, c);
+    return launch_threads(FSDP_BY_TYPE(activate_backward)[c.x.dtype], packs_in(c.rows * c.columns, c.x.dtype), queue,
+                          c);
   }
   const ColumnSums dbias(queue, c.dbias, c.rows, c.columns, c.x.dtype);
   call::ActivateBackward to_bands = c;
@@ -180,8 +182,8 @@ void run(const Queue& queue, const call::Dropout& c) {
 
 void preload_elementwise() {
   preload(fill, fill_random, FSDP_BY_TYPE(scale), FSDP_BY_TYPE(copy_columns), FSDP_BY_TYPE(resize), FSDP_BY_TYPE(add),
-          FSDP_BY_TYPE(activate), FSDP_BY_TYPE(activate_backward), FSDP_BY_TYPE(activate_backward_and_sum), FSDP_BY_TYPE(swiglu), FSDP_BY_TYPE(swiglu_backward),
-          FSDP_BY_TYPE(dropout));
+          FSDP_BY_TYPE(activate), FSDP_BY_TYPE(activate_backward), FSDP_BY_TYPE(activate_backward_and_sum),
+          FSDP_BY_TYPE(swiglu), FSDP_BY_TYPE(swiglu_backward), FSDP_BY_TYPE(dropout));
 }
 
 }  // namespace fsdp::kernels::cuda

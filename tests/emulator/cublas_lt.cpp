@@ -1,6 +1,7 @@
 // cuBLASLt's matrix product, in column-major. Its heuristic gives the most demanding algorithm that the preference
-// allows. With FSDP_EMULATOR_CUBLAS=plain it has none for an epilogue or for rows that are not aligned to 16 bytes, with
-// `unbatched` none for a batch, which tiled attention needs, and with `none` none at all. A handle reads that variable when it is created.
+// allows. With FSDP_EMULATOR_CUBLAS=plain it has none for an epilogue or for rows that are not aligned to 16 bytes.
+// With `unbatched` it has none for a batch, which tiled attention needs, and with `none` it has none at all. A handle
+// reads that variable when it is created.
 #include <cublasLt.h>
 
 #include <algorithm>
@@ -86,7 +87,8 @@ struct Problem {
     expect(a.batch == d.batch && b.batch == d.batch && c.batch == d.batch && d.batch > 0,
            "cuBLASLt: the batch counts differ");
     expect(d.batch == 1 || d.batch_stride >= d.leading * d.columns, "cuBLASLt: the results of a batch overlap");
-    expect(biased() || activates() || operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT, "cuBLASLt: this epilogue is not emulated");
+    expect(biased() || activates() || operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT,
+           "cuBLASLt: this epilogue is not emulated");
     expect(!activates() || (operation.auxiliary_leading % 8 == 0 && operation.auxiliary_leading >= d.rows),
            "cuBLASLt: the auxiliary matrix needs a leading dimension that 8 divides, and that holds its rows");
     expect(!biased() || operation.bias != nullptr, "cuBLASLt: the bias epilogue needs a bias pointer");
@@ -94,8 +96,12 @@ struct Problem {
 
   bool flips_a() const { return operation.transpose_a != CUBLAS_OP_N; }
   bool flips_b() const { return operation.transpose_b != CUBLAS_OP_N; }
-  bool biased() const { return operation.epilogue == CUBLASLT_EPILOGUE_BIAS || operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS; }
-  bool activates() const { return operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX || operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS; }
+  bool biased() const {
+    return operation.epilogue == CUBLASLT_EPILOGUE_BIAS || operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS;
+  }
+  bool activates() const {
+    return operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX || operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS;
+  }
   int64_t k() const { return flips_a() ? a.rows : a.columns; }
   std::array<const Layout*, 4> layouts() const { return {&a, &b, &c, &d}; }
 
@@ -296,7 +302,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                    {d, p.d.type, p.d.span(), algorithm.alignments[3], "cuBLASLt's D"},
                    {p.operation.bias, p.d.type, p.biased() ? p.d.rows : 0,
                     static_cast<int64_t>(algorithm.bias_alignment), "cuBLASLt's bias"},
-                   {p.operation.auxiliary, p.d.type, p.activates() ? (p.d.columns - 1) * p.operation.auxiliary_leading + p.d.rows : 0, 16, "cuBLASLt's auxiliary matrix"},
+                   {p.operation.auxiliary, p.d.type,
+                    p.activates() ? (p.d.columns - 1) * p.operation.auxiliary_leading + p.d.rows : 0, 16,
+                    "cuBLASLt's auxiliary matrix"},
                    *static_cast<const float*>(alpha),
                    *static_cast<const float*>(beta)};
   fsdp::emulator::enqueue(stream, [p, x, scratch] {

@@ -136,7 +136,8 @@ TEST_P(Kernel, AnActivationsGradientComesWithItsColumnSums) {
     const Tensor dy = random(shape);
     const Values xs = read(x);
     const Values dys = read(dy);
-    const Values expected = tabulate(shape.numel(), [&](int64_t i) { return dys[i] * slope_of(Activation::kGeluTanh, xs[i]); });
+    const Values expected =
+        tabulate(shape.numel(), [&](int64_t i) { return dys[i] * slope_of(Activation::kGeluTanh, xs[i]); });
     for (const auto write : kWrites) {
       const Tensor dx = tensor(xs, shape, dtype());
       const Result dbias = result({shape.columns()}, kFp32, write);
@@ -169,7 +170,8 @@ TEST_P(Kernel, AMatmulAddsItsResidualAndActivatesTheSum) {
       const Tensor y = blank({m, n});
       kernels::matmul(backend(), c, a, b, {.bias = bias, .activated = y, .activation = activation});
       EXPECT_TRUE(holds(c, product, sum_tolerance(k)));
-      EXPECT_TRUE(holds(y, tabulate(m * n, [&](int64_t at) { return activation_of(activation, product[at]); }), tolerance));
+      EXPECT_TRUE(
+          holds(y, tabulate(m * n, [&](int64_t at) { return activation_of(activation, product[at]); }), tolerance));
     }
   }
 }

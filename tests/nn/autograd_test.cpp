@@ -68,10 +68,14 @@ TEST_F(Autograd, LinearInBothLayouts) {
 }
 
 TEST_F(Autograd, LinearWithAResidualOrAnActivation) {
-  expect_gradients({{2, 3, 4}, {2, 3, 5}, {4, 5}, {4}}, [](const Inputs& x) { return linear_add(x[0], x[1], x[2], x[3]); });
+  expect_gradients({{2, 3, 4}, {2, 3, 5}, {4, 5}, {4}},
+                   [](const Inputs& x) { return linear_add(x[0], x[1], x[2], x[3]); });
   expect_gradients({{3, 5}, {5, 5}}, [](const Inputs& x) { return linear_add(x[0], x[0], x[1]); });
-  expect_gradients({{2, 3, 5}, {4, 5}, {4}}, [](const Inputs& x) { return linear_activate(Activation::kGeluTanh, x[0], x[1], x[2]); });
-  expect_gradients({{3, 5}, {5, 4}}, [](const Inputs& x) { return linear_activate(Activation::kGelu, x[0], x[1], {}, WeightLayout::kInOut); });
+  expect_gradients({{2, 3, 5}, {4, 5}, {4}},
+                   [](const Inputs& x) { return linear_activate(Activation::kGeluTanh, x[0], x[1], x[2]); });
+  expect_gradients({{3, 5}, {5, 4}}, [](const Inputs& x) {
+    return linear_activate(Activation::kGelu, x[0], x[1], {}, WeightLayout::kInOut);
+  });
 }
 
 TEST_F(Autograd, LayerNorm) {

@@ -21,9 +21,13 @@ class Linear : public Module {
 
   Variable forward(const Variable& x) const { return linear(x, weight, bias, layout_); }
   /// Adds the result to `residual`.
-  Variable forward(const Variable& x, const Variable& residual) const { return linear_add(residual, x, weight, bias, layout_); }
+  Variable forward(const Variable& x, const Variable& residual) const {
+    return linear_add(residual, x, weight, bias, layout_);
+  }
   /// Applies an activation to the result.
-  Variable forward(const Variable& x, Activation activation) const { return linear_activate(activation, x, weight, bias, layout_); }
+  Variable forward(const Variable& x, Activation activation) const {
+    return linear_activate(activation, x, weight, bias, layout_);
+  }
 
   Parameter weight;
   Parameter bias;
