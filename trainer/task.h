@@ -48,6 +48,9 @@ class Task {
   virtual std::string describe_samples() const;
   /// As many samples as keep matrix products efficient and activations small.
   virtual int64_t usual_micro_batch() const;
+  /// The micro-batch at which to validate on this task. It is lower than training's if the samples here are longer, so
+  /// that they never make training's own shrink.
+  int64_t micro_batch_like(const Task& training, int64_t micro_batch) const;
   /// Whether a sample's result depends on the others in its forward pass, over all ranks, as with batch norm.
   virtual bool mixes_samples() const { return false; }
   /// Throws if the model cannot train on that many samples in a forward pass, over all ranks.

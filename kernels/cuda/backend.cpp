@@ -18,12 +18,13 @@ namespace {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(std::unique_ptr<CudaDevice> device, bool deterministic, const Logger& log)
-      : device_(std::move(device)), attention_(deterministic, log) {}
+      : device_(std::move(device)), attention_(deterministic, log), staging_log_(log.once()) {}
 
   Device& device() override { return *device_; }
 
   void launch(Stream& stream, const call::Any& call) override {
     const NvtxRange range(call::name_of(call));
+    if (const auto* matmul = std::get_if<call::Matmul>(&call.arguments)) note_if_staged(*matmul);
     device_->activate();
     device_->pool(Use::kWorkspace).reserve(workspace_bytes(call));
     const Queue queue{*device_, stream, blas_, convolver_, attention_};
@@ -31,10 +32,20 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  void note_if_staged(const call::Matmul& c) {
+    if (!staged(c)) return;
+    std::exchange(staging_log_, {})
+        .info(fmt::format("a matmul of {} by {} and {} by {} goes through padded copies, which is slower. A vocabulary "
+                          "and widths that "
+                          "are multiples of 8 avoid that",
+                          c.m, c.k, c.k, c.n));
+  }
+
   std::unique_ptr<CudaDevice> device_;
   Blas blas_;
   Convolver convolver_;
   AttentionRouter attention_;
+  Logger staging_log_;  // It is silent after its first line.
 };
 
 }  // namespace

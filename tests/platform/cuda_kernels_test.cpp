@@ -160,7 +160,9 @@ TEST_F(CudaKernels, OnlyALargeHalfProductWithOddRowsIsStaged) {
     EXPECT_EQ(launches(137, DType::kBFloat16), 3);  // Pad b, multiply, and copy to c.
     EXPECT_EQ(launches(17, DType::kBFloat16), 1);
     EXPECT_EQ(launches(137, DType::kFloat32), 1);
+    EXPECT_EQ(launches(139, DType::kBFloat16), 3);
   });
+  EXPECT_EQ(lines_with("padded copies"), 1);
 }
 
 TEST_F(CudaKernels, AProductWithNoAlgorithmAtAllIsAnError) {

@@ -21,6 +21,7 @@ CUresult cuDeviceGetCount(int* count) {
   return CUDA_SUCCESS;
 }
 
+// NOLINTNEXTLINE(readability-identifier-naming): the parameter has its name in cuda.h.
 CUresult cuDriverGetVersion(int* driverVersion) {
   *driverVersion = 11040;
   return CUDA_SUCCESS;

@@ -150,6 +150,32 @@ TEST_F(GpuDefaults, EvaluationIsInBf16UnlessToldOtherwise) {
   EXPECT_NEAR(wide, exact, 1e-5 * exact);
 }
 
+TEST_F(GpuDefaults, InferenceLeavesWeightsThatWouldFillTheGpuOnTheHost) {
+  folder().write("deep/config.json", R"({"model_type": "llama", "num_hidden_layers": 64, "hidden_size": 128,
+    "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 256})");
+  const std::string generate = "generate --model deep --prompt a --tokens 2 --param-dtype bf16";
+  const Result offloaded = fsdp(kNoLauncher, generate, on_gpus(20 << 20));
+  EXPECT_TRUE(logged(offloaded, {"the weights stay in host memory"}));
+  EXPECT_EQ(offloaded.output, fsdp(kNoLauncher, generate, on_gpus()).output);
+}
+
+TEST_F(GpuDefaults, ALongValidationRecordDoesNotShrinkTrainingsMicroBatch) {
+  const auto record = [](int length) { return fmt::format(R"({{"text": "{:a>{}}"}}{})", "b", length, '\n'); };
+  std::string held_out = record(1000);
+  for (int i = 0; i < 15; ++i) held_out += record(10);
+  folder().write("held-out.jsonl", held_out);
+  const std::string job = "--model qwen-gpu --data chats.jsonl --gpu-memory 32GiB";
+  EXPECT_EQ(plan(1, job + " --val-data held-out.jsonl")["settings"], plan(1, job)["settings"]);
+}
+
+TEST_F(GpuDefaults, ADeterministicRunIsOffloadedOnlyWhenItAsks) {
+  const std::string job = fmt::format("{} --deterministic", kText);
+  const int64_t memory = memory_for(1, job + " --offload cpu --micro-batch 1 --prefetch 0 --recompute");
+  const std::string train = fmt::format("train {} --out run", job);
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, train, on_gpus(memory)), {"does not fit", "--offload cpu"}));
+  EXPECT_TRUE(logged(fsdp(kNoLauncher, train + " --offload cpu", on_gpus(memory)), {"finished"}));
+}
+
 TEST_F(GpuDefaults, GenerationInBf16ContinuesALearntText) {
   ASSERT_TRUE(succeeded(train(kNoLauncher, "--steps 150 --lr 0.01")));
   const std::string generate = "generate --model run/model --prompt 'the quick' --tokens 6 --temperature 0";

@@ -18,10 +18,16 @@ int64_t shard_bytes(int64_t parameters, const Rank& rank, DType dtype) {
   return parameters / rank.host().size() * (size_of(DType::kFloat32) + (dtype == DType::kFloat32 ? 0 : size_of(dtype)));
 }
 
-/// The default is that of training, unless the bf16 copy of the weights would leave a GPU too little for the rest.
-DType choose_inference_dtype(std::optional<DType> wanted, int64_t parameters, const Rank& rank) {
-  const std::optional<GpuShare> gpu = rank.least_gpu_share();
-  if (gpu && !wanted && shard_bytes(parameters, rank, DType::kBFloat16) > gpu->total_bytes / 4 * 3) {
+/// Whether a rank's shards leave a GPU enough for the rest.
+bool shards_fit(int64_t parameters, const Rank& rank, DType dtype, const std::optional<GpuShare>& gpu) {
+  return !gpu || shard_bytes(parameters, rank, dtype) <= gpu->total_bytes / 4 * 3;
+}
+
+/// The default is that of training, unless only fp32, which needs no second copy, lets the weights stay on the GPU.
+DType choose_inference_dtype(std::optional<DType> wanted, int64_t parameters, const Rank& rank,
+                             const std::optional<GpuShare>& gpu) {
+  if (!wanted && !shards_fit(parameters, rank, DType::kBFloat16, gpu) &&
+      shards_fit(parameters, rank, DType::kFloat32, gpu)) {
     rank.log().warn(
         "computing in fp32, which is several times slower, since a bf16 copy of the weights would nearly fill the GPU. "
         "More GPUs would make room");
@@ -58,13 +64,20 @@ void DeclaredModel::load(Rank& rank, const nn::ShardOptions& options) const {
 void DeclaredModel::load_for_inference(Rank& rank, std::optional<DType> param_dtype, uint64_t seed) const {
   if (!weights) rank.log().warn(fmt::format("{} comes with no weights, so they are random", source.config.origin()));
   const int64_t parameters = count_parameters(stack());
-  const DType dtype = choose_inference_dtype(param_dtype, parameters, rank);
-  if (rank.device().space() == Space::kHost) {
+  const std::optional<GpuShare> gpu = rank.least_gpu_share();
+  const DType dtype = choose_inference_dtype(param_dtype, parameters, rank, gpu);
+  const bool offloads = !shards_fit(parameters, rank, dtype, gpu);
+  if (offloads) {
+    rank.log().warn(
+        "the weights stay in host memory, which is slow, since they would nearly fill the GPU. More GPUs would make "
+        "room");
+  }
+  if (!gpu || offloads) {
     rank.require_memory(shard_bytes(parameters, rank, dtype),
                         format_count(static_cast<double>(parameters)) + " parameters need",
                         "Use more machines or a smaller model");
   }
-  rank.start({.seed = seed});
+  rank.start({.seed = seed, .offload = {.to = offloads ? Offload::kHost : Offload::kNone}});
   load(rank, {.precision = {.parameters = dtype}});
   stack().eval();
 }

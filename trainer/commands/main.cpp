@@ -30,11 +30,9 @@ void run(const Printout& printout, MpiJob& job) { print(job, printout.text); }
 
 std::string describe(const Outcome& outcome, const std::exception_ptr& failure) {
   constexpr std::string_view kLessMemory =
-      "fsdp plan says what settings need. More ranks or --offload leave each less of the parameters, gradients "
-      "and optimizer state. Activations "
-      "shrink with --micro-batch and --seq-len, and in training with --recompute and --param-dtype bf16. Another "
-      "process may hold memory too, which on a GPU nvidia-smi shows. Stop it, or train with a --memory-budget that "
-      "leaves it its part";
+      "More ranks leave each less of the parameters, and a lower --micro-batch or --seq-len less of the activations. "
+      "Another process may hold memory too, which on a GPU nvidia-smi shows. For training, fsdp plan says what "
+      "settings need, and --memory-budget chooses smaller ones";
   try {
     if (failure) std::rethrow_exception(failure);
   } catch (const OutOfMemory&) {

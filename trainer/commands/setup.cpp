@@ -107,6 +107,10 @@ DType choose_param_dtype(std::optional<DType> wanted, const std::optional<GpuSha
                     "slower than --param-dtype {}",
                     gpu->has_bf16 ? "bf16" : "fp16"));
   }
+  if (!gpu && dtype != DType::kFloat32) {
+    log.info(
+        fmt::format("computing in {}, which saves memory, but on most CPUs is slower than --param-dtype fp32", dtype));
+  }
   return dtype;
 }
 

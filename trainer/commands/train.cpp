@@ -199,7 +199,8 @@ class TrainingJob {
         steps_done_ == settings_.steps || (options_.eval_every > 0 && steps_done_ % options_.eval_every == 0);
     if (!due || !tasks_.validation || !std::isfinite(metrics.loss)) return;
     try {
-      metrics.validation = evaluate(rank_.context(), *tasks_.validation, settings_.micro_batch);
+      metrics.validation = evaluate(rank_.context(), *tasks_.validation,
+                                    tasks_.validation->micro_batch_like(*tasks_.training, settings_.micro_batch));
       metrics.peak_bytes = peak_bytes_of_any_rank(rank_.context().engine());
     } catch (const BadData& error) {
       if (folder_) folder_->record(metrics);

@@ -23,8 +23,8 @@ struct Workload {
   std::string_view preset;
   int64_t batch_per_rank;
   int64_t micro_batch;
-  int64_t size;                        // The most tokens in a sample, or an image's side.
-  std::optional<DType> param_dtype{};  // Without one, the workload takes the default of fsdp train.
+  int64_t size;                      // The most tokens in a sample, or an image's side.
+  std::optional<DType> param_dtype;  // Without one, the workload takes the default of fsdp train.
 };
 
 std::vector<std::string_view> workload_names();

@@ -125,6 +125,7 @@ class Search {
 
   std::vector<Offload> list_offloads() const {
     if (run_.options.offload) return {*run_.options.offload};
+    if (run_.offload_breaks_determinism()) return {Offload::kNone};
     if (run_.on_gpu()) return {Offload::kNone, Offload::kHost, Offload::kDisk};
     return {Offload::kNone, Offload::kDisk};
   }
@@ -225,8 +226,10 @@ std::string list_remedies(const Run& run, const Plan& smallest) {
   std::vector<std::string_view> remedies{run.on_gpu()       ? "more GPUs"
                                          : run.has_budget() ? "more ranks"
                                                             : "more machines"};
-  if (!options.offload && strategy.offload != Offload::kDisk)
-    remedies.emplace_back("an --offload-dir that is on a disk with room");
+  if (!options.offload && strategy.offload == Offload::kNone) {
+    remedies.emplace_back(run.offload_breaks_determinism() ? "--offload cpu (whose bits differ from a GPU's own)"
+                                                           : "an --offload-dir that is on a disk with room");
+  }
   remedies.emplace_back(run.training.mixes_samples() ? "a lower --image-size" : "a lower --seq-len");
   if (options.compute_dtype() == DType::kFloat32) remedies.emplace_back("--param-dtype bf16");
   remedies.emplace_back("a smaller model");

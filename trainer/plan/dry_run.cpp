@@ -26,7 +26,7 @@ class DryRank {
         stand_in_(run.training.stand_ins()),
         settings_(run.settings) {
     settings_.micro_batch = strategy.micro_batch;
-    settings_.global_batch = shorten(settings_.global_batch, kRounds);
+    settings_.global_batch = shorten(settings_.global_batch, round_samples_, kRounds);
     settings_.steps = std::max(settings_.steps, kSteps);
     settings_.shuffle = false;
   }
@@ -74,8 +74,8 @@ class DryRank {
   }
 
   /// Leaves out whole rounds, and keeps the last as it is.
-  int64_t shorten(int64_t samples, int64_t rounds) const {
-    return samples - std::max<int64_t>(ceil_div(samples, round_samples_) - rounds, 0) * round_samples_;
+  static int64_t shorten(int64_t samples, int64_t round_samples, int64_t rounds) {
+    return samples - std::max<int64_t>(ceil_div(samples, round_samples) - rounds, 0) * round_samples;
   }
 
   std::unique_ptr<PlannableTask> shard_stand_in(int64_t length) {
@@ -102,8 +102,9 @@ class DryRank {
 
   void validate() {
     if (run_.validation == nullptr) return;
-    const auto task = stand_in_(shorten(run_.validation->samples(), 2), run_.validation->length());
-    evaluate(context_, *task, strategy_.micro_batch);
+    const int64_t micro_batch = run_.validation->micro_batch_like(run_.training, strategy_.micro_batch);
+    const int64_t samples = shorten(run_.validation->samples(), run_.job.ranks.size * micro_batch, 2);
+    evaluate(context_, *stand_in_(samples, run_.validation->length()), micro_batch);
   }
 
   const Run& run_;
@@ -127,9 +128,12 @@ void widen_ranges(Plan& plan, const Plan& other) {
 Plan run_ranks(const Run& run, const Strategy& strategy, int64_t activation_bytes) {
   // Rank 0 has the most samples, but a rank that also gets a short micro-batch may find no place for it.
   std::set<int> others;
-  for (const int64_t samples : {run.settings.global_batch, run.validation != nullptr ? run.validation->samples() : 0}) {
-    if (samples % strategy.micro_batch != 0)
-      others.insert(static_cast<int>(samples / strategy.micro_batch % run.job.ranks.size));
+  const auto add_last_rank = [&](int64_t samples, int64_t micro_batch) {
+    if (samples % micro_batch != 0) others.insert(static_cast<int>(samples / micro_batch % run.job.ranks.size));
+  };
+  add_last_rank(run.settings.global_batch, strategy.micro_batch);
+  if (run.validation != nullptr) {
+    add_last_rank(run.validation->samples(), run.validation->micro_batch_like(run.training, strategy.micro_batch));
   }
   others.erase(0);
   Plan plan = DryRank(run, strategy, 0).measure_memory(activation_bytes);

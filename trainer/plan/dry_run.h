@@ -27,6 +27,8 @@ struct Run {
   int64_t memory_limit() const;
   /// Whether the planner spends all of that on speed. A CPU's memory is shared with other programs, so it does not.
   bool uses_spare_memory() const { return on_gpu() || has_budget(); }
+  /// The host's arithmetic rounds otherwise than a GPU's, so the planner may not choose offload under --deterministic.
+  bool offload_breaks_determinism() const { return on_gpu() && job.ranks.deterministic; }
   /// Whether the planner picked `strategy` for the memory limit, rather than keeping the usual one.
   bool was_chosen(const Strategy& strategy) const { return uses_spare_memory() || strategy != usual_strategy(); }
 

@@ -97,10 +97,13 @@ std::string describe_choice(const Run& run, const Plan& plan) {
   const bool recomputes = strategy.recompute && !run.options.recompute;
   const bool offloads = strategy.offload != Offload::kNone && !run.options.offload;
   if (!recomputes && !offloads) return text;
-  return fmt::format("{}. Memory is short, so it pays in time for {}", text,
-                     !offloads    ? "recomputation"
-                     : recomputes ? "recomputation and offload"
-                                  : "offload");
+  text += fmt::format(". Memory is short, so it pays in time for {}", !offloads    ? "recomputation"
+                                                                      : recomputes ? "recomputation and offload"
+                                                                                   : "offload");
+  if (run.keeps_micro_batch && !run.options.micro_batch && strategy.micro_batch > 1) {
+    text += ". It stays as near as it can to the checkpoint's micro-batch, and a lower --micro-batch may be faster";
+  }
+  return text;
 }
 
 std::string plan_as_text(const Run& run, const Plan& plan, const StepCost& cost, std::string_view model, bool timed) {

@@ -29,7 +29,8 @@ void widen_to_all_ranks(const Rank& rank, Run& run) {
 /// Plans go by a GPU's total memory, so this is where another process that holds some of it is noticed.
 void require_free_gpu_memory(const GpuShare& gpu, const Plan& plan) {
   constexpr int64_t kSpareShare = 20;  // The libraries take some more once they run.
-  require(plan.peak_bytes() <= gpu.free_bytes,
+  const int64_t least_spare_bytes = std::min(gpu.free_bytes / 100, int64_t{512} << 20);
+  require(plan.peak_bytes() + least_spare_bytes <= gpu.free_bytes,
           "each rank needs {} of GPU memory, but one has only {} free of its {}. Another process probably holds the "
           "rest, and nvidia-smi lists those. Stop it, choose other GPUs with CUDA_VISIBLE_DEVICES, or give "
           "--memory-budget {} to train in what is left",
