@@ -23,7 +23,7 @@ add_executable(fsdp_cli
   commands/describe_run.cpp commands/eval.cpp commands/export.cpp commands/find_checkpoint.cpp commands/generate.cpp
   commands/image_model.cpp commands/inspect.cpp commands/main.cpp commands/option_parser.cpp commands/plan.cpp
   commands/selftest.cpp commands/setup.cpp commands/text_model.cpp commands/tokenize.cpp commands/train.cpp
-  commands/workloads.cpp
+  commands/default_schedule.cpp commands/workloads.cpp
   plan/budget.cpp plan/capacity.cpp plan/dry_run.cpp plan/report.cpp plan/start.cpp plan/strategy.cpp
   selftest/check.cpp selftest/collective_checks.cpp selftest/kernel_checks.cpp selftest/vision_checks.cpp)
 fsdp_configure(fsdp_cli)

@@ -40,7 +40,8 @@ RunState RunState::read(const Checkpoint& checkpoint) {
   require(
       scan(extra, "samples", state.position.samples) && state.position.samples >= 0 &&
           scan(extra, "option/micro-batch", state.micro_batch) && state.micro_batch > 0 &&
-          scan(extra, "option/keep", state.keep) &&
+          scan(extra, "option/keep", state.keep) && scan(extra, "option/lr", state.lr) &&
+          scan(extra, "option/warmup", state.warmup_steps) &&
           scan(extra, "date", day.tm_year, day.tm_mon, day.tm_mday, day.tm_wday),
       "{} was not written by fsdp train, so it has no place in the data to go on from. Export it, and train from that",
       checkpoint.folder().string());

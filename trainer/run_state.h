@@ -25,6 +25,8 @@ struct RunState {
 
   Position position;
   int64_t micro_batch = 0, keep = 0;  // Of one that was read. They are among the options.
+  double lr = 0;                      // Likewise.
+  int64_t warmup_steps = 0;           // Likewise.
   DType param_dtype =
       DType::kFloat32;  // Likewise. A checkpoint that names none is from when fp32 was the only default.
   std::tm today{};      // What chat templates print.

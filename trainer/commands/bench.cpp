@@ -6,6 +6,7 @@
 
 #include "runtime/check.h"
 #include "runtime/format.h"
+#include "trainer/commands/default_schedule.h"
 #include "trainer/commands/workloads.h"
 #include "trainer/plan/start.h"
 #include "trainer/tracer.h"
@@ -145,6 +146,7 @@ void run(const BenchOptions& options, MpiJob& job) {
   const std::unique_ptr<PlannableTask> task = workload.make_task(options.model, step, rank);
   TrainSettings settings = make_settings(step, ranks, ranks * workload.batch_per_rank, workload.micro_batch);
   settings.steps = kWarmUpSteps + options.steps;
+  settings.schedule = choose_schedule(step, StartingWeights::kRandom, settings.steps);
   const Strategy strategy =
       start_by_plan(rank, {.options = step, .settings = settings, .training = *task, .job = rank.as_dry_job()})
           .strategy;

@@ -87,7 +87,8 @@ class StepOptionReader {
     parser.section("Optimizer");
     parser.choice<bool>("--optimizer", sgd_, {{"adamw", false}, {"sgd", true}},
                         "With PyTorch's formulas (default: adamw)");
-    parser.real("--lr", options.schedule.lr, kNotNegative, "Peak learning rate (default: 0.001)");
+    parser.real("--lr", options.schedule.lr, kNotNegative,
+                "Peak learning rate (default: 0.001, but for adamw on loaded weights 5e-5, or 1e-4 for images)");
     parser.pair("--betas", adamw_.beta1, adamw_.beta2, kFraction, "For adamw (default: 0.9 0.999)");
     parser.real("--momentum", momentum_, kNotNegative, "For sgd (default: 0)");
     parser.real("--weight-decay", weight_decay_, kNotNegative, "Of matrices only (default: 0.01 for adamw, 0 for sgd)");
@@ -95,8 +96,9 @@ class StepOptionReader {
     parser.choice<Schedule::Kind>("--schedule", options.schedule.kind,
                                   {{"cosine", Schedule::Kind::kCosine}, {"constant", Schedule::Kind::kConstant}},
                                   "Of the learning rate, after warm-up (default: cosine)");
-    parser.whole("--warmup", options.schedule.warmup_steps, 0, kMaxSteps,
-                 "Steps over which the rate rises to --lr (default: 0)");
+    parser.whole(
+        "--warmup", options.schedule.warmup_steps, 0, kMaxSteps,
+        "Steps over which the rate rises to --lr (default: 0, but on loaded weights a tenth of the run, up to 100)");
     parser.real("--min-lr", options.schedule.min_lr, kNotNegative, "Where the cosine ends (default: 0)");
 
     parser.section("Model and sharding");
@@ -130,7 +132,7 @@ class StepOptionReader {
   }
 
   void finish() const {
-    const Schedule& schedule = options_.schedule;
+    const ScheduleOptions& schedule = options_.schedule;
     require(!sgd_ || !parser_.given("--betas", "--optimizer"),
             "--betas has no effect with --optimizer sgd. Leave it out, or give --momentum");
     require(sgd_ || momentum_ == 0 || !parser_.given("--momentum", "--optimizer"),
@@ -138,7 +140,6 @@ class StepOptionReader {
     require(schedule.kind == Schedule::Kind::kCosine || schedule.min_lr == 0 || schedule.min_lr == schedule.lr ||
                 !parser_.given("--min-lr", "--schedule"),
             "--min-lr has no effect with --schedule constant. Leave it out");
-    require(schedule.min_lr <= schedule.lr, "--min-lr {} is above --lr {}. Lower it", schedule.min_lr, schedule.lr);
     if (parser_.given("--no-reshard")) options_.reshard = !no_reshard_;
     if (parser_.given("--recompute")) options_.recompute = recompute_;
     AdamW adamw = adamw_;

@@ -31,6 +31,14 @@ struct ImageOptions {
   bool any() const { return size || random_crop || random_flip; }
 };
 
+/// The default rate and warm-up depend on the model, so choose_schedule settles them.
+struct ScheduleOptions {
+  Schedule::Kind kind = Schedule::Kind::kCosine;
+  std::optional<double> lr;
+  double min_lr = 0;
+  std::optional<int64_t> warmup_steps;
+};
+
 /// For train, plan and bench.
 struct StepOptions {
   /// The dtype that the run gathers and computes in. A command first settles `param_dtype` with choose_param_dtype.
@@ -38,7 +46,7 @@ struct StepOptions {
 
   std::optional<int64_t> global_batch, micro_batch, seq_len;
   UpdateRule rule;
-  Schedule schedule;
+  ScheduleOptions schedule;
   float clip = 1;
   uint64_t seed = 0;
   bool no_shuffle = false;

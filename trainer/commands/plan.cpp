@@ -55,7 +55,7 @@ void run(const PlanOptions& options, MpiJob& job) {
                                          : declared->open_for_training(train, rank, nullptr);
   tasks.check(train);
   Run run{.options = train.step,
-          .settings = choose_settings(train, *tasks.training, ranks),
+          .settings = choose_settings(train, declared->source, *tasks.training, ranks),
           .training = *tasks.training,
           .validation = tasks.validation.get(),
           .eval_every = train.eval_every,

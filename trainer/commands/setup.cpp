@@ -11,6 +11,7 @@
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
+#include "trainer/commands/default_schedule.h"
 #include "trainer/machine.h"
 
 namespace fsdp::trainer {
@@ -133,21 +134,21 @@ TrainSettings make_settings(const StepOptions& options, int ranks, int64_t globa
   return {.global_batch = global_batch,
           .micro_batch = options.micro_batch.value_or(ceil_div(global_batch, ranks * rounds)),
           .rule = options.rule,
-          .schedule = options.schedule,
           .clip = options.clip,
           .seed = options.seed,
           .shuffle = !options.no_shuffle,
           .scale_loss = options.param_dtype == DType::kFloat16 || options.reduce_dtype == DType::kFloat16};
 }
 
-TrainSettings choose_settings(const TrainOptions& options, const Task& task, int ranks, int64_t steps,
-                              int64_t samples) {
+TrainSettings choose_settings(const TrainOptions& options, const models::ModelSource& source, const Task& task,
+                              int ranks, int64_t steps, int64_t samples) {
   constexpr int64_t kDefaultGlobalBatch = 16;
   TrainSettings settings = make_settings(options.step, ranks, kDefaultGlobalBatch, task.usual_micro_batch());
   const double samples_left = options.epochs * static_cast<double>(task.samples()) - static_cast<double>(samples);
   const auto steps_left = static_cast<int64_t>(std::ceil(samples_left / static_cast<double>(settings.global_batch)));
   settings.steps = options.steps.value_or(steps + steps_left);
   require(steps <= settings.steps, "the run is at step {}, past its end. Raise --steps or --epochs", steps);
+  settings.schedule = choose_schedule(options.step, starting_weights(source), settings.steps);
   return settings;
 }
 

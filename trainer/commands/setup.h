@@ -1,6 +1,7 @@
 // The steps from options to a sharded model that the commands share.
 #pragma once
 
+#include "models/model_source.h"
 #include "models/stack.h"
 #include "platform/dry_platform.h"
 #include "trainer/commands/commands.h"
@@ -63,12 +64,12 @@ int64_t count_parameters(const nn::Module& model);
 /// Applies --freeze.
 void freeze(const nn::Module& model, const std::vector<std::string>& patterns);
 
-/// `global_batch` and `micro_batch` are those to use where the options give none.
+/// `global_batch` and `micro_batch` are those to use where the options give none. The caller adds the schedule.
 TrainSettings make_settings(const StepOptions& options, int ranks, int64_t global_batch, int64_t micro_batch);
 
 /// Those of `fsdp train`, for a run that has taken `samples` in `steps` already, perhaps in batches of another size.
-TrainSettings choose_settings(const TrainOptions& options, const Task& task, int ranks, int64_t steps = 0,
-                              int64_t samples = 0);
+TrainSettings choose_settings(const TrainOptions& options, const models::ModelSource& source, const Task& task,
+                              int ranks, int64_t steps = 0, int64_t samples = 0);
 
 /// Warns if a step has fewer micro-batches than there are ranks.
 void warn_of_idle_ranks(int64_t global_batch, int64_t micro_batch, int ranks, const Logger& log);

@@ -6,6 +6,7 @@
 #include "runtime/format.h"
 #include "sharding/checkpoint/checkpoint_writer.h"
 #include "sharding/checkpoint/shared_folder.h"
+#include "trainer/commands/default_schedule.h"
 #include "trainer/commands/describe_run.h"
 #include "trainer/machine.h"
 #include "trainer/plan/start.h"
@@ -28,6 +29,7 @@ void announce(const TrainOptions& options, const DeclaredModel& declared, std::s
                               counted(settings.global_batch, "sample"), settings.micro_batch,
                               static_cast<double>(samples) / static_cast<double>(task.samples()),
                               task.describe_samples()));
+  rank.log().info(describe_schedule(settings.schedule, options.step.schedule, starting_weights(declared.source)));
   warn_of_idle_ranks(settings.global_batch, settings.micro_batch, rank.host().size(), rank.log());
   if (settings.schedule.warmup_steps > settings.steps)
     rank.log().warn("the run ends during --warmup, so it never reaches --lr");
@@ -77,7 +79,13 @@ class TrainingJob {
     tasks_ = declared_->open_for_training(options_, rank_, saved ? &*saved : nullptr);
     tasks_.check(options_);
     const int64_t samples_taken = saved ? saved->position.samples : 0;
-    settings_ = choose_settings(options_, *tasks_.training, rank_.host().size(), steps_done_, samples_taken);
+    if (saved) {
+      ScheduleOptions& schedule = options_.step.schedule;
+      schedule.lr = schedule.lr.value_or(saved->lr);
+      schedule.warmup_steps = schedule.warmup_steps.value_or(saved->warmup_steps);
+    }
+    settings_ =
+        choose_settings(options_, declared_->source, *tasks_.training, rank_.host().size(), steps_done_, samples_taken);
     // The default follows the number of ranks, and the bits of the result follow it. With batch norm they follow the
     // samples of all ranks in one pass instead, which the default keeps as they were.
     const bool keeps_micro_batch = saved && !options_.step.micro_batch && !tasks_.training->mixes_samples();
