@@ -8,12 +8,36 @@
 #include "collectives/agreement.h"
 #include "kernels/cpu/host_math.h"
 #include "runtime/check.h"
+#include "runtime/hash.h"
 #include "sharding/slots.h"
 
 namespace fsdp {
+namespace {
+
+/// `halves` come in as `values` rounded to the nearest. Each then moves to the neighbour on its value's other side,
+/// with the chance that makes its mean that value. `first` is the index of values[0] in the array that `key` stands
+/// for.
+void round_stochastically(std::span<const float> values, std::span<uint16_t> halves, DType dtype, uint64_t key,
+                          int64_t first) {
+  std::vector<float> nearest(values.size()), other(values.size());
+  kernels::cpu::scale_now({nearest.data()}, {halves.data(), dtype}, std::ssize(values));
+  // In both types, the bits count up with the magnitude.
+  std::vector<uint16_t> neighbours(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    neighbours[i] = static_cast<uint16_t>(halves[i] + (std::abs(values[i]) < std::abs(nearest[i]) ? -1 : 1));
+  }
+  kernels::cpu::scale_now({other.data()}, {neighbours.data(), dtype}, std::ssize(values));
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i] == nearest[i] || !std::isfinite(nearest[i]) || !std::isfinite(other[i])) continue;
+    const double uniform = static_cast<double>(derive_key(key, static_cast<uint64_t>(first) + i) >> 11) * 0x1p-53;
+    if (uniform < (values[i] - nearest[i]) / (other[i] - nearest[i])) halves[i] = neighbours[i];
+  }
+}
+
+}  // namespace
 
 WeightsWriter::WeightsWriter(Path folder, const std::vector<TensorInfo>& arrays, const ExportOptions& options)
-    : folder_(std::move(folder)), dtype_(options.dtype) {
+    : folder_(std::move(folder)), dtype_(options.dtype), rounding_(options.rounding) {
   require(is_compute_type(dtype_), "weights are exported as fp32, bf16 or fp16, not {}", dtype_);
   require(options.max_file_bytes > 0, "an exported file cannot be limited to {} bytes", options.max_file_bytes);
   std::vector<std::vector<TensorInfo>> parts(1);
@@ -50,6 +74,11 @@ void WeightsWriter::append(const std::string& name, const Tensor& values) {
   for (int64_t first = 0; first < values.numel(); first += std::ssize(halves)) {
     const Tensor part = values.flatten().slice(first, std::min(std::ssize(halves), values.numel() - first));
     kernels::cpu::scale_now({halves.data(), dtype_}, {part.data()}, part.numel());
+    if (rounding_ == Rounding::kStochastic) {
+      int64_t& done = rounded_[name];
+      round_stochastically(part.values<float>(), halves, dtype_, derive_key(0, name), done);
+      done += part.numel();
+    }
     file.append(name, Tensor::borrow(halves.data(), part.numel(), dtype_));
   }
 }

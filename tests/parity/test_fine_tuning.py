@@ -23,7 +23,7 @@ def test_a_run_that_changes_its_ranks_and_settings_on_the_way_matches_pytorch(mo
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_transformers_loads_a_split_export_with_pytorchs_rounding(model, text, tmp_path, name, dtype):
     run = command.train(model, text, tmp_path / "run", SGD.but(steps=2, warmup=0), ranks=3, save_every=2)
-    folder = command.export(run.folder, tmp_path / "export", dtype=name, max_file_size="20kB")
+    folder = command.export(run.folder, tmp_path / "export", dtype=name, rounding="nearest", max_file_size="20kB")
     assert len(list(folder.glob("*.safetensors"))) > 2
     loaded = dict(AutoModelForCausalLM.from_pretrained(folder).named_parameters())
     torch.testing.assert_close(loaded, {key: value.to(dtype) for key, value in run.weights().items()}, rtol=0, atol=0)

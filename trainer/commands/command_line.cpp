@@ -27,6 +27,10 @@ const std::vector<std::pair<std::string_view, DType>> kDTypes{
 
 void add_export_options(OptionParser& parser, ExportOptions& options, const char* dtype_name) {
   parser.choice<DType>(dtype_name, options.dtype, kDTypes, "Of the exported weights (default: fp32)");
+  parser.choice<Rounding>("--rounding", options.rounding,
+                          {{"stochastic", Rounding::kStochastic}, {"nearest", Rounding::kNearest}},
+                          "How exported weights are rounded to bf16 or fp16; nearest undoes much of a short tuning "
+                          "(default: stochastic)");
   parser.size("--max-file-size", options.max_file_bytes, "Split them into indexed files past this (default: 5GiB)");
 }
 
