@@ -89,4 +89,11 @@ std::optional<Config> find_preset(std::string_view name) {
   return Config(std::move(json), std::string(name));
 }
 
+std::optional<std::string_view> trained_namesake(std::string_view preset) {
+  if (preset == "gpt2") return "openai-community/gpt2";
+  if (preset == "resnet18") return "timm/resnet18.a1_in1k";
+  if (preset == "resnet50") return "timm/resnet50.a1_in1k";
+  return {};
+}
+
 }  // namespace fsdp::models

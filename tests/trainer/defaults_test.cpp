@@ -61,5 +61,16 @@ TEST_F(Defaults, AResumedRunKeepsItsRateAndWarmUp) {
   EXPECT_TRUE(weights("parts") == weights("whole"));
 }
 
+TEST_F(Defaults, APresetWithTheNameOfATrainedModelSaysThatItIsRandom) {
+  // The warning comes before the data is looked for, which spares this test a large model.
+  EXPECT_TRUE(logged(run("--model gpt2 --data absent.txt --out run"),
+                     {"warning", "RANDOM weights and no tokenizer", "--model openai-community/gpt2"}));
+  EXPECT_TRUE(logged(run("--model resnet18 --data absent --out run"), {"RANDOM", "--model timm/resnet18.a1_in1k"}));
+  std::filesystem::rename(folder() / "tiny", folder() / "gpt2");
+  const Result own = run("--model gpt2 --data text.txt --steps 1 --out run");
+  EXPECT_TRUE(succeeded(own));
+  EXPECT_FALSE(logged(own, {"RANDOM"}));
+}
+
 }  // namespace
 }  // namespace fsdp::test

@@ -43,9 +43,18 @@ void Tasks::check(const TrainOptions& options) const {
           "--eval-every has no data to validate on. Add --val-data or --val-fraction");
 }
 
+void warn_of_trained_namesake(const models::ModelSource& source, const Logger& log) {
+  const std::string& name = source.config.origin();
+  const std::optional<std::string_view> trained = source.folder.empty() ? models::trained_namesake(name) : std::nullopt;
+  if (!trained) return;
+  log.warn(fmt::format("--model {} is a preset with RANDOM weights{}. For the trained model, give --model {}", name,
+                       models::is_image_model(source.config) ? "" : " and no tokenizer", *trained));
+}
+
 std::unique_ptr<DeclaredModel> DeclaredModel::find(const std::string& name, const Logger& log,
                                                    std::optional<float> dropout) {
   models::ModelSource source = models::ModelSource::find(name);
+  warn_of_trained_namesake(source, log);
   if (models::is_image_model(source.config)) return std::make_unique<ImageModel>(std::move(source));
   return std::make_unique<TextModel>(std::move(source), log, dropout);
 }

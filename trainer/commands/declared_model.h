@@ -14,6 +14,9 @@ struct Tasks {
   std::unique_ptr<PlannableTask> validation;  // May be null.
 };
 
+/// Warns if `source` is a preset, such as gpt2, whose name is also that of a well-known trained model.
+void warn_of_trained_namesake(const models::ModelSource& source, const Logger& log);
+
 /// A model whose files have been checked, but which has no memory until load(). Each kind knows how to read its data,
 /// and refuses the options that are for another.
 class DeclaredModel {

@@ -50,6 +50,7 @@ std::vector<int32_t> encode_prompt(const std::string& prompt, const Tokenizer& t
 void run(const GenerateOptions& options, MpiJob& job) {
   Rank rank(job, options.job);
   TextModel declared(models::ModelSource::find(options.model), rank.log());
+  warn_of_trained_namesake(declared.source, rank.log());
   const Tokenizer& tokenizer = declared.text.tokenizer();
   const std::vector<int32_t> stops = declared.text.stop_tokens();
   const auto is_stop = [&](int32_t token) { return std::ranges::find(stops, token) != stops.end(); };
