@@ -5,6 +5,7 @@
 #include "bindings/arguments.h"
 #include "platform/connect.h"
 #include "platform/dry_platform.h"
+#include "platform/job_limits.h"
 #include "runtime/check.h"
 
 namespace fsdp::bindings {
@@ -26,12 +27,13 @@ PlatformOptions choose_platform(const Topology& topology, const fsdp_options& op
   require(options.memory_budget >= 0, "memory_budget is {}. Give bytes, or 0 for no limit", options.memory_budget);
   require(options.reserved == 0, "the reserved field of fsdp_options is {}. Start from zeros", options.reserved);
 
-  PlatformOptions platform{.device = cuda ? DeviceChoice::kCuda : DeviceChoice::kCpu,
-                           .threads = options.threads > 0 ? options.threads : topology.cores,
-                           .local_rank = cuda && number >= 0 ? number : topology.local_rank,
-                           .deterministic = options.deterministic != 0,
-                           .communication = {.log = log},
-                           .stream = options.stream};
+  PlatformOptions platform{
+      .device = cuda ? DeviceChoice::kCuda : DeviceChoice::kCpu,
+      .threads = options.threads > 0 ? options.threads : default_threads(topology.cores, topology.local_size),
+      .local_rank = cuda && number >= 0 ? number : topology.local_rank,
+      .deterministic = options.deterministic != 0,
+      .communication = {.log = log},
+      .stream = options.stream};
   if (options.timeout_seconds > 0)
     platform.communication.timeout = std::chrono::duration<double>(options.timeout_seconds);
   return platform;

@@ -1,4 +1,4 @@
-fsdp_add_layer(platform driver.cpp dry_platform.cpp platform.cpp plugin.cpp)
+fsdp_add_layer(platform driver.cpp dry_platform.cpp job_limits.cpp platform.cpp plugin.cpp)
 target_compile_definitions(fsdp_platform PRIVATE FSDP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fsdp_platform PUBLIC fsdp::collectives PRIVATE ${CMAKE_DL_LIBS})
 

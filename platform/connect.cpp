@@ -3,6 +3,7 @@
 #include <array>
 
 #include "collectives/agreement.h"
+#include "platform/job_limits.h"
 
 namespace fsdp {
 
@@ -16,7 +17,8 @@ std::unique_ptr<Communicator> connect(MpiJob& job, PlatformOptions& options, con
     options.communication.log.once().warn(
         "this rank is pinned to one core, which it must share with NCCL's threads. Add --bind-to none to mpirun");
   }
-  const bool busy = options.device == DeviceChoice::kCpu && topology.cores <= options.threads;
+  const bool busy = options.device == DeviceChoice::kCpu &&
+                    cores_within_quota(topology.cores, topology.local_size) <= options.threads;
   std::array<int32_t, 1> all_cores_busy{busy ? 1 : 0};
   host->all_reduce(Tensor::borrow(all_cores_busy), Reduction::kMax, "spare cores").wait();
   options.communication.background =

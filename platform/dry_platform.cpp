@@ -2,6 +2,7 @@
 
 #include "kernels/cpu/backend.h"
 #include "kernels/dry_backend.h"
+#include "platform/job_limits.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 
@@ -11,10 +12,11 @@ DryJob DryJob::on(Space space, int ranks, int hosts, std::optional<int> threads,
   require(hosts >= 1 && hosts <= ranks, "{} ranks cannot be spread over {} hosts. Give at least one rank for each",
           ranks, hosts);
   const auto per_host = static_cast<int>(ceil_div(ranks, hosts));
-  const int cores = std::max(1, usable_cores() / per_host);
-  const bool spare_core = space != Space::kHost || cores > threads.value_or(cores);
+  const int cores = cores_within_quota(usable_cores() / per_host, per_host);
+  const int used = threads ? *threads : default_threads(cores, per_host);
+  const bool spare_core = space != Space::kHost || cores > used;
   return {space,
-          threads.value_or(cores),
+          used,
           {.size = ranks,
            .background = runs_in_background(ranks, hosts == 1, spare_core),
            .deterministic = deterministic,

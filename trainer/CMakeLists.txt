@@ -16,7 +16,7 @@ fsdp_add_layer(trainer
   images/image_set.cpp images/image_task.cpp images/preprocess.cpp
   event_file.cpp machine.cpp metrics_log.cpp model_files.cpp progress.cpp regression_task.cpp run_folder.cpp
   run_state.cpp task.cpp text_task.cpp tracer.cpp trainer.cpp)
-target_link_libraries(fsdp_trainer PUBLIC fsdp::models fsdp::text fsdp::image_files PRIVATE Threads::Threads)
+target_link_libraries(fsdp_trainer PUBLIC fsdp::models fsdp::text fsdp::image_files PRIVATE fsdp::platform Threads::Threads)
 
 add_executable(fsdp_cli
   commands/bench.cpp commands/command_line.cpp commands/config_file.cpp commands/declared_model.cpp

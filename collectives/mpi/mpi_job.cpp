@@ -92,15 +92,20 @@ struct MpiJob::State {
   mpi::Placement placement;
   Seconds timeout = CommunicatorOptions().timeout;
   std::optional<Outcome> outcome;
+  std::optional<std::string> wrong_launch;  // Only connecting fails by it, so that help and exports work anywhere.
   int exceptions_at_birth = std::uncaught_exceptions();
 };
 
 MpiJob::MpiJob() : state_(std::make_unique<State>()) {
   if (mpi::World::exists()) {
+    int initialised = 0;
+    mpi::check(MPI_Initialized(&initialised), "MPI_Initialized");
+    if (initialised == 0) mpi::undo_default_pinning();  // An application that starts MPI sees to its own cores.
     state_->join(MPI_COMM_WORLD);
   } else {
     state_->placement = mpi::find_placement();
   }
+  if (topology().size == 1) state_->wrong_launch = mpi::explain_lone_rank();
 }
 
 MpiJob::MpiJob(int communicator) : state_(std::make_unique<State>()) { state_->join(MPI_Comm_f2c(communicator)); }
@@ -114,6 +119,7 @@ MpiJob::~MpiJob() {
 const Topology& MpiJob::topology() const { return state_->placement.topology; }
 
 std::unique_ptr<Communicator> MpiJob::connect(const CommunicatorOptions& options) {
+  if (state_->wrong_launch) fail("{}", *state_->wrong_launch);
   if (!state_->fabric) return make_single_rank(options);
   const Group all = Group::whole(topology().rank, topology().size);
   const auto bootstrap = make_host_communicator(state_->fabric, all, state_->fabric->bootstrap(), options);

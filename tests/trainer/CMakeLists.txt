@@ -20,4 +20,6 @@ set_source_files_properties(hosts_test.cpp PROPERTIES COMPILE_DEFINITIONS
   "FSDP_TWO_HOSTS=\"${PROJECT_SOURCE_DIR}/scripts/two-hosts\"")
 set_source_files_properties(command.cpp PROPERTIES COMPILE_DEFINITIONS
   "FSDP_EXECUTABLE=\"$<TARGET_FILE:fsdp_cli>\";FSDP_MPIRUN=\"${MPIEXEC_EXECUTABLE}\"")
-fsdp_add_suite(defaults SOURCES defaults_test.cpp rounding_test.cpp LINK test_command fsdp::sharding)
+fsdp_add_suite(defaults
+  SOURCES defaults_test.cpp launch_test.cpp rounding_test.cpp
+  LINK test_command fsdp::platform fsdp::sharding)

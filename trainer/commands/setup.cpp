@@ -7,6 +7,7 @@
 #include <map>
 
 #include "platform/connect.h"
+#include "platform/job_limits.h"
 #include "platform/plugin.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
@@ -18,7 +19,7 @@ namespace fsdp::trainer {
 namespace {
 
 PlatformOptions choose_platform(const Topology& topology, const JobOptions& options, const Logger& log) {
-  const int threads = options.threads.value_or(topology.cores);
+  const int threads = options.threads ? *options.threads : default_threads(topology.cores, topology.local_size);
   if (threads > topology.allowed_cores) {
     log.once().warn(
         fmt::format("--threads is {}, but this rank may run on {} of the machine's cores, which will be slow. "
