@@ -15,7 +15,7 @@ fsdp_add_layer(trainer
   images/class_folders.cpp images/folder_listing.cpp images/idx_folder.cpp images/image_data.cpp images/image_loader.cpp
   images/image_set.cpp images/image_task.cpp images/preprocess.cpp
   event_file.cpp machine.cpp metrics_log.cpp model_files.cpp progress.cpp regression_task.cpp run_folder.cpp
-  run_state.cpp task.cpp text_task.cpp tracer.cpp trainer.cpp)
+  run_record.cpp run_state.cpp task.cpp text_task.cpp tracer.cpp trainer.cpp)
 target_link_libraries(fsdp_trainer PUBLIC fsdp::models fsdp::text fsdp::image_files PRIVATE fsdp::platform Threads::Threads)
 
 add_executable(fsdp_cli
@@ -23,7 +23,7 @@ add_executable(fsdp_cli
   commands/describe_run.cpp commands/eval.cpp commands/export.cpp commands/find_checkpoint.cpp commands/generate.cpp
   commands/image_model.cpp commands/inspect.cpp commands/main.cpp commands/option_parser.cpp commands/plan.cpp
   commands/selftest.cpp commands/setup.cpp commands/text_model.cpp commands/tokenize.cpp commands/train.cpp
-  commands/default_schedule.cpp commands/workloads.cpp
+  commands/default_schedule.cpp commands/resumed_options.cpp commands/signals.cpp commands/workloads.cpp
   plan/budget.cpp plan/capacity.cpp plan/dry_run.cpp plan/report.cpp plan/start.cpp plan/strategy.cpp
   selftest/check.cpp selftest/collective_checks.cpp selftest/kernel_checks.cpp selftest/vision_checks.cpp)
 fsdp_configure(fsdp_cli)

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 #include <chrono>
 #include <cstring>
 #include <set>
@@ -20,9 +21,13 @@ constexpr char kEventWallTime = 1 * 8 + 1;
 constexpr char kEventStep = 2 * 8 + 0;
 constexpr char kEventFileVersion = 3 * 8 + 2;
 constexpr char kEventSummary = 5 * 8 + 2;
+constexpr char kEventSessionLog = 7 * 8 + 2;
+constexpr char kSessionStatus = 1 * 8 + 0;
 constexpr char kSummaryValue = 1 * 8 + 2;
 constexpr char kValueTag = 1 * 8 + 2;
 constexpr char kValueNumber = 2 * 8 + 5;
+
+constexpr uint64_t kSessionStart = 1;
 
 template <class Number>
 std::string fixed(Number number) {
@@ -85,30 +90,49 @@ std::string_view first_records(std::string_view file, int64_t last_step) {
   return file.substr(0, file.size() - rest.size());
 }
 
-Path start_file(const Path& folder, int64_t kept_steps) {
-  make_folder(folder);
-  std::set<Path> earlier;  // Oldest first.
-  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+/// Those that runs wrote, oldest first.
+std::set<Path> event_files_in(const Path& folder) {
+  std::set<Path> files;
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, absent)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with(kNameStart) && name.ends_with(kNameEnd)) earlier.insert(entry.path());
+    if (name.starts_with(kNameStart) && name.ends_with(kNameEnd)) files.insert(entry.path());
   }
-  const Mapping last =
-      earlier.empty() || kept_steps == 0 ? Mapping() : File(*earlier.rbegin(), File::Mode::kRead).map();
-  const std::string_view kept = first_records(last.text(), kept_steps);
+  return files;
+}
 
-  const Path draft = folder / "events.partial";
-  write_file(draft, kept.empty() ? make_record(kEventFileVersion + sized("brain.Event:2")) : kept);
-  Path path = folder / fmt::format("{}{:.3f}{}", kNameStart, unix_seconds(), kNameEnd);
-  commit(draft, path);
-  earlier.erase(path);
-  for (const Path& old : earlier) std::filesystem::remove(old);
-  return path;
+File start_file(const Path& folder, int64_t kept_steps) {
+  make_folder(folder);
+  EventFile::drop_after(folder, kept_steps);
+  // TensorBoard reads files in the order of their names, which must hold even if this host's clock is behind.
+  const std::set<Path> earlier = event_files_in(folder);
+  double seconds = 0;
+  if (!earlier.empty()) {
+    const std::string last = earlier.rbegin()->filename();
+    std::from_chars(last.data() + kNameStart.size(), last.data() + last.size(), seconds);
+  }
+  seconds = std::max(seconds + 0.002, unix_seconds());
+  File file(folder / fmt::format("{}{:.3f}{}", kNameStart, seconds, kNameEnd), File::Mode::kCreate);
+  file.append(make_record(kEventFileVersion + sized("brain.Event:2")));
+  if (earlier.empty()) return file;
+  // A session's start makes a TensorBoard that is watching forget the steps from there on. It passes over the first
+  // start that it sees, so there are two.
+  const std::string start = make_record(kEventStep + varint(kept_steps + 1) + kEventSessionLog +
+                                        sized(kSessionStatus + varint(kSessionStart)));
+  file.append(start + start);
+  return file;
 }
 
 }  // namespace
 
-EventFile::EventFile(const Path& folder, int64_t kept_steps)
-    : file_(start_file(folder, kept_steps), File::Mode::kUpdate) {}
+EventFile::EventFile(const Path& folder, int64_t kept_steps) : file_(start_file(folder, kept_steps)) {}
+
+void EventFile::drop_after(const Path& folder, int64_t last_step) {
+  for (const Path& path : event_files_in(folder)) {
+    const size_t kept_bytes = first_records(File(path, File::Mode::kRead).map().text(), last_step).size();
+    std::filesystem::resize_file(path, kept_bytes);
+  }
+}
 
 void EventFile::record(int64_t step, std::span<const Scalar> scalars) const {
   std::string summary;

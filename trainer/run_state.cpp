@@ -85,13 +85,16 @@ void RunState::check_continues(const RunState& saved, const Logger& log) const {
     return text;
   };
   const std::string refused = changes(fixed, saved.fixed);
-  require(
-      refused.empty(),
-      "cannot resume, because the checkpoint is of another run: {}. Give what it had, or fsdp export it and start a "
-      "new run from that model",
-      refused);
+  require(refused.empty(),
+          "cannot resume, because --out holds another run: {}. Give what it had, or start a new run in another "
+          "--out. To start that from this one, fsdp export it",
+          refused);
+  Options result = free;
+  result.erase("keep");
   if (const std::string allowed = changes(free, saved.free); !allowed.empty()) {
-    log.warn("resuming with other settings: " + allowed);
+    log.warn(fmt::format(
+        "resuming with other settings: {}{}", allowed,
+        changes(result, saved.free).empty() ? "" : ". The result may not have the bits of an unbroken run"));
   }
 }
 

@@ -43,6 +43,11 @@ class Task {
   /// Says which batch follows the next one, so that its data can be made ready meanwhile. It may never be asked for.
   virtual void expect(const Batch& /*batch*/) const {}
 
+  /// Whether samples are first read as they are needed, so that training may meet one that is damaged.
+  virtual bool may_meet_bad_data() const { return false; }
+  /// If so, this waits until the batch has been read, and throws BadData if it cannot be.
+  virtual void fetch(const Batch& /*batch*/) const {}
+
   /// For the log: what targets are, in the plural, and "47 samples of up to 17 tokens".
   virtual std::string_view target_noun() const { return "tokens"; }
   virtual std::string describe_samples() const;

@@ -34,6 +34,19 @@ Batch deal(const Communicator& ranks, const SampleOrder& order, int64_t start, i
   return batch;
 }
 
+/// All ranks hear of a damaged sample before any begins its forward pass, so they stay in step and can still save.
+void fetch_together(nn::ShardedContext& context, const Task& task, const Batch& batch) {
+  if (!task.may_meet_bad_data()) return;
+  std::optional<std::string> bad_data;
+  try {
+    const Span span(context.device().timeline(), context.device().compute(), "batch", {Activity::kData});
+    task.fetch(batch);
+  } catch (const BadData& error) {
+    bad_data = error.what();
+  }
+  if (const auto first = first_complaint(context.engine().host(), bad_data, "samples read")) throw BadData(first->text);
+}
+
 }  // namespace
 
 int64_t peak_bytes_of_any_rank(Engine& engine) {
@@ -95,6 +108,7 @@ void Trainer::update(StepMetrics& metrics) {
   for (int64_t round = 0; round < rounds; ++round) {
     const Batch batch = batch_in(round);
     task_.expect(batch_in(round + 1));
+    fetch_together(context_, task_, batch);
     engine.set_sync(round + 1 < rounds ? Sync::kShardGroup : Sync::kAll);
     context_.seed_dropout(dropout_key, batch.position - samples_taken_);
     const nn::Variable loss = task_.loss(context_, batch);
@@ -151,8 +165,9 @@ Evaluation evaluate(nn::ShardedContext& context, const Task& task, int64_t micro
   if (const auto first = first_complaint(engine.host(), bad_data, "evaluated")) throw BadData(first->text);
   engine.all_reduce(total_loss, "loss");
   const double loss = kernels::read_exact_total(engine.backend(), total_loss);
-  require(std::isfinite(loss),
-          "the loss in evaluation is NaN or infinite, so the model has diverged. Train it with a lower --lr");
+  if (!std::isfinite(loss)) {
+    throw Diverged("the loss in evaluation is NaN or infinite, so the model has diverged. Train it with a lower --lr");
+  }
   Evaluation result{.loss = loss / static_cast<double>(targets)};
   if (correct) {
     std::array total{*correct};

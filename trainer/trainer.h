@@ -56,6 +56,7 @@ class Trainer {
 
   /// Collective. `number` counts from 1. A step without targets has a loss of 0, and changes no weight and no moment.
   /// Nor does one whose scaled gradients overflow. Otherwise a loss or a gradient that is not finite throws Diverged.
+  /// A damaged sample throws BadData on all ranks, before any weight has changed.
   StepMetrics step(int64_t number);
 
   void set_global_batch(int64_t samples) { settings_.global_batch = samples; }

@@ -1,5 +1,7 @@
 #include "sharding/checkpoint/series.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -15,6 +17,7 @@ namespace fs = std::filesystem;
 constexpr std::string_view kCommitted = "step-";
 constexpr std::string_view kPending = "saving-";
 constexpr std::string_view kRemoved = "removing-";
+constexpr const char* kRemovedMark = ".removed";
 
 std::string name_of(std::string_view prefix, int64_t step) { return fmt::format("{}{}", prefix, step); }
 
@@ -44,13 +47,40 @@ void remove_tree(const Path& path) {
   require(!error, "cannot remove {}: {}", path.string(), error.message());
 }
 
+bool is_checkpoint_file(const Path& path) {
+  const Path name = path.filename();
+  return name == kManifestFile || fnmatch("rank-[0-9][0-9][0-9][0-9][0-9].safetensors", name.c_str(), 0) == 0;
+}
+
+std::vector<Path> entries_of(const Path& folder) {
+  std::error_code absent;
+  return {fs::directory_iterator(folder, absent), {}};
+}
+
+/// A link does not, since only the link itself is ever removed.
+bool holds_other_files(const Path& checkpoint) {
+  return !fs::is_symlink(checkpoint) && !std::ranges::all_of(entries_of(checkpoint), is_checkpoint_file);
+}
+
+/// The mark comes first, so that nothing is ever both listed and partial.
+void remove_in_place(const Path& checkpoint) {
+  if (!present(checkpoint / kRemovedMark)) write_file(checkpoint / kRemovedMark, "");
+  for (const Path& file : entries_of(checkpoint)) {
+    if (is_checkpoint_file(file)) remove_tree(file);
+  }
+}
+
 }  // namespace
 
 Path CheckpointSeries::committed(int64_t step) const { return folder_ / name_of(kCommitted, step); }
 
 Path CheckpointSeries::pending(int64_t step) const { return folder_ / name_of(kPending, step); }
 
-std::vector<int64_t> CheckpointSeries::steps() const { return list(folder_, kCommitted); }
+std::vector<int64_t> CheckpointSeries::steps() const {
+  std::vector<int64_t> steps = list(folder_, kCommitted);
+  std::erase_if(steps, [this](int64_t step) { return present(committed(step) / kRemovedMark); });
+  return steps;
+}
 
 void CheckpointSeries::check_name(int64_t step, const Manifest& manifest) const {
   if (manifest.step == step) return;
@@ -63,6 +93,9 @@ void CheckpointSeries::tidy() const {
   for (const int64_t step : list(folder_, kPending, kSteppedAside)) {
     const Path aside = pending(step) += kSteppedAside;
     fs::exists(committed(step)) ? remove_tree(aside) : fsdp::commit(aside, committed(step));
+  }
+  for (const int64_t step : list(folder_, kCommitted)) {
+    if (present(committed(step) / kRemovedMark)) remove_in_place(committed(step));
   }
   for (const std::string_view prefix : {kPending, kRemoved}) {
     std::error_code harmless;
@@ -77,8 +110,25 @@ void CheckpointSeries::begin(int64_t step) const {
   make_folder(pending(step));
 }
 
+void CheckpointSeries::adopt(const Path& from, int64_t step) const {
+  const Path to = committed(step);
+  if (!holds_other_files(to)) return fsdp::commit(from, to);
+  // `from` stays whole until `to` is.
+  remove_in_place(to);
+  for (const Path& file : entries_of(from)) {
+    const Path copy = to / file.filename();
+    std::error_code error;
+    fs::create_hard_link(file, copy, error);
+    if (error) fs::copy_file(file, copy, error);
+    require(!error, "cannot write {}: {}", copy.string(), error.message());
+    File(copy, File::Mode::kRead).sync();
+  }
+  fsdp::commit(to / kRemovedMark, from / kRemovedMark);
+  remove_tree(from);
+}
+
 void CheckpointSeries::commit(int64_t step, int64_t keep, const Logger& log) const {
-  fsdp::commit(pending(step), committed(step));
+  adopt(pending(step), step);
   std::vector<int64_t> older = steps();
   std::erase_if(older, [step](int64_t each) { return each >= step; });
   for (int64_t i = 0; keep > 0 && i + keep <= std::ssize(older); ++i) {
@@ -92,6 +142,7 @@ void CheckpointSeries::commit(int64_t step, int64_t keep, const Logger& log) con
 
 /// It loses its name first, so that nothing is ever both named and partial.
 void CheckpointSeries::remove(int64_t step) const {
+  if (holds_other_files(committed(step))) return remove_in_place(committed(step));
   const Path doomed = folder_ / name_of(kRemoved, step);
   fsdp::commit(committed(step), doomed);
   remove_tree(doomed);

@@ -9,7 +9,8 @@
 namespace fsdp {
 
 /// A folder of checkpoints, which one job at a time may change. Whatever is named step-N in it was committed whole, and
-/// a kill at any moment keeps that true.
+/// a kill at any moment keeps that true. Files that others have put in a checkpoint's folder stay there when the
+/// checkpoint goes, beside a file named .removed, and such a folder no longer counts.
 class CheckpointSeries {
  public:
   explicit CheckpointSeries(Path folder) : folder_(std::move(folder)) {}
@@ -34,12 +35,14 @@ class CheckpointSeries {
   /// Gives pending(step) its name, durably, and only then removes all but the `keep` newest up to it. 0 keeps all.
   /// One that cannot be removed is only a warning.
   void commit(int64_t step, int64_t keep, const Logger& log = {}) const;
+  /// Moves the whole checkpoint in `from`, which is on the same file system, to committed(step).
+  void adopt(const Path& from, int64_t step) const;
+  void remove(int64_t step) const;
   /// Removes every checkpoint.
   void clear() const;
 
  private:
   void tidy() const;
-  void remove(int64_t step) const;
   void set_aside(int64_t step) const;
 
   Path folder_;

@@ -133,7 +133,9 @@ TEST_F(BadInput, AFinishedRunSurvivesASecondOneAndAFailedOverwrite) {
   EXPECT_EQ(metrics("run").size(), 3);
 
   const std::string overwrite = "train --model tiny --data text.txt --out run --steps 2 --overwrite";
-  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, overwrite, "ulimit -f 16 &&"), {"cannot write", "model.safetensors"}));
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, overwrite, "ulimit -f 16 &&"), {"no room for the model"}));
+  EXPECT_EQ(file_contents(folder() / "run/metrics.jsonl"), history);
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, overwrite + " --optimizer sgd --lr 1e30 --clip 0"), {"diverged"}));
   EXPECT_TRUE(model() == before);
   EXPECT_EQ(file_contents(folder() / "run/metrics.jsonl.old"), history);
   EXPECT_FALSE(fs::exists(folder() / "run/model.partial"));

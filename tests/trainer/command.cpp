@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 #include <spawn.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -28,18 +29,19 @@ std::vector<std::string> lines_of(const std::string& text) {
 
 }  // namespace
 
-RunningJob::RunningJob(const Path& folder, int ranks, const std::string& arguments) : folder_(folder) {
+RunningJob::RunningJob(const Path& folder, int ranks, const std::string& arguments, const std::string& wrapper)
+    : folder_(folder) {
   write_file(folder / ".job", "");
   const std::string command = fmt::format(
-      R"(cd '{}' && exec {} {} sh -c 'echo $$ >.pid$OMPI_COMM_WORLD_RANK && exec "$0" "$@"' '{}' {} </dev/null >.job 2>&1)",
-      folder.string(), kLauncher, ranks, FSDP_EXECUTABLE, arguments);
+      R"(cd '{}' && exec {} {} sh -c 'echo $$ >.pid${{OMPI_COMM_WORLD_RANK:-0}} && exec "$0" "$@"' '{}' {} </dev/null >.job 2>&1)",
+      folder.string(), wrapper, ranks == 0 ? "" : fmt::format("{} {}", kLauncher, ranks), FSDP_EXECUTABLE, arguments);
   const std::array<const char*, 4> words{"sh", "-c", command.c_str(), nullptr};
   EXPECT_EQ(posix_spawnp(&launcher_, "sh", nullptr, nullptr, const_cast<char**>(words.data()), environ), 0);
 }
 
 RunningJob::~RunningJob() {
   if (status_ || launcher_ == 0) return;
-  signal_launcher(SIGTERM);  // It kills the ranks.
+  signal_launcher(SIGTERM);  // It kills the ranks, and a lone process stops.
   waitpid(launcher_, nullptr, 0);
 }
 
@@ -48,7 +50,7 @@ bool RunningJob::poll_until(const std::function<bool()>& done) {
   while (!done() && !status_ && std::chrono::steady_clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
     if (int status = 0; waitpid(launcher_, &status, WNOHANG) == launcher_)
-      status_ = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+      status_ = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
   }
   return done();
 }
@@ -59,12 +61,17 @@ bool RunningJob::await(std::string_view text) {
 
 void RunningJob::signal_launcher(int signal) const { kill(launcher_, signal); }
 
-void RunningJob::signal_rank(int rank, int signal) const {
-  kill(std::stoi(file_contents(folder_ / fmt::format(".pid{}", rank))), signal);
+pid_t RunningJob::rank_id(int rank) const { return std::stoi(file_contents(folder_ / fmt::format(".pid{}", rank))); }
+
+void RunningJob::signal_rank(int rank, int signal) const { kill(rank_id(rank), signal); }
+
+void RunningJob::limit_file_size(int rank, int64_t bytes) const {
+  const rlimit limit{static_cast<rlim_t>(bytes), static_cast<rlim_t>(bytes)};
+  prlimit(rank_id(rank), RLIMIT_FSIZE, &limit, nullptr);  // It fails if the rank has ended already.
 }
 
 int64_t RunningJob::watch_memory(int rank) {
-  const int pid = std::stoi(file_contents(folder_ / fmt::format(".pid{}", rank)));
+  const pid_t pid = rank_id(rank);
   int64_t most_kib = 0;
   poll_until([&] {
     std::ifstream sizes(fmt::format("/proc/{}/smaps_rollup", pid));

@@ -17,25 +17,30 @@ struct Result {
   std::string log;
 };
 
-/// A job under mpirun that runs beside the test. Whatever is left of it is killed with this.
+/// A job that runs beside the test, under mpirun unless `ranks` is 0. Whatever is left of it is killed with this.
 class RunningJob {
  public:
-  RunningJob(const Path& folder, int ranks, const std::string& arguments);
+  /// `wrapper` is a command such as nohup, which comes before the launcher.
+  RunningJob(const Path& folder, int ranks, const std::string& arguments, const std::string& wrapper = "");
   RunningJob(const RunningJob&) = delete;
   RunningJob& operator=(const RunningJob&) = delete;
   ~RunningJob();
 
   /// Returns once the job has logged `text`, or false if it ends or takes too long first.
   bool await(std::string_view text);
+  /// Likewise once `done` is true.
+  bool poll_until(const std::function<bool()>& done);
   void signal_launcher(int signal) const;
   void signal_rank(int rank, int signal) const;
+  /// From now on the rank cannot write past `bytes` in any file, which it meets as it does a full disk.
+  void limit_file_size(int rank, int64_t bytes) const;
   /// The most of a rank's proportional set size, looking until the job ends.
   int64_t watch_memory(int rank);
-  /// The status is -1 if it did not end in time.
+  /// The status is as the shell gives it, or -1 if the job did not end in time.
   Result wait();
 
  private:
-  bool poll_until(const std::function<bool()>& done);
+  pid_t rank_id(int rank) const;
 
   Path folder_;
   pid_t launcher_ = 0;

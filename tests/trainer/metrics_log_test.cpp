@@ -2,6 +2,7 @@
 #include "trainer/metrics_log.h"
 
 #include <algorithm>
+#include <set>
 
 #include "tests/support/expect.h"
 
@@ -10,17 +11,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Path event_file(const Path& run) {
-  const std::vector<Path> files(fs::directory_iterator(run / "tensorboard"), {});
-  EXPECT_EQ(files.size(), 1);
-  return files.at(0);
-}
+/// In the order in which TensorBoard reads them.
+std::set<Path> event_files(const Path& run) { return {fs::directory_iterator(run / "tensorboard"), {}}; }
 
-/// Of an event file, where each is below 128. A record has 12 bytes before its event and 4 after.
-std::vector<int> steps_in(std::string_view file) {
+/// The steps of all event files, where each is below 128. Those that start a session are negative. A record has 12
+/// bytes before its event and 4 after.
+std::vector<int> steps_in(const Path& run) {
+  std::string files;
+  for (const Path& path : event_files(run)) files += test::file_contents(path);
   std::vector<int> steps;
-  for (; !file.empty(); file = file.substr(16 + static_cast<unsigned char>(file[0]))) {
-    if (file[21] == 0x10) steps.push_back(file[22]);
+  for (std::string_view rest = files; !rest.empty(); rest = rest.substr(16 + static_cast<unsigned char>(rest[0]))) {
+    if (rest[21] == 0x10) steps.push_back(rest.substr(23).starts_with("\x3a\x02\x08\x01") ? -rest[22] : rest[22]);
   }
   return steps;
 }
@@ -33,13 +34,14 @@ void record(const Path& run, int64_t kept, int64_t last, double loss) {
 TEST(HostMetricsLog, ARunThatGoesOnFromAnEarlierStepHasEachStepOnce) {
   const test::ScratchFolder run;
   record(run.path(), 0, 5, 1.5);
-  const std::string before = test::file_contents(event_file(run.path()));
-  for (const Path& torn : {event_file(run.path()), run / "metrics.jsonl"})
-    fs::resize_file(torn, fs::file_size(torn) - 3);
+  const Path first = *event_files(run.path()).begin();
+  const std::string before = test::file_contents(first);
+  for (const Path& torn : {first, run / "metrics.jsonl"}) fs::resize_file(torn, fs::file_size(torn) - 3);
   record(run.path(), 3, 6, 2.5);
 
-  const std::string events = test::file_contents(event_file(run.path()));
-  EXPECT_EQ(steps_in(events), (std::vector{1, 2, 3, 4, 5, 6}));
+  // A TensorBoard that is watching needs the first file to stay, and the new session to make it forget steps 4 and 5.
+  const std::string events = test::file_contents(first);
+  EXPECT_EQ(steps_in(run.path()), (std::vector{1, 2, 3, -4, -4, 4, 5, 6}));
   EXPECT_EQ(events.substr(0, before.size() / 2), before.substr(0, before.size() / 2));
   std::string lines;
   for (int step = 1; step <= 6; ++step) {
@@ -49,7 +51,7 @@ TEST(HostMetricsLog, ARunThatGoesOnFromAnEarlierStepHasEachStepOnce) {
   EXPECT_EQ(test::file_contents(run / "metrics.jsonl"), lines);
 
   record(run.path(), 0, 2, 1);
-  EXPECT_EQ(steps_in(test::file_contents(event_file(run.path()))), (std::vector{1, 2}));
+  EXPECT_EQ(steps_in(run.path()), (std::vector{-1, -1, 1, 2}));
   EXPECT_EQ(std::ranges::count(test::file_contents(run / "metrics.jsonl"), '\n'), 2);
 }
 

@@ -94,11 +94,11 @@ TEST_F(Resume, CountsEpochsInSamplesAndKeepsAsManyCheckpointsAsBefore) {
   // 80 of the 107 samples, and then 27 more.
   const std::string run = "train --model tiny --data text.txt --out run --device cpu ";
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, run + "--global-batch 20 --save-every 1 --keep 0 --stop-after 4")));
-  ASSERT_TRUE(succeeded(fsdp(kNoLauncher, run + "--global-batch 10 --resume")));
+  ASSERT_TRUE(succeeded(fsdp(kNoLauncher, run + "--global-batch 10 --save-every 0 --resume")));
   EXPECT_EQ(series().steps(), (Steps{1, 2, 3, 4, 7}));
 
   fs::remove_all(series().folder());
-  EXPECT_TRUE(logged(train(kNoLauncher, "--resume"), {"warning", "starts afresh", "finished in"}));
+  EXPECT_TRUE(failed_once(train(kNoLauncher, "--resume"), {"no checkpoint", "--overwrite"}));
 }
 
 TEST_F(Resume, KeepsTheLossScale) {
@@ -175,7 +175,7 @@ TEST_F(Resume, AnExportIsTheRunsModel) {
     EXPECT_TRUE(file_contents(folder() / "my model" / entry.path().filename()) == file_contents(entry.path())) << entry;
   }
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "export run 'my model'"), {"not empty"}));
-  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "export run/model out"), {"not a checkpoint", "--save-every"}));
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "export tiny out"), {"not a checkpoint", "--save-every"}));
 
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "export run split --dtype bf16 --max-file-size 20kB")));
   EXPECT_EQ(json::parse(file_contents(folder() / "split/config.json"))["dtype"], "bfloat16");
@@ -188,11 +188,11 @@ TEST_F(Resume, AnExportIsTheRunsModel) {
   EXPECT_NEAR(loss("split"), loss("run/model"), 1e-2);
 }
 
-TEST_F(Resume, AFullDiskEndsTheJobAndLeavesTheLastCheckpointAndNoStrayFile) {
+TEST_F(Resume, AStopThatCannotBeSavedFailsAndLeavesTheLastCheckpointAndNoStrayFile) {
   ASSERT_TRUE(succeeded(train(kNoLauncher, "--stop-after 1")));
-  const std::string again = std::string(kTrain) + "--resume --save-every 1 --keep 1 ";
+  const std::string again = std::string(kTrain) + "--resume --save-every 1 --keep 1 --stop-after 2 ";
   EXPECT_TRUE(
-      failed_once(fsdp(kNoLauncher, again, "ulimit -f 64 &&"), {"step 2 could not be saved", "Free some space"}));
+      failed_once(fsdp(kNoLauncher, again, "ulimit -f 256 &&"), {"step 2 could not be saved", "Free some space"}));
   EXPECT_EQ(std::vector<Path>(fs::directory_iterator(series().folder()), {}), std::vector{series().committed(1)});
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, again + "--offload disk --offload-dir spill", "ulimit -f 64 &&"),
                           {"cannot offload", "spill"}));

@@ -181,11 +181,15 @@ bool parse_train_options(OptionParser& parser, const Arguments& arguments, Train
   parser.rivals("--val-data", "--val-fraction");
   parser.section("Checkpoints");
   parser.whole("--save-every", options.save_every, 0, kMaxSteps,
-               "Save every N steps and at the end. SIGUSR1 saves and stops");
+               "Save every N steps and at the end. SIGTERM, Ctrl-C and SIGUSR1 save and stop");
+  parser.duration("--save-interval", options.save_interval_seconds,
+                  "Save when this long has passed since the last save, or with 0 never by the clock (default: 30m)");
   parser.whole("--keep", options.keep, 0, kMaxSteps,
                "How many of the newest to keep, or 0 for all (default: 2, or as before)");
   parser.whole("--stop-after", options.stop_after, 1, kMaxSteps, "Save and stop at this step");
-  parser.flag("--resume", options.resume, "Go on from the newest sound checkpoint in --out, if there is one");
+  parser.flag(
+      "--resume", options.resume,
+      "Go on from the newest sound checkpoint in --out, if there is one. Options that are not given stay as they were");
   StepOptionReader step(parser, options.step, "16");
   if (!parse_with_job_options(parser, arguments, options.job)) return false;
   step.finish();
@@ -195,7 +199,10 @@ bool parse_train_options(OptionParser& parser, const Arguments& arguments, Train
 
 Command parse_train(OptionParser& parser, const Arguments& arguments) {
   TrainOptions options;
+  parser.waives("--resume", {"--model", "--data"});
   const bool parsed = parse_train_options(parser, arguments, options, {"--model", "--data", "--out"});
+  options.arguments = arguments;
+  options.given = parser.given_values();
   return parsed ? Command(options) : Printout{parser.help()};
 }
 
@@ -246,7 +253,8 @@ Command parse_generate(OptionParser& parser, const Arguments& arguments) {
 
 Command parse_export(OptionParser& parser, const Arguments& arguments) {
   ExportCommandOptions options;
-  parser.text("checkpoint", "FOLDER", options.checkpoint, kCheckpointHelp);
+  parser.text("checkpoint", "FOLDER", options.checkpoint,
+              "A run's folder, finished or not, a step-N folder, or a model");
   parser.text("out", "FOLDER", options.out, "New or empty, for the model");
   add_export_options(parser, options.exported, "--dtype");
   parser.needs({"checkpoint", "out"});
@@ -307,7 +315,7 @@ constexpr std::array<CommandInfo, 9> kCommands{{
      parse_eval},
     {"generate", "Continue a text with a model", "fsdp generate --model run/model --prompt 'Once upon'",
      parse_generate},
-    {"export", "Turn a checkpoint into a Hugging Face folder",
+    {"export", "Turn a run or a checkpoint into a Hugging Face folder",
      "fsdp export run/checkpoints/step-100 model --dtype bf16", parse_export},
     {"inspect", "List a checkpoint, and verify its checksums", "fsdp inspect run/checkpoints/step-100", parse_inspect},
     {"tokenize", "Count or show the tokens that a model gets from data, and cache them",
@@ -333,6 +341,12 @@ std::vector<std::string_view> command_names() {
   std::vector<std::string_view> names(kCommands.size());
   std::ranges::transform(kCommands, names.begin(), &CommandInfo::name);
   return names;
+}
+
+TrainOptions parse_train_options(const Arguments& arguments, const OptionValues& inherited, const std::string& origin) {
+  OptionParser parser("train", "", "");
+  parser.inherit(inherited, origin);
+  return std::get<TrainOptions>(parse_train(parser, arguments));
 }
 
 Command parse_command_line(const Arguments& arguments) {

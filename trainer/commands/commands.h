@@ -16,9 +16,6 @@ void run(const TokenizeOptions& options, MpiJob& job);
 void run(const BenchOptions& options, MpiJob& job);
 void run(const SelftestOptions& options, MpiJob& job);
 
-/// Whether this process has had SIGUSR1.
-bool stop_requested();
-
 /// Writes to standard output on rank 0.
 void print(const MpiJob& job, std::string_view text);
 

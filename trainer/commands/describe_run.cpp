@@ -36,13 +36,44 @@ std::string describe_frozen(const nn::Module& model) {
   return count == 0 ? "nothing" : fmt::format("{} tensors with hash {:08x}", count, hash >> 32);
 }
 
+/// Past a limit, each tensor is sampled instead of read. The files' names and places do not count.
+std::string describe_weights(const std::vector<Path>& paths) {
+  if (paths.empty()) return kRandomWeights;
+  constexpr int64_t kMaxReadBytes = int64_t{4} << 30;
+  int64_t bytes = 0;
+  for (const Path& path : paths) bytes += File(path, File::Mode::kRead).size();
+  uint64_t hash = 0;
+  for (const Path& path : paths) {
+    const File file(path, File::Mode::kRead);
+    if (bytes <= kMaxReadBytes) {
+      hash = derive_key(hash, checksum(file));
+      continue;
+    }
+    const SafetensorsReader reader(path);
+    for (const auto& [name, tensor] : reader.tensors()) {
+      hash = derive_key(hash, fingerprint(file.map().bytes().subspan(tensor.offset_bytes, tensor.bytes())));
+    }
+  }
+  return fmt::format("{} bytes with hash {:016x}", bytes, hash);
+}
+
 }  // namespace
+
+void describe_job(RunState& state, const TrainOptions& options, const Rank& rank) {
+  const bool on_cpu = rank.device().space() == Space::kHost;
+  const int shard_size = options.step.shard_size;
+  state.free["device"] = on_cpu ? "cpu" : "cuda";
+  state.free["reduce-dtype"] = to_string(options.step.reduce_dtype);
+  state.free["shard-size"] = shard_size == 0 || shard_size == rank.host().size() ? "all" : std::to_string(shard_size);
+  if (on_cpu) state.free["threads"] = std::to_string(rank.threads());
+}
 
 RunState describe_run(const TrainOptions& options, const DeclaredModel& declared, const Task& task,
                       const TrainSettings& settings, int64_t keep) {
   const auto text = [](const auto& value) { return fmt::format("{}", value); };
   RunState state = declared.describe(options, task);
   state.fixed.insert({{"model", describe_model(state.files)},
+                      {kStartingWeights, describe_weights(declared.source.weights)},
                       {"val-fraction", text(options.val_fraction)},
                       {"seed", text(settings.seed)},
                       {"no-shuffle", text(!settings.shuffle)},

@@ -1,6 +1,12 @@
+#include <algorithm>
+#include <deque>
+
+#include "kernels/cpu/host_math.h"
 #include "runtime/check.h"
+#include "sharding/slots.h"
 #include "trainer/commands/commands.h"
 #include "trainer/commands/find_checkpoint.h"
+#include "trainer/run_folder.h"
 #include "trainer/run_state.h"
 
 namespace fsdp::trainer {
@@ -45,11 +51,64 @@ class ExportFolder {
   bool existed_;
 };
 
-}  // namespace
+/// The model that `given` is, or that of a run which has no checkpoint as recent. A checkpoint is preferred, since it
+/// has the fp32 master weights whatever the model's dtype.
+std::optional<Path> find_finished_model(const Path& given) {
+  if (present(given / models::kConfigFile) && !weight_files_in(given).empty()) return given;
+  if (!present(RunFolder::model(given) / models::kConfigFile)) return std::nullopt;
+  const RunRecord record = RunRecord::read_or_infer(given);
+  const std::vector<int64_t> steps = RunFolder::checkpoints(given).steps();
+  if (!steps.empty() && (!record.has_weights(given) || steps.back() >= record.finished_step().value_or(0))) {
+    return std::nullopt;
+  }
+  return RunFolder::model(given);
+}
 
-void run(const ExportCommandOptions& options, MpiJob& job) {
-  if (job.topology().rank != 0) return;
-  const Path source = find_checkpoint(options.checkpoint);
+/// Copies one stored tensor to `writer`, which takes floating values as fp32.
+void copy_tensor(const SafetensorsReader& file, const StoredTensor& tensor, WeightsWriter& writer) {
+  Staging stored;
+  Staging widened;
+  stored.for_each_chunk({.numel = tensor.shape.numel()}, tensor.dtype, [&](int64_t first, const Tensor& values) {
+    file.read(tensor.name, first, values);
+    if (!is_compute_type(tensor.dtype) || tensor.dtype == DType::kFloat32) return writer.append(tensor.name, values);
+    widened.for_each_chunk({.numel = values.numel()}, DType::kFloat32, [&](int64_t /*first*/, const Tensor& floats) {
+      kernels::cpu::scale_now({floats.data()}, {values.data(), tensor.dtype}, values.numel());
+      writer.append(tensor.name, floats);
+    });
+  });
+}
+
+void export_model(const Path& source, const ExportCommandOptions& options, const Logger& log) {
+  std::deque<SafetensorsReader> readers;
+  std::vector<TensorInfo> arrays;
+  for (const Path& path : weight_files_in(source)) {
+    const SafetensorsReader& reader = readers.emplace_back(path);
+    std::vector<StoredTensor> tensors;
+    tensors.reserve(reader.tensors().size());
+    for (const auto& entry : reader.tensors()) tensors.push_back(entry.second);
+    std::ranges::sort(tensors, {}, &StoredTensor::offset_bytes);
+    for (const StoredTensor& tensor : tensors) {
+      arrays.push_back({tensor.name, is_compute_type(tensor.dtype) ? DType::kFloat32 : tensor.dtype, tensor.shape});
+    }
+  }
+  require(!readers.empty(), "{} has no weights. fsdp train --resume writes them again", source.string());
+  ModelFiles files;
+  for (const auto& [name, bytes] : list_model_files(source)) {
+    if (!names_weights(name)) files[name] = File(source / name, File::Mode::kRead).map().text();
+  }
+
+  const ExportFolder folder(options.out);
+  write_model_files(folder.staging(), files, options.exported.dtype);
+  WeightsWriter writer(folder.staging(), arrays, options.exported);
+  for (const SafetensorsReader& reader : readers) {
+    for (const auto& entry : reader.tensors()) copy_tensor(reader, entry.second, writer);
+  }
+  writer.commit();
+  folder.commit();
+  log.info(fmt::format("exported {} as {} to {}", source.string(), options.exported.dtype, options.out));
+}
+
+void export_checkpoint(const Path& source, const ExportCommandOptions& options, const Logger& log) {
   const ExportFolder folder(options.out);
   const Checkpoint checkpoint(source);
   const ModelFiles files = RunState::files_in(checkpoint.extra());
@@ -57,10 +116,23 @@ void run(const ExportCommandOptions& options, MpiJob& job) {
   checkpoint.export_weights(folder.staging(), options.exported);
   folder.commit();
 
-  const Logger log = Logger::standard_error(0);
   if (!files.contains(models::kConfigFile))
     log.warn("the checkpoint holds no config.json, so the export has only the weights");
+  if (source.parent_path() == RunFolder::diverged(options.checkpoint).folder())
+    log.warn("the run diverged, and these are its weights before the step that was not finite. Evaluate them first");
   log.info(fmt::format("exported step {} as {} to {}", checkpoint.step(), options.exported.dtype, options.out));
+}
+
+}  // namespace
+
+void run(const ExportCommandOptions& options, MpiJob& job) {
+  if (job.topology().rank != 0) return;
+  const Logger log = Logger::standard_error(0);
+  if (const std::optional<Path> model = find_finished_model(options.checkpoint)) {
+    export_model(*model, options, log);
+  } else {
+    export_checkpoint(find_checkpoint(options.checkpoint), options, log);
+  }
 }
 
 }  // namespace fsdp::trainer

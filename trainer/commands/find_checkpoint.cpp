@@ -11,7 +11,8 @@ Path find_checkpoint(const Path& given) {
   require(fs::is_directory(given, unreadable),
           "{} is not a folder. Give a checkpoint, such as run/checkpoints/step-100", given.string());
   if (fs::exists(given / kManifestFile, unreadable) || fs::exists(given / part_name(0), unreadable)) return given;
-  for (const CheckpointSeries& series : {CheckpointSeries(given), RunFolder::checkpoints(given)}) {
+  for (const CheckpointSeries& series :
+       {CheckpointSeries(given), RunFolder::checkpoints(given), RunFolder::diverged(given)}) {
     const std::vector<int64_t> steps = series.steps();
     if (steps.empty()) continue;
     series.check_name(steps.back(), Manifest::read(series.committed(steps.back())));

@@ -1,6 +1,6 @@
+#include <fcntl.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -8,15 +8,9 @@
 
 #include "runtime/check.h"
 #include "trainer/commands/commands.h"
+#include "trainer/commands/signals.h"
 
 namespace fsdp::trainer {
-namespace {
-
-std::atomic<bool> stop_signalled = false;
-
-}  // namespace
-
-bool stop_requested() { return stop_signalled; }
 
 void print(const MpiJob& job, std::string_view text) {
   if (job.topology().rank != 0) return;
@@ -45,7 +39,13 @@ std::string describe(const Outcome& outcome, const std::exception_ptr& failure) 
   return outcome.message;
 }
 
-void request_stop(int /*signal*/) { stop_signalled = true; }
+/// A file that is opened takes the lowest free descriptor, so in place of a closed stream it would get the log. The
+/// stand-ins are read-only: writing a result to one is still an error.
+void fill_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
 
 /// Files are mapped, so one that shrinks is met with this signal.
 void report_bus_error(int /*signal*/) {
@@ -68,15 +68,16 @@ int run_job(const std::vector<std::string>& arguments) {
   const Outcome outcome = job.conclude(failure);
   if (outcome.report) Logger::standard_error(job.topology().rank).error(describe(outcome, failure));
   if (outcome.stuck) job.kill(EXIT_FAILURE);
-  return outcome.failed ? EXIT_FAILURE : EXIT_SUCCESS;
+  return outcome.failed ? EXIT_FAILURE : success_status();
 }
 
 }  // namespace
 }  // namespace fsdp::trainer
 
 int main(int argc, char** argv) {
+  fsdp::trainer::fill_closed_streams();
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on file sizes is then an error like a full disk, not a death.
-  std::signal(SIGUSR1, fsdp::trainer::request_stop);
+  fsdp::trainer::stop_on_user_signal();
   try {
     return fsdp::trainer::run_job({argv + 1, argv + argc});
   } catch (const std::exception& error) {

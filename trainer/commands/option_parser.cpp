@@ -92,6 +92,20 @@ void OptionParser::size(const std::string& name, int64_t& bytes, const std::stri
   });
 }
 
+void OptionParser::duration(const std::string& name, std::optional<double>& seconds, const std::string& help) {
+  add(name, "DURATION", 1, help, [name, &seconds](const Values& given) {
+    const std::map<std::string, double> units{{"", 0}, {"s", 1}, {"m", 60}, {"h", 3600}};
+    const std::string& text = given[0];
+    const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+    const auto unit = units.find(text.substr(digits));
+    double count = 0;
+    const bool parsed = unit != units.end() && parse_number(text.substr(0, digits), count);
+    require(parsed && (unit->second > 0 || count == 0), "{} takes a duration such as 90s, 30m or 2h, or 0, not {}",
+            name, quote(text));
+    seconds = count * unit->second;
+  });
+}
+
 void OptionParser::add_choice(const std::string& name, const std::vector<std::string_view>& names,
                               const std::string& help, const std::function<void(size_t)>& set) {
   std::string value_name;
@@ -160,6 +174,26 @@ void OptionParser::read_file(const std::string& path) {
   }
 }
 
+void OptionParser::read_inherited() {
+  for (const auto& [name, values] : inherited_) {
+    const auto found = options_.find(name);
+    require(found != options_.end(), "{}: fsdp {} has no option {}. Use the fsdp that began the run", inherited_origin_,
+            command_, quote(name));
+    bool replaced = given(name);
+    for (const auto& [first, second] : rivals_) {
+      replaced = replaced || (first == name && given(second)) || (second == name && given(first));
+    }
+    if (replaced) continue;
+    found->second.values = values;
+    found->second.origin = inherited_origin_;
+  }
+}
+
+bool OptionParser::waived(const std::string& name) const {
+  const auto flag = waivers_.find(name);
+  return flag != waivers_.end() && options_.at(flag->second).values == Values{"true"};
+}
+
 void OptionParser::apply(const std::string& name, const Option& option) {
   try {
     require(option.count != 2 || option.values.size() == 2, "{} needs two values", name);
@@ -173,12 +207,15 @@ void OptionParser::apply(const std::string& name, const Option& option) {
 bool OptionParser::parse(const std::vector<std::string>& arguments) {
   if (!read_command_line(arguments)) return false;
   if (given(kConfig)) read_file(options_.at(kConfig).values[0]);
+  read_inherited();
   for (const auto& [first, second] : rivals_) {
     if (!given(first, second)) options_.at(first).values.clear();
     if (!given(second, first)) options_.at(second).values.clear();
     require(!given(first) || !given(second), "{} and {} contradict each other. Give one of them", first, second);
   }
-  for (const std::string& name : needed_) require(given(name), "{} is required. See fsdp {} --help", name, command_);
+  for (const std::string& name : needed_) {
+    require(given(name) || waived(name), "{} is required. See fsdp {} --help", name, command_);
+  }
   for (const auto& [name, option] : options_) {
     if (given(name)) apply(name, option);
   }
@@ -197,6 +234,14 @@ bool OptionParser::on_command_line(const std::string& name) const {
 bool OptionParser::given(const std::string& name, const std::string& unless) const {
   const Option& option = options_.at(name);
   return !option.values.empty() && (option.origin.empty() || unless.empty() || !on_command_line(unless));
+}
+
+OptionParser::ValuesByName OptionParser::given_values() const {
+  ValuesByName values;
+  for (const auto& [name, option] : options_) {
+    if (given(name) && name != kConfig) values[name] = option.values;
+  }
+  return values;
 }
 
 std::string OptionParser::summary(const Names& except) const {

@@ -30,6 +30,7 @@ inline constexpr Interval kFraction{0, true, 1};
 class OptionParser {
  public:
   using Names = std::vector<std::string>;
+  using ValuesByName = std::map<std::string, std::vector<std::string>>;
 
   OptionParser(std::string command, const std::string& description, const std::string& example);
   ~OptionParser();
@@ -46,6 +47,9 @@ class OptionParser {
 
   /// Such as 2GiB, 500MB or 4096.
   void size(const std::string& name, int64_t& bytes, const std::string& help);
+
+  /// Such as 90s, 30m, 2h or 0.
+  void duration(const std::string& name, std::optional<double>& seconds, const std::string& help);
 
   template <class Target>
   void whole(const std::string& name, Target& target, uint64_t low, uint64_t high, const std::string& help) {
@@ -70,8 +74,18 @@ class OptionParser {
 
   // Rules for options that were added before.
   void needs(const Names& names) { needed_ = names; }
+  /// With `flag`, these are not needed after all.
+  void waives(const std::string& flag, const Names& names) {
+    for (const std::string& name : names) waivers_[name] = flag;
+  }
   /// Only one may be given, but one on the command line replaces the other in the file.
   void rivals(const std::string& first, const std::string& second) { rivals_.emplace_back(first, second); }
+
+  /// Values for the options that neither the command line nor the file has. Errors name their `origin`.
+  void inherit(ValuesByName values, std::string origin) {
+    inherited_ = std::move(values);
+    inherited_origin_ = std::move(origin);
+  }
 
   /// False if the arguments ask for help.
   bool parse(const std::vector<std::string>& arguments);
@@ -79,6 +93,7 @@ class OptionParser {
 
   /// True if `name` was given, unless only the file has it and the command line has `unless`.
   bool given(const std::string& name, const std::string& unless = {}) const;
+  ValuesByName given_values() const;
   /// The command and what was given, in a fixed order.
   std::string summary(const Names& except) const;
 
@@ -114,12 +129,17 @@ class OptionParser {
   bool on_command_line(const std::string& name) const;
   bool read_command_line(const std::vector<std::string>& arguments);
   void read_file(const std::string& path);
+  void read_inherited();
+  bool waived(const std::string& name) const;
   static void apply(const std::string& name, const Option& option);
 
   std::string command_;
   std::string section_ = "Options";
   std::map<std::string, Option> options_;
   Names needed_;
+  std::map<std::string, std::string> waivers_;
+  ValuesByName inherited_;
+  std::string inherited_origin_;
   std::vector<std::pair<std::string, std::string>> rivals_;
   std::unique_ptr<CLI::App> app_;
 };

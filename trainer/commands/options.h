@@ -1,6 +1,7 @@
 // What the command line says. docs/commands.md and --help explain each option.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -65,6 +66,9 @@ struct StepOptions {
   ImageOptions images;
 };
 
+/// The values of options by name, such as {"--lr", {"0.1"}}. A flag has "true" or "false".
+using OptionValues = std::map<std::string, std::vector<std::string>>;
+
 struct TrainOptions {
   JobOptions job;
   StepOptions step;
@@ -74,10 +78,13 @@ struct TrainOptions {
   double epochs = 1;
   int64_t eval_every = 0;
   int64_t save_every = 0;
+  std::optional<double> save_interval_seconds;  // 0 is off.
   std::optional<int64_t> keep, stop_after;
   bool resume = false;
   bool overwrite = false;
   ExportOptions exported;
+  std::vector<std::string> arguments;  // What these options were parsed from.
+  OptionValues given;                  // On the command line, in a file, or by the run that is resumed.
 };
 
 struct PlanOptions {
@@ -150,5 +157,9 @@ std::vector<std::string_view> command_names();
 
 /// The arguments follow the program's name. Throws Error if they are wrong.
 Command parse_command_line(const std::vector<std::string>& arguments);
+
+/// Parses the arguments after "train". Options that they leave out come from `inherited`, which errors call `origin`.
+TrainOptions parse_train_options(const std::vector<std::string>& arguments, const OptionValues& inherited,
+                                 const std::string& origin);
 
 }  // namespace fsdp::trainer

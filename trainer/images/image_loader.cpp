@@ -12,6 +12,14 @@ void ImageLoader::start(const Batch& batch) {
   while (jobs_.size() > 2) jobs_.pop_front();
 }
 
+void ImageLoader::wait(const Batch& batch) {
+  std::list<Job> awaited;  // A job that fails is dropped.
+  awaited.splice(awaited.end(), jobs_, find_or_start(batch));
+  for (std::future<void>& worker : awaited.front().workers) worker.get();
+  awaited.front().workers.clear();
+  jobs_.splice(jobs_.begin(), awaited);
+}
+
 std::vector<float> ImageLoader::take(const Batch& batch) {
   std::list<Job> taken;
   taken.splice(taken.end(), jobs_, find_or_start(batch));

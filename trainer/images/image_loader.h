@@ -20,6 +20,8 @@ class ImageLoader {
 
   /// Starts on a batch, unless it has. Only the last two are kept, and an error waits until the batch is taken.
   void start(const Batch& batch);
+  /// Waits until a batch is ready to be taken, and throws what taking it would.
+  void wait(const Batch& batch);
   /// Values of [samples, height, width, channels]. They are the same whether or not the batch was started.
   std::vector<float> take(const Batch& batch);
 

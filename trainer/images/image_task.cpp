@@ -58,6 +58,14 @@ nn::Variable ImageTask::pixels(nn::Context& context, const Batch& batch, const S
   return {context, values, shape};
 }
 
+void ImageTask::fetch(const Batch& batch) const {
+  try {
+    loader_.wait(batch);
+  } catch (const Error& error) {
+    throw BadData(error.what());
+  }
+}
+
 std::vector<int32_t> ImageTask::labels(const Batch& batch) const {
   std::vector<int32_t> found(batch.size());
   std::ranges::transform(batch.samples, found.begin(), [&](int64_t i) { return loader_.images().entries[i].label; });

@@ -45,6 +45,8 @@ class ImageTask final : public ClassifierTask {
 
   int64_t samples() const override { return std::ssize(loader_.images().entries); }
   void expect(const Batch& batch) const override { loader_.start(batch); }
+  bool may_meet_bad_data() const override { return true; }
+  void fetch(const Batch& batch) const override;
   std::string describe_samples() const override;
 
  private:
