@@ -9,6 +9,7 @@ nn::Handle<LanguageModel> make_language_model(const Config& config, std::optiona
   if (config.has("quantization_config")) {
     config.refuse("quantization_config", "absent. Use the model that this one was quantised from");
   }
+  if (!config.flag("is_causal", true)) config.refuse_other_than("is_causal", "true");
   const std::string type = config.text("model_type", "");
   if (type == "gpt2") {
     Gpt2Options options = read_gpt2_options(config);

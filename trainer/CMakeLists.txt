@@ -11,7 +11,7 @@ fsdp_add_layer(image_files images/idx_file.cpp images/image.cpp images/image_fil
 target_link_libraries(fsdp_image_files PUBLIC fsdp::runtime PRIVATE fsdp::stb ZLIB::ZLIB)
 
 fsdp_add_layer(trainer
-  data/data.cpp data/sample_order.cpp data/token_cache.cpp tokenizer/model_tokenizer.cpp
+  data/data.cpp data/sample_order.cpp data/token_cache.cpp tokenizer/model_tokenizer.cpp tokenizer/settings.cpp
   images/class_folders.cpp images/folder_listing.cpp images/idx_folder.cpp images/image_data.cpp images/image_loader.cpp
   images/image_set.cpp images/image_task.cpp images/preprocess.cpp
   event_file.cpp machine.cpp metrics_log.cpp model_files.cpp progress.cpp regression_task.cpp run_folder.cpp

@@ -4,8 +4,19 @@
 
 #include "runtime/check.h"
 #include "runtime/format.h"
+#include "trainer/tokenizer/model_tokenizer.h"
 
 namespace fsdp::trainer {
+
+ModelFiles with_stop_tokens(const ModelFiles& files) {
+  if (!files.contains(models::kConfigFile) || !files.contains("tokenizer.json")) return files;
+  try {
+    ModelTokenizer text(files);
+    return text.stop_where_records_end() ? text.files() : files;
+  } catch (const Error&) {
+    return files;  // A run on token files carries a tokenizer that it could not read, and that has ended no record.
+  }
+}
 
 void write_model_files(const Path& folder, const ModelFiles& files, DType dtype) {
   for (const auto& [name, contents] : files) {

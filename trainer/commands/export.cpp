@@ -98,7 +98,7 @@ void export_model(const Path& source, const ExportCommandOptions& options, const
   }
 
   const ExportFolder folder(options.out);
-  write_model_files(folder.staging(), files, options.exported.dtype);
+  write_model_files(folder.staging(), with_stop_tokens(files), options.exported.dtype);
   WeightsWriter writer(folder.staging(), arrays, options.exported);
   for (const SafetensorsReader& reader : readers) {
     for (const auto& entry : reader.tensors()) copy_tensor(reader, entry.second, writer);
@@ -112,7 +112,7 @@ void export_checkpoint(const Path& source, const ExportCommandOptions& options, 
   const ExportFolder folder(options.out);
   const Checkpoint checkpoint(source);
   const ModelFiles files = RunState::files_in(checkpoint.extra());
-  write_model_files(folder.staging(), files, options.exported.dtype);
+  write_model_files(folder.staging(), with_stop_tokens(files), options.exported.dtype);
   checkpoint.export_weights(folder.staging(), options.exported);
   folder.commit();
 

@@ -130,6 +130,7 @@ class TrainingJob {
       state_.free["micro-batch times ranks"] = std::to_string(together);
     }
     describe_job(state_, options_, rank_);
+    state_.files = with_stop_tokens(state_.files);  // The run is still identified by the files that it was given.
     if (options_.resume && folder_) check_same_run(saved);
     if (rank_.context().engine().any_rank(options_.resume && folder_ && has_finished())) {
       if (folder_) folder_->restore_model_files(state_.files, options_.exported.dtype);

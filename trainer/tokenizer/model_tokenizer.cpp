@@ -9,6 +9,7 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "runtime/text.h"
+#include "trainer/tokenizer/settings.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -18,12 +19,13 @@ namespace fs = std::filesystem;
 constexpr const char* kTokenizerFile = "tokenizer.json";
 constexpr const char* kSettingsFile = "tokenizer_config.json";
 constexpr const char* kSpecialTokensFile = "special_tokens_map.json";
+constexpr const char* kAddedTokensFile = "added_tokens.json";
 constexpr const char* kTemplateFile = "chat_template.jinja";
 constexpr const char* kGenerationFile = "generation_config.json";
 constexpr const char* kMoreTemplatesFolder = "additional_chat_templates";
 constexpr std::array kOtherVocabularyFiles{"vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model"};
 constexpr std::array kOtherFiles{kTokenizerFile, kSettingsFile,   kSpecialTokensFile,
-                                 kTemplateFile,  kGenerationFile, "added_tokens.json"};
+                                 kTemplateFile,  kGenerationFile, kAddedTokensFile};
 constexpr int64_t kMaxFileBytes = int64_t{256} << 20;
 
 // What a model that reads bytes uses, unless its files say otherwise. No text holds a zero byte.
@@ -74,6 +76,12 @@ ModelTokenizer::ModelTokenizer(const models::ModelSource& source, int64_t vocabu
   }
 }
 
+ModelTokenizer::ModelTokenizer(std::map<std::string, std::string> files)
+    : config_(parse_json_object(files.at(models::kConfigFile), models::kConfigFile), models::kConfigFile),
+      vocabulary_(config_.count({"vocab_size"}, kMaxVocabulary, models::kMaxExtent)),
+      has_weights_(true),
+      files_(std::move(files)) {}
+
 const Tokenizer& ModelTokenizer::tokenizer() {
   if (tokenizer_) return *tokenizer_;
   if (!files_.contains(kTokenizerFile)) {
@@ -100,8 +108,11 @@ const Tokenizer& ModelTokenizer::tokenizer() {
     }();
   }
   const Path path = folder_ / kTokenizerFile;
+  const Json settings = read_object(kSettingsFile);
+  const Json declared = declared_tokens(settings, read_object(kSpecialTokensFile), read_object(kAddedTokensFile));
   try {
-    tokenizer_ = std::make_unique<Tokenizer>(plain_text(files_[kTokenizerFile], path), path.string());
+    refuse_other_tokenizing(settings, (folder_ / kSettingsFile).string());
+    tokenizer_ = make_tokenizer(plain_text(files_[kTokenizerFile], path), declared, path.string());
   } catch (const Error& error) {
     fail("{}. If the file is sound, tokenize the data elsewhere and give a .bin file", error.what());
   }
@@ -146,6 +157,46 @@ ChatTemplate ModelTokenizer::chat_template() {
   return found;
 }
 
+bool ModelTokenizer::stop_where_records_end() {
+  std::vector<int32_t> stops = configured_stop_tokens();
+  const size_t named = stops.size();
+  const std::optional<int32_t> turn_end = end_of_turn();
+  if (named == 0 && !turn_end) return false;  // Its maker has chosen that it writes without end.
+  std::vector<int32_t> ends = stop_tokens();
+  if (turn_end) ends.push_back(*turn_end);
+  for (const int32_t end : ends) {
+    if (end < vocabulary_ && std::ranges::find(stops, end) == stops.end()) stops.push_back(end);
+  }
+  if (stops.size() == named) return false;
+  Json generation = read_object(kGenerationFile);
+  if (!files_.contains(kGenerationFile)) {
+    // Once the file exists, transformers no longer takes these from config.json.
+    for (const char* key : {"bos_token_id", "pad_token_id"}) {
+      if (config_.has(key)) generation[key] = config_.json().at(key);
+    }
+  }
+  generation["eos_token_id"] = stops;
+  generation.erase("_from_model_config");  // With this key, transformers may put config.json's values back.
+  files_[kGenerationFile] = generation.dump(2) + "\n";
+  return true;
+}
+
+std::optional<int32_t> ModelTokenizer::end_of_turn() {
+  if (tokenizer().is_bytes()) return {};
+  try {
+    const Sample sample =
+        ChatFormat(chat_template(), tokenizer(), {.tm_mday = 1})
+            .encode({{{"role", "user"}, {"content", "Q"}}, {{"role", "assistant"}, {"content", "A"}}});
+    std::optional<int32_t> last;
+    for (const MarkedToken token : sample.tokens) {
+      if (token.is_target()) last = token.id();
+    }
+    return last;
+  } catch (const Error&) {
+    return {};  // No run has trained this model on chats.
+  }
+}
+
 Json ModelTokenizer::read_object(const char* name) const {
   const auto file = files_.find(name);
   if (file == files_.end()) return Json::object();
@@ -156,17 +207,8 @@ Json ModelTokenizer::read_object(const char* name) const {
   }
 }
 
-/// Each is a string, or an object with that as its content.
 std::map<std::string, std::string> ModelTokenizer::special_tokens() const {
-  std::map<std::string, std::string> tokens;
-  for (const char* name : {kSettingsFile, kSpecialTokensFile}) {
-    const Json settings = read_object(name);
-    for (const auto& [key, value] : settings.get_ref<const Json::object_t&>()) {
-      const Json& content = value.contains("content") ? value["content"] : value;
-      if (key.ends_with("_token") && content.is_string()) tokens.emplace(key, content.get<std::string>());
-    }
-  }
-  return tokens;
+  return named_tokens(read_object(kSettingsFile), read_object(kSpecialTokensFile));
 }
 
 /// Configs often keep their family's default, even where that lies outside a smaller vocabulary.
