@@ -25,9 +25,12 @@ endfunction()
 
 # Debian's CMake package for oneDNN demands OpenCL's headers, which the CPU engine does not need.
 fsdp_find_library(fsdp::dnnl dnnl.h dnnl libdnnl-dev)
+fsdp_find_library(fsdp::exif libexif/exif-data.h exif libexif-dev)
 fsdp_find_library(fsdp::pcre2 pcre2.h pcre2-8 libpcre2-dev)
 fsdp_find_library(fsdp::stb stb/stb_image.h stb libstb-dev)
 fsdp_find_library(fsdp::utf8proc utf8proc.h utf8proc libutf8proc-dev)
+fsdp_find_library(fsdp::webp webp/decode.h webp libwebp-dev)
+fsdp_find_library(fsdp::webp_demux webp/demux.h webpdemux libwebp-dev)
 fsdp_find_library(fsdp::xxhash xxhash.h xxhash libxxhash-dev)
 
 find_file(FSDP_DLPACK_HEADER dlpack/dlpack.h)

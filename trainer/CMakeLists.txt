@@ -7,8 +7,9 @@ fsdp_add_layer(text
 target_link_libraries(fsdp_text PUBLIC fsdp::runtime PRIVATE fsdp::pcre2 fsdp::utf8proc)
 
 # Likewise for their images.
-fsdp_add_layer(image_files images/idx_file.cpp images/image.cpp images/image_file.cpp images/resize.cpp)
-target_link_libraries(fsdp_image_files PUBLIC fsdp::runtime PRIVATE fsdp::stb ZLIB::ZLIB)
+fsdp_add_layer(image_files
+  images/idx_file.cpp images/image.cpp images/image_file.cpp images/orientation.cpp images/resize.cpp)
+target_link_libraries(fsdp_image_files PUBLIC fsdp::runtime PRIVATE fsdp::exif fsdp::stb fsdp::webp_demux fsdp::webp ZLIB::ZLIB)
 
 fsdp_add_layer(trainer
   data/data.cpp data/sample_order.cpp data/token_cache.cpp tokenizer/model_tokenizer.cpp tokenizer/settings.cpp

@@ -1,10 +1,13 @@
 #include "trainer/commands/image_model.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "runtime/hash.h"
+#include "trainer/data/lower_case.h"
 #include "trainer/images/image_data.h"
 #include "trainer/images/image_task.h"
 
@@ -24,6 +27,36 @@ models::ImageInput input_for(const ImageSet& images, const models::ResNetOptions
   return models::ImageInput::whole(3, side, side);
 }
 
+/// Returns the names in the order in which timm numbers class folders: without regard to case, and with each run of
+/// digits compared as a number.
+std::vector<std::string> in_timms_order(std::vector<std::string> names) {
+  constexpr std::string_view kDigits = "0123456789";
+  const auto sort_key = [&](const std::string& name) {
+    const std::string lower = lower_case(name);
+    std::vector<std::pair<size_t, std::string>> parts;  // A number comes with its length, which is compared first.
+    for (std::string_view rest = lower; !rest.empty();) {
+      const std::string_view text = rest.substr(0, rest.find_first_of(kDigits));
+      rest.remove_prefix(text.size());
+      std::string_view number = rest.substr(0, rest.find_first_not_of(kDigits));
+      rest.remove_prefix(number.size());
+      parts.emplace_back(0, text);
+      if (number.empty()) break;
+      number.remove_prefix(std::min(number.find_first_not_of('0'), number.size()));
+      parts.emplace_back(number.size(), number);
+    }
+    return parts;
+  };
+  std::ranges::stable_sort(names, {}, sort_key);
+  return names;
+}
+
+/// Returns the classes of a saved run in the order of its head, or none if it is not a run on images.
+std::vector<std::string> classes_of(const RunState& saved) {
+  const auto file = saved.files.find(models::kConfigFile);
+  if (file == saved.files.end()) return {};
+  return models::Config(parse_json_object(file->second, file->first), file->first).texts("label_names");
+}
+
 }  // namespace
 
 ImageModel::ImageModel(models::ModelSource from)
@@ -34,6 +67,11 @@ Tasks ImageModel::open_for_training(const TrainOptions& options, const Rank& ran
   resumes_ = saved != nullptr;
   ImageSet training = open_training_images(options.data, rank.host(), rank.log());
   if (rank.host().rank() == 0) data_identity_ = training.identity();
+  // A head without names keeps the order that its run began with. If the classes differ, the data's identity does too.
+  if (config_.class_names.empty() && !source.weights.empty() && config_.classes == std::ssize(training.classes)) {
+    const std::vector<std::string> earlier = saved != nullptr ? classes_of(*saved) : std::vector<std::string>();
+    config_.class_names = earlier.size() == training.classes.size() ? earlier : in_timms_order(training.classes);
+  }
   std::optional<ImageSet> validation;
   if (!options.val_data.empty()) {
     validation = open_evaluation_images(options.val_data, rank.host(), rank.log());
@@ -94,15 +132,16 @@ void ImageModel::adopt_classes(const ImageSet& images) {
 
 void ImageModel::match_classes(ImageSet& images) const {
   if (config_.class_names.empty()) {
-    return require(
-        config_.classes == std::ssize(images.classes),
-        "{} has {} classes, but the model has {}. Train it on this data first, which gives it a new head, or "
-        "list its classes as label_names in a copy of {}",
-        images.name, images.classes.size(), config_.classes, source.config.origin());
+    require(config_.classes == std::ssize(images.classes),
+            "{} has {} classes, but the model has {}. Train it on this data first, which gives it a new head, or "
+            "list its classes as label_names in a copy of {}",
+            images.name, images.classes.size(), config_.classes, source.config.origin());
   }
-  if (const std::optional<std::string> unknown = images.relabel(config_.class_names)) {
+  const std::vector<std::string> names =
+      config_.class_names.empty() ? in_timms_order(images.classes) : config_.class_names;
+  if (const std::optional<std::string> unknown = images.relabel(names)) {
     fail("{} has the class {}, which is not among the {} that the model is trained on, such as {}. Rename or remove it",
-         images.name, quote(*unknown), config_.classes, quote(config_.class_names.front()));
+         images.name, quote(*unknown), config_.classes, quote(names.front()));
   }
 }
 

@@ -1,6 +1,7 @@
 #include "trainer/images/class_folders.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "runtime/check.h"
@@ -54,8 +55,8 @@ class FileStore final : public ImageStore {
 };
 
 bool has_image_extension(const Path& path) {
-  const std::string extension = lower_case(path.extension());
-  return extension == ".jpg" || extension == ".jpeg" || extension == ".jfif" || extension == ".png";
+  constexpr std::array kExtensions{".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp"};
+  return std::ranges::find(kExtensions, lower_case(path.extension())) != kExtensions.end();
 }
 
 /// Counts what is left out, for one warning.
@@ -141,8 +142,9 @@ ImageSet open_class_folders(const Path& folder, const Logger& log) {
   }
   if (files.empty()) fail_without_images(folder, strays);
   if (strays.count > 0) {
-    log.warn(fmt::format("leaving out {}{}: only .jpg, .jpeg, .jfif and .png files in a class's folder are read",
-                         strays.first.string(), strays.count > 1 ? fmt::format(" and {} more", strays.count - 1) : ""));
+    log.warn(fmt::format(
+        "leaving out {}{}: only .jpg, .jpeg, .jfif, .png, .webp and .bmp files in a class's folder are read",
+        strays.first.string(), strays.count > 1 ? fmt::format(" and {} more", strays.count - 1) : ""));
   }
   set.store = std::make_shared<FileStore>(folder, std::move(files));
   return set;
