@@ -1,6 +1,7 @@
 #include "runtime/text.h"
 
 #include <iconv.h>
+#include <unicode/ucnv.h>
 
 #include <algorithm>
 #include <array>
@@ -19,23 +20,30 @@ using Writer = std::function<void(std::string_view)>;
 constexpr size_t kPieceBytes = size_t{64} << 10;
 
 struct Signature {
-  std::string_view bytes;
+  std::string_view start;
   std::string_view meaning;
+  std::string_view end;
 };
 
-constexpr std::array<Signature, 5> kMarks{{{"\xEF\xBB\xBF"sv, "UTF-8"},
-                                           {"\xFF\xFE\0\0"sv, "UTF-32LE"},
-                                           {"\0\0\xFE\xFF"sv, "UTF-32BE"},
-                                           {"\xFF\xFE"sv, "UTF-16LE"},
-                                           {"\xFE\xFF"sv, "UTF-16BE"}}};
+constexpr std::string_view kArrowTable =
+    "an Arrow table. Save it as JSON Lines, as the datasets library does with Dataset.from_file(path).to_json(out)";
 
-constexpr std::array<Signature, 7> kNotText{{{"\x1F\x8B"sv, "compressed with gzip. Unpack it first"},
-                                             {"\x28\xB5\x2F\xFD"sv, "compressed with zstd. Unpack it first"},
-                                             {"\xFD\x37zXZ"sv, "compressed with xz. Unpack it first"},
-                                             {"BZh91AY&SY"sv, "compressed with bzip2. Unpack it first"},
-                                             {"PK\x03\x04"sv, "a zip archive or an office document. Extract its text"},
-                                             {"%PDF-"sv, "a PDF document. Extract its text"},
-                                             {"version https://git-lfs"sv, "a Git LFS pointer. Run git lfs pull"}}};
+constexpr std::array<Signature, 12> kPackedFiles{
+    {{"\x1F\x8B\x08"sv, "compressed with gzip. Unpack it first"},
+     {"\x28\xB5\x2F\xFD"sv, "compressed with zstd. Unpack it first"},
+     {"\xFD\x37zXZ"sv, "compressed with xz. Unpack it first"},
+     {"\x04\x22\x4D\x18"sv, "compressed with lz4. Unpack it first"},
+     {"BZh91AY&SY"sv, "compressed with bzip2. Unpack it first"},
+     {"PK\x03\x04"sv, "a zip archive, as office documents and the files of torch.save are. Extract its text or tokens"},
+     {"%PDF-"sv, "a PDF document. Extract its text"},
+     {"PAR1"sv,
+      "a Parquet table. Save it as JSON Lines, as pandas does with "
+      "read_parquet(path).to_json(out, orient='records', lines=True)",
+      "PAR1"sv},
+     {"ARROW1\0\0"sv, kArrowTable},
+     {"\xFF\xFF\xFF\xFF"sv, kArrowTable, "\xFF\xFF\xFF\xFF\0\0\0\0"sv},
+     {"\x93NUMPY"sv, "in NumPy's own format. Write the bare tokens with numpy.load(path).tofile('tokens.bin')"},
+     {"version https://git-lfs"sv, "a Git LFS pointer. Run git lfs pull"}}};
 
 void convert_to_utf8(std::string_view bytes, const TextForm& form, const Path& path, const Writer& write) {
   iconv_t opened = iconv_open("UTF-8", std::string(form.encoding).c_str());
@@ -57,15 +65,22 @@ void convert_to_utf8(std::string_view bytes, const TextForm& form, const Path& p
 
 }  // namespace
 
-TextForm detect_text_form(std::string_view bytes, const Path& path) {
-  const std::string_view head = bytes.substr(0, kPieceBytes);
-  for (const auto& [start, meaning] : kNotText) require(!head.starts_with(start), "{} is {}", path.string(), meaning);
-  TextForm form{.carriage_returns = head.find('\r') != std::string_view::npos};
-  const auto* mark = std::ranges::find_if(kMarks, [&](const Signature& each) { return head.starts_with(each.bytes); });
-  if (mark != kMarks.end()) {
-    form.encoding = mark->meaning;
-    form.mark_bytes = mark->bytes.size();
+void refuse_packed_file(std::string_view bytes, const Path& path) {
+  for (const auto& [start, meaning, end] : kPackedFiles) {
+    require(!bytes.starts_with(start) || !bytes.ends_with(end), "{} is {}", path.string(), meaning);
   }
+}
+
+TextForm detect_text_form(std::string_view bytes, const Path& path) {
+  refuse_packed_file(bytes, path);
+  const std::string_view head = bytes.substr(0, kPieceBytes);
+  int32_t mark_bytes = 0;
+  UErrorCode status = U_ZERO_ERROR;
+  const char* marked =
+      ucnv_detectUnicodeSignature(head.data(), static_cast<int32_t>(head.size()), &mark_bytes, &status);
+  const TextForm form{.encoding = marked != nullptr ? marked : "UTF-8",
+                      .mark_bytes = static_cast<size_t>(mark_bytes),
+                      .carriage_returns = bytes.find('\r') != std::string_view::npos};
   const size_t zero = head.find('\0');
   require(form.encoding != "UTF-8" || zero == std::string_view::npos,
           "{} is not text: byte {} is zero, so it is binary, or UTF-16 without a byte-order mark. Save text as UTF-8",

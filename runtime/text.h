@@ -19,7 +19,10 @@ struct TextForm {
   bool plain() const { return encoding == "UTF-8" && !carriage_returns; }
 };
 
-/// Judges by the first 64 KiB. Throws, naming `path`, if they are not text.
+/// Throws, naming `path` and a remedy, if the bytes are compressed or in a container such as Parquet or NumPy's.
+void refuse_packed_file(std::string_view bytes, const Path& path);
+
+/// The encoding is UTF-8 unless a byte-order mark names another. Throws, naming `path`, if the bytes are not text.
 TextForm detect_text_form(std::string_view bytes, const Path& path);
 
 /// Passes the plain form of `bytes` to `write`, piece by piece.

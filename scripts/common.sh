@@ -9,8 +9,8 @@ cache=${XDG_CACHE_HOME:-${HOME:-$PWD/build}/.cache}/fsdp
 # What building and launching take, as `need` reads it. mpirun wants an ssh client even for ranks on this machine.
 # shellcheck disable=SC2034
 toolchain=(g++:g++ cmake:cmake ninja-build:ninja 'ccache:ccache?' openmpi-bin:mpirun libopenmpi-dev:mpicc
-  openssh-client:ssh libcli11-dev libdlpack-dev libdnnl-dev libexif-dev libfmt-dev libhwy-dev libpcre2-dev libspdlog-dev
-  libstb-dev libtomlplusplus-dev libutf8proc-dev libwebp-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev)
+  openssh-client:ssh libcli11-dev libdlpack-dev libdnnl-dev libexif-dev libfmt-dev libhwy-dev libicu-dev libpcre2-dev
+  libspdlog-dev libstb-dev libtomlplusplus-dev libutf8proc-dev libwebp-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev)
 
 # What the test preset takes besides.
 # shellcheck disable=SC2034

@@ -7,7 +7,6 @@
 #include "fsdp/nn/functional.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
-#include "runtime/hash.h"
 
 namespace fsdp::trainer {
 
@@ -40,25 +39,44 @@ nn::Variable BlankTextTask::loss(nn::Context& context, const Batch& batch) const
   return loss_of(tokens, unwritten());
 }
 
-NextTokenTask::NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length)
-    : TextTask(std::move(model), length), tokens_(std::move(tokens)), length_(length) {
-  require(samples() > 0,
-          "{} is too short: it has {} tokens, and one sample of length {} needs {}. Give it more data, or "
-          "lower --seq-len",
-          tokens_.name(), tokens_.size(), length, length + 1);
+NextTokenTask::NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length, Tail tail)
+    : TextTask(std::move(model), length), tokens_(std::move(tokens)), length_(std::min(length, tokens_.size() - 1)) {
+  require(length_ > 0, "{} is too short: a sample needs two tokens, and it has {}. Give it more data", tokens_.name(),
+          tokens_.size());
+  samples_ = tail == Tail::kPadded ? ceil_div(tokens_.size() - 1, length_) : (tokens_.size() - 1) / length_;
+}
+
+int64_t NextTokenTask::targets(int64_t sample) const {
+  return std::min(length_, tokens_.size() - 1 - sample * length_);
+}
+
+void NextTokenTask::fetch(const Batch& batch) const {
+  if (std::ranges::all_of(batch.samples, [&](int64_t sample) { return fetched_.contains(sample); })) return;
+  fetched_.clear();
+  for (const int64_t sample : batch.samples) {
+    std::vector<int32_t> tokens(targets(sample) + 1);
+    try {
+      tokens_.read(sample * length_, tokens, model_->vocabulary());
+    } catch (const Error& error) {
+      throw BadData(error.what());
+    }
+    fetched_[sample] = std::move(tokens);
+  }
 }
 
 nn::Variable NextTokenTask::loss(nn::Context& context, const Batch& batch) const {
-  const auto shifted_by = [&](int64_t shift) {
-    return [this, shift](int64_t sample, std::span<int32_t> row) {
-      tokens_.read(sample * length_ + shift, row, model_->vocabulary());
+  const auto shifted_by = [&](int64_t shift, int32_t padding) {
+    return [this, shift, padding](int64_t sample, std::span<int32_t> row) {
+      std::ranges::fill(row, padding);
+      std::copy_n(fetched_.at(sample).begin() + shift, targets(sample), row.begin());
     };
   };
-  return loss_on(context, batch, length_, shifted_by(0), shifted_by(1));
+  fetch(batch);
+  return loss_on(context, batch, length_, shifted_by(0, 0), shifted_by(1, kIgnoreTarget));
 }
 
 void NextTokenTask::check_tokens(Communicator& ranks) const {
-  require_agreement(ranks, "the data", fingerprint(tokens_.bytes()));
+  require_agreement(ranks, "the data", tokens_.fingerprint());
   constexpr int64_t kMaxTokensPerRank = int64_t{1} << 28;
   const int64_t share = std::min(ceil_div(tokens_.size(), ranks.size()), kMaxTokensPerRank);
   const int64_t first = std::min(ranks.rank() * share, tokens_.size());
@@ -66,16 +84,17 @@ void NextTokenTask::check_tokens(Communicator& ranks) const {
   ranks.barrier("tokens checked");
 }
 
-RecordTask::RecordTask(nn::Handle<models::LanguageModel> model, Records records, int64_t length)
-    : TextTask(std::move(model), length), records_(std::move(records)) {
-  require(samples() > 0, "{} has no records. Give it more data", records_.name());
+RecordTask::RecordTask(nn::Handle<models::LanguageModel> model, const Records& records, int64_t length)
+    : TextTask(std::move(model), length),
+      records_(records.select([&](int64_t record) { return !records.cut(record, length).empty(); }, records.name())) {
+  require(records.size() > 0, "{} has no records. Give it more data", records_.name());
   const int64_t vocabulary = model_->vocabulary();
   for (int64_t sample = 0; sample < samples(); ++sample) {
     const std::span tokens = records_.cut(sample, length);
     const auto outside = std::ranges::find_if(tokens, [&](MarkedToken token) { return token.id() >= vocabulary; });
     if (outside != tokens.end()) {
-      fail("token {} in record {} of {} is outside the model's vocabulary of {}. Use a tokenizer that fits the model",
-           outside->id(), sample + 1, records_.name(), vocabulary);
+      fail("token {} in {} is outside the model's vocabulary of {}. Use a tokenizer that fits the model", outside->id(),
+           records_.name(), vocabulary);
     }
     length_ = std::max(length_, std::ssize(tokens) - 1);
   }

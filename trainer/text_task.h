@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "collectives/communicator.h"
 #include "models/language_model.h"
 #include "trainer/data/records.h"
@@ -42,15 +44,22 @@ class BlankTextTask final : public TextTask {
   int64_t samples_, length_;
 };
 
-/// With length T, sample i is tokens iT to iT + T: the first T are inputs and the last T targets.
+/// With length T, sample i is tokens iT to iT + T: the first T are inputs and the last T targets. A stream that is
+/// shorter than that is one sample.
 class NextTokenTask final : public TextTask {
  public:
-  NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length);
+  /// What becomes of the tokens after the last whole sample. Evaluation pads them, so that it scores every target.
+  enum class Tail : uint8_t { kDropped, kPadded };
 
-  int64_t samples() const override { return (tokens_.size() - 1) / length_; }
-  int64_t targets(int64_t /*sample*/) const override { return length_; }
+  NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length,
+                Tail tail = Tail::kDropped);
+
+  int64_t samples() const override { return samples_; }
+  int64_t targets(int64_t sample) const override;
   int64_t length() const override { return length_; }
   nn::Variable loss(nn::Context& context, const Batch& batch) const override;
+  bool may_meet_bad_data() const override { return tokens_.may_change(); }
+  void fetch(const Batch& batch) const override;
 
   /// Makes sure that all ranks have the same data, and looks for tokens outside the vocabulary, each rank in its own
   /// part. In a file too long for that to be quick, the rest are checked as they are used.
@@ -59,13 +68,17 @@ class NextTokenTask final : public TextTask {
  private:
   TokenStream tokens_;
   int64_t length_;
+  int64_t samples_;
+  // The tokens of each sample of the latest batch. What fetch() has read cannot fail when loss() needs it.
+  mutable std::map<int64_t, std::vector<int32_t>> fetched_;
 };
 
-/// Each record is a sample, cut to `length` inputs. A micro-batch is padded to a little over its own longest.
+/// Each record that has a target within `length` inputs is a sample, cut to that length. A micro-batch is padded to a
+/// little over its own longest.
 class RecordTask final : public TextTask {
  public:
   /// Throws if a token is outside the vocabulary, or if there are no targets at all.
-  RecordTask(nn::Handle<models::LanguageModel> model, Records records, int64_t length);
+  RecordTask(nn::Handle<models::LanguageModel> model, const Records& records, int64_t length);
 
   int64_t samples() const override { return records_.size(); }
   int64_t targets(int64_t sample) const override;

@@ -62,6 +62,10 @@ Trainer::Trainer(nn::ShardedContext& context, const Task& task, const TrainSetti
       order_(task.samples(), settings.shuffle ? std::optional(derive_key(settings.seed, "shuffle")) : std::nullopt),
       optimizer_(context.engine(), split_by_decay(context.engine(), settings.rule)) {
   task.check_training_round((settings.global_batch - 1) % (context.engine().host().size() * settings.micro_batch) + 1);
+  // Batch norm cannot train on a lone sample, so a last round of one takes the next sample too.
+  if (std::optional<int64_t>& last = settings_.last_batch; last && task.mixes_samples()) {
+    if (*last % (context.engine().host().size() * settings.micro_batch) == 1) ++*last;
+  }
   if (settings.scale_loss) scaler_.emplace(context.engine());
 }
 
@@ -79,23 +83,24 @@ StepMetrics Trainer::step(int64_t number) {
   Engine& engine = context_.engine();
   const Span span(context_.device().timeline(), context_.device().compute(), "step " + std::to_string(number));
   StepMetrics metrics{.step = number, .lr = settings_.schedule.rate(number, settings_.steps)};
-  for (int64_t i = 0; i < settings_.global_batch; ++i) metrics.targets += task_.targets(order_[samples_taken_ + i]);
+  const int64_t count =
+      number == settings_.steps && settings_.last_batch ? *settings_.last_batch : settings_.global_batch;
+  for (int64_t i = 0; i < count; ++i) metrics.targets += task_.targets(order_[samples_taken_ + i]);
   if (scaler_) metrics.loss_scale = scaler_->scale();
   engine.set_step(number);
-  if (metrics.targets > 0) update(metrics);
-  samples_taken_ += settings_.global_batch;
+  if (metrics.targets > 0) update(metrics, count);
+  samples_taken_ += count;
   engine.set_step(number);  // What follows, such as validation, still belongs to this step.
   metrics.peak_bytes = peak_bytes_of_any_rank(engine);
   metrics.step_ms = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - started).count();
   return metrics;
 }
 
-void Trainer::update(StepMetrics& metrics) {
+void Trainer::update(StepMetrics& metrics, int64_t count) {
   Engine& engine = context_.engine();
   const auto targets = static_cast<double>(metrics.targets);
   const float scale = metrics.loss_scale.value_or(1);
   const uint64_t dropout_key = derive_key(derive_key(settings_.seed, "dropout"), static_cast<uint64_t>(metrics.step));
-  const int64_t count = settings_.global_batch;
   const int64_t rounds = ceil_div(count, engine.host().size() * settings_.micro_batch);
   const auto batch_in = [&](int64_t round) {
     const int64_t start =

@@ -20,6 +20,7 @@ struct TrainSettings {
   uint64_t seed = 0;
   bool shuffle = true;
   bool scale_loss = false;
+  std::optional<int64_t> last_batch;  // The samples of the last step, if the epochs end before it is full.
 };
 
 /// Over all of a task's targets.
@@ -65,8 +66,8 @@ class Trainer {
   void restore(const Position& position);
 
  private:
-  /// Trains on the next samples, and fills in the loss and the norm.
-  void update(StepMetrics& metrics);
+  /// Trains on the next `count` samples, and fills in the loss and the norm.
+  void update(StepMetrics& metrics, int64_t count);
 
   nn::ShardedContext& context_;
   const Task& task_;

@@ -96,6 +96,12 @@ def mean_loss_of_records(model, records):
     return cross_entropy(logits, torch.tensor([label for _, labels in records for label in labels[1:]]))
 
 
+def mean_loss_of_stream(model, tokens, length):
+    """Every token but the first is a target once, so the last sample may be shorter than the others."""
+    pieces = [list(tokens[start : start + length + 1]) for start in range(0, len(tokens) - 1, length)]
+    return mean_loss_of_records(model, [(piece, piece) for piece in pieces])
+
+
 @dataclass(frozen=True)
 class Outcome:
     recipe: Recipe

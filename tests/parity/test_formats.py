@@ -27,7 +27,7 @@ def export(text, tmp_path_factory):
 
 def test_transformers_computes_the_same_loss_from_an_export(export, text):
     oracle = reference.load(export)
-    loss = reference.mean_loss(oracle, reference.cut_samples(text.read_bytes(), oracle.config.n_positions))
+    loss = reference.mean_loss_of_stream(oracle, text.read_bytes(), oracle.config.n_positions)
     assert command.evaluate(export, text, ranks=2)["loss"] == close_to(loss.item())
     assert type(oracle) is GPT2LMHeadModel
 

@@ -13,14 +13,13 @@ from compare import LOSS_TOLERANCE, close_to
     [(1, None, None), (3, 17, 5), (4, 37, 8)],
     ids=["defaults", "uneven", "idle rank"],
 )
-def test_evaluation_counts_every_whole_sample_once(model, text, ranks, seq_len, micro_batch):
+def test_evaluation_counts_every_target_once(model, text, ranks, seq_len, micro_batch):
     oracle = reference.load(model)
-    samples = reference.cut_samples(text.read_bytes(), seq_len or oracle.config.n_positions)
-    loss = reference.mean_loss(oracle, samples).item()
+    loss = reference.mean_loss_of_stream(oracle, text.read_bytes(), seq_len or oracle.config.n_positions).item()
     assert command.evaluate(model, text, ranks, seq_len=seq_len, micro_batch=micro_batch) == {
         "loss": close_to(loss),
         "perplexity": pytest.approx(math.exp(loss), rel=LOSS_TOLERANCE * loss),
-        "targets": samples[:, 1:].numel(),
+        "targets": len(text.read_bytes()) - 1,
     }
 
 

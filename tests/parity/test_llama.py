@@ -101,7 +101,7 @@ def test_rope_as_transformers_4_spells_it(text, tmp_path, scaling):
     del config["rope_parameters"]
     config |= {"rope_theta": 40, "rope_scaling": {key: each for key, each in scaling.items() if key != "rope_theta"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    loss = reference.mean_loss(reference.load(tmp_path), reference.cut_samples(text.read_bytes(), 37))
+    loss = reference.mean_loss_of_stream(reference.load(tmp_path), text.read_bytes(), 37)
     assert command.evaluate(tmp_path, text, ranks=2)["loss"] == close_to(loss.item())
 
 
@@ -118,5 +118,5 @@ def test_a_16_bit_checkpoint_in_several_files_trains_in_fp32(text, tmp_path, fam
 
 def test_transformers_computes_the_same_loss_from_a_trained_preset(text, tmp_path):
     export = command.train("llama-nano", text, tmp_path / "run", ADAMW.but(lr=2e-3), ranks=2).model
-    loss = reference.mean_loss(reference.load(export), reference.cut_samples(text.read_bytes(), 64))
+    loss = reference.mean_loss_of_stream(reference.load(export), text.read_bytes(), 64)
     assert command.evaluate(export, text, ranks=2)["loss"] == close_to(loss.item())

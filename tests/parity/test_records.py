@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 import shutil
@@ -125,10 +126,15 @@ def test_a_preset_exports_the_template_and_the_end_of_text_that_it_was_trained_w
 
 
 def labelled(tokenizer, record, length):
-    context = tokenizer(record.get("prompt", "")).input_ids
-    targets = tokenizer(record.get("completion", record.get("text")), add_special_tokens=False).input_ids
-    targets.append(tokenizer.eos_token_id)
-    return (context + targets)[: length + 1], ([IGNORED] * len(context) + targets)[: length + 1]
+    """A target is a token of the joined text that reaches past the prompt. Special tokens at its ends come once."""
+    prompt, answer = record.get("prompt", ""), record.get("completion", record.get("text"))
+    ended = answer.rstrip() if answer.rstrip().endswith(tokenizer.eos_token) else answer + tokenizer.eos_token
+    start = "" if (prompt + ended).startswith(tokenizer.bos_token) else tokenizer.bos_token
+    ids = tokenizer(start + prompt + ended, add_special_tokens=False).input_ids
+    # Byte-level tokens are spelled with one character for each byte, and added ones here in ASCII.
+    ends = itertools.accumulate(map(len, tokenizer.convert_ids_to_tokens(ids)))
+    labels = [token if end > len((start + prompt).encode()) else IGNORED for token, end in zip(ids, ends, strict=True)]
+    return ids[: length + 1], labels[: length + 1]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -140,10 +146,13 @@ def test_uneven_records_train_and_validate_like_pytorch(tmp_path, ranks):
     records[8:8] = [{"prompt": hard_text(100), "completion": "cut off"}]
     samples = [labelled(tokenizer, record, recipe.seq_len) for record in records]
     data = write_records(tmp_path / "my records.jsonl", records)
-    run = command.train(folder, data, tmp_path / "run", recipe, ranks, val_fraction=0.25)
+    parts = [write_records(tmp_path / f"{i}.jsonl", records[i : i + 5]) for i in range(0, 20, 5)]
+    run = command.train(folder, parts[:3], tmp_path / "run", recipe, ranks, val_data=parts[3])
 
     model = reference.load(folder)
-    assert_same_training(run, reference.train_on_records(model, samples[:15], recipe))
+    with_targets = [(ids, labels) for ids, labels in samples[:15] if set(labels[1:]) - {IGNORED}]
+    assert len(with_targets) < 15
+    assert_same_training(run, reference.train_on_records(model, with_targets, recipe))
     assert run.metrics()[-1]["val_loss"] == close_to(mean_loss_of_records(model, samples[15:]).item())
 
     score = command.evaluate(run.model, data, ranks, seq_len=recipe.seq_len)

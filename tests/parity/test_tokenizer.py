@@ -29,6 +29,9 @@ def assert_same_ids(folder, tmp_path, ranks):
     # Only records can hold carriage returns and zeros. They also try many starts and ends.
     texts = [hard_text(8, seed).replace("\t", "\r\n").replace("\x7f", "\0\r") for seed in range(2000)]
     records = tokenize(folder, write_records(tmp_path / "texts.jsonl", [{"text": each} for each in texts]), ranks)
+    # A text that has the special token for its end already gets no second one.
+    if end := oracle.get_added_tokens_decoder().get(records[0]["input_ids"][-1]):
+        texts = [each[: each.rindex(end.content)] if each.rstrip().endswith(end.content) else each for each in texts]
     assert [each["input_ids"][:-1] for each in records] == [oracle.encode(each).ids for each in texts]
 
 

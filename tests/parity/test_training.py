@@ -77,5 +77,5 @@ def test_validation_holds_out_the_end_of_the_data(model, text, tmp_path):
     run = command.train(model, text, tmp_path / "run", SGD, ranks=3, val_fraction=0.25)
     trained = reference.load(model)
     assert_same_training(run, reference.train(trained, tokens[:kept], SGD))
-    held_out = reference.cut_samples(tokens[kept:], SGD.seq_len)
-    assert run.metrics()[-1]["val_loss"] == close_to(reference.mean_loss(trained, held_out).item())
+    held_out = reference.mean_loss_of_stream(trained, tokens[kept:], SGD.seq_len)
+    assert run.metrics()[-1]["val_loss"] == close_to(held_out.item())

@@ -45,6 +45,7 @@ TEST(Text, EveryMarkedEncodingBecomesUtf8) {
 TEST(Text, EveryLineEndingBecomesOneLineFeed) {
   EXPECT_EQ(decoded("a\r\nb\rc\n\r\r\nd"), "a\nb\nc\n\n\nd");
   EXPECT_FALSE(detect_text_form("a\r\n", "in.txt").plain());
+  EXPECT_FALSE(detect_text_form(std::string(70'000, 'a') + "\r\n", "in.txt").plain());
   EXPECT_TRUE(detect_text_form("\uFEFFa\n", "in.txt").plain());
 }
 

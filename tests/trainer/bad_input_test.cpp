@@ -19,17 +19,17 @@ class BadInput : public CommandTest {
 
 TEST_F(BadInput, Data) {
   folder().write("empty.txt", "");
-  folder().write("short.txt", "twelve bytes");
+  folder().write("short.txt", "a");
   std::vector<int32_t> tokens(900, 1);
   tokens[850] = 256;  // In the last rank's part.
   folder().write("tokens.bin", pack<uint16_t>(tokens));
   expect_refused(2, "--data missing.txt", {"missing.txt", "No such file"});
   expect_refused(3, "--data empty.txt", {"empty.txt", "empty"});
-  expect_refused(2, "--data short.txt", {"short.txt", "12 tokens", "needs 13"});
+  expect_refused(2, "--data short.txt", {"short.txt", "needs two tokens"});
   expect_refused(3, "--data tokens.bin", {"rank 2", "token 256", "position 850", "vocabulary"});
   expect_refused(kNoLauncher, "--data tiny", {"tiny", "a folder"});
   expect_refused(kNoLauncher, "--val-data missing.txt", {"missing.txt"});
-  expect_refused(kNoLauncher, "--val-fraction 0.001", {"--val-fraction holds out", "too short"});
+  expect_refused(kNoLauncher, "--val-fraction 0.0005", {"--val-fraction holds out", "too short"});
   expect_refused(2, "--seq-len 13", {"--seq-len 13", "context of 12"});
 }
 
@@ -41,8 +41,6 @@ TEST_F(BadInput, Records) {
   for (int i = 0; i < 3000; ++i) lines += R"({"text": ")" + std::string(100, 'a') + "\"}\n";
   folder().write("cut.jsonl", lines + R"({"text": "a)");
   expect_refused(3, "--data cut.jsonl", {"cut.jsonl, line 3001", "not valid JSON"});
-  EXPECT_TRUE(failed_once(fsdp(2, kTrain + std::string("--data cut.jsonl"), "FSDP_CACHE=text.txt"),
-                          {"cannot make", "FSDP_CACHE"}));
 }
 
 TEST_F(BadInput, Model) {

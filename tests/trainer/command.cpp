@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <fstream>
@@ -27,6 +28,38 @@ std::vector<std::string> lines_of(const std::string& text) {
   return lines;
 }
 
+/// Splits at the spaces that are outside single quotes.
+std::vector<std::string> words_of(const std::string& arguments) {
+  std::vector<std::string> words(1);
+  bool quoted = false;
+  for (const char letter : arguments) {
+    if (letter == '\'') quoted = !quoted;
+    if (letter == ' ' && !quoted) {
+      words.emplace_back();
+    } else {
+      words.back() += letter;
+    }
+  }
+  return words;
+}
+
+/// Tests add their own options to common ones. This drops each `--name value` that the same rank's arguments give
+/// again.
+std::string without_overridden(const std::string& arguments) {
+  const std::vector<std::string> words = words_of(arguments);
+  std::string kept;
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    const auto rank_end = std::find(word, words.end(), ":");
+    const bool has_value = word + 1 != words.end() && !word[1].empty() && !word[1].starts_with("--");
+    if (word->starts_with("--") && *word != "--freeze" && has_value && std::count(word, rank_end, *word) > 1) {
+      word += *word == "--betas" ? 2 : 1;
+    } else {
+      kept += *word + " ";
+    }
+  }
+  return kept;
+}
+
 }  // namespace
 
 RunningJob::RunningJob(const Path& folder, int ranks, const std::string& arguments, const std::string& wrapper)
@@ -34,7 +67,8 @@ RunningJob::RunningJob(const Path& folder, int ranks, const std::string& argumen
   write_file(folder / ".job", "");
   const std::string command = fmt::format(
       R"(cd '{}' && exec {} {} sh -c 'echo $$ >.pid${{OMPI_COMM_WORLD_RANK:-0}} && exec "$0" "$@"' '{}' {} </dev/null >.job 2>&1)",
-      folder.string(), wrapper, ranks == 0 ? "" : fmt::format("{} {}", kLauncher, ranks), FSDP_EXECUTABLE, arguments);
+      folder.string(), wrapper, ranks == 0 ? "" : fmt::format("{} {}", kLauncher, ranks), FSDP_EXECUTABLE,
+      without_overridden(arguments));
   const std::array<const char*, 4> words{"sh", "-c", command.c_str(), nullptr};
   EXPECT_EQ(posix_spawnp(&launcher_, "sh", nullptr, nullptr, const_cast<char**>(words.data()), environ), 0);
 }
@@ -108,7 +142,7 @@ Result CommandTest::fsdp(int ranks, const std::string& arguments, const std::str
 Result CommandTest::launch(const std::string& launcher, const std::string& arguments, const std::string& prefix) const {
   const std::string command =
       fmt::format("cd '{}' && export FSDP_CACHE=cache && {} timeout -k 5 200 {} {} {} </dev/null >.output 2>.log",
-                  folder_.path().string(), prefix, launcher, executable(), arguments);
+                  folder_.path().string(), prefix, launcher, executable(), without_overridden(arguments));
   const int status = std::system(command.c_str());
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, file_contents(folder_ / ".output"),
           file_contents(folder_ / ".log")};

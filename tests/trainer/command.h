@@ -61,7 +61,8 @@ class CommandTest : public testing::Test {
 
   const ScratchFolder& folder() const { return folder_; }
 
-  /// `arguments` go through the shell, and so does `prefix`, which comes before the launcher.
+  /// `arguments` go through the shell, and so does `prefix`, which comes before the launcher. A later `--name value`
+  /// replaces an earlier one, whereas `--name=value` is always passed on.
   Result fsdp(int ranks, const std::string& arguments, const std::string& prefix = "") const;
   /// Likewise with any launcher.
   Result launch(const std::string& launcher, const std::string& arguments, const std::string& prefix = "") const;

@@ -87,7 +87,7 @@ TEST_F(Command, SavesMemoryWithoutChangingABitAndReplicatesWithinRounding) {
   }
 }
 
-TEST_F(Command, CountsEpochsInWholeSteps) {
+TEST_F(Command, CountsEpochsInSamples) {
   // 1,290 bytes are 107 samples.
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "train --model tiny --data text.txt --out one --global-batch 50")));
   EXPECT_EQ(metrics("one").size(), 3);
@@ -109,7 +109,7 @@ TEST_F(Command, TakesOptionsFromTomlUnlessTheCommandLineHasThem) {
 
   // What the command line makes void in the file is dropped, and a list is replaced.
   ASSERT_TRUE(succeeded(
-      fsdp(kNoLauncher, "train --config run.toml --epochs 0.1 --optimizer sgd --freeze '*.h.1.*' --out sgd")));
+      fsdp(kNoLauncher, "train --config run.toml --epochs 0.14 --optimizer sgd --freeze '*.h.1.*' --out sgd")));
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher,
                              "train --model tiny --data text.txt --no-shuffle --global-batch 5 --lr 0.01 "
                              "--steps 3 --optimizer sgd --freeze '*.h.1.*' --out plain")));

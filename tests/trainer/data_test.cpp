@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <random>
 
 #include "tests/support/expect.h"
 #include "tests/trainer/token_files.h"
@@ -15,7 +16,7 @@ using Tokens = std::vector<int32_t>;
 class HostTokenStream : public testing::Test {
  protected:
   Tokens read(const Path& name, std::string_view contents, int64_t vocabulary = 1 << 20) const {
-    const TokenStream stream = TokenStream::open(folder_.write(name, contents));
+    const TokenStream stream = TokenStream::parse(SharedBytes::open(folder_.write(name, contents)), name);
     Tokens tokens(stream.size());
     stream.check(0, stream.size(), vocabulary);
     stream.read(0, tokens, vocabulary);
@@ -47,9 +48,44 @@ TEST_F(HostTokenStream, BadFilesAreNamedWithTheirCause) {
   EXPECT_TRUE(refuses("newer.bin", test::llmc_header(20240520, 2, 2) + two, "version 2"));
   EXPECT_TRUE(refuses("int32.bin", test::pack<int32_t>(Tokens(50, 7)), "int32 or int64"));
   EXPECT_TRUE(refuses("int64.bin", test::pack<int64_t>(Tokens(50, 7)), "int32 or int64"));
+  for (const Tokens& wide : {Tokens{128000, 1, 4705}, Tokens{9, 70000, -100, 151000, 11}}) {
+    EXPECT_TRUE(refuses("wide.bin", test::pack<int32_t>(wide), "probably --format uint32"));
+    EXPECT_TRUE(refuses("wider.bin", test::pack<int64_t>(wide), "probably --format int64"));
+  }
+  EXPECT_TRUE(refuses("packed.bin", "\x1F\x8B\x08.", "gzip"));
   EXPECT_TRUE(refuses("array.bin", "\x93NUMPY..", "NumPy"));
   EXPECT_TRUE(refuses("large.bin", test::pack<uint16_t>({1, 99, 100}), "token 100 at position 2"));
   EXPECT_TRUE(refuses("negative.bin", test::llmc_header(20240801, 7, 1) + test::pack<int32_t>({-1}), "4294967295"));
+}
+
+TEST_F(HostTokenStream, ASmallVocabularyIsNotTakenForWideTokens) {
+  for (const int32_t vocabulary : {2, 4, 16, 65}) {
+    Tokens tokens(5000);
+    std::minstd_rand generator(vocabulary);
+    for (int32_t& token : tokens) token = static_cast<int32_t>(generator() % vocabulary);
+    EXPECT_EQ(read("letters.bin", test::pack<uint16_t>(tokens)), tokens);
+  }
+}
+
+TEST(HostDataFile, OneThatIsWrittenToKeepsItsTokensOrIsNoLongerRead) {
+  const test::ScratchFolder folder;
+  const Path path = folder.write("text.txt", std::string(9000, 'a'));
+  std::filesystem::last_write_time(path, std::filesystem::last_write_time(path) - std::chrono::hours(1));
+  const TokenStream copied(SharedBytes::open(path), 1, "copied");
+  const TokenStream mapped(SharedBytes::open(path, /*most_to_copy=*/0).slice(1), 1, "mapped");
+  Tokens last(1);
+  mapped.read(8998, last, 256);
+  for (const size_t size : {9000, 1}) {
+    write_file(path, std::string(size, 'b'));
+    copied.read(8999, last, 256);
+    EXPECT_EQ(last, Tokens{'a'});
+    EXPECT_TRUE(test::fails_with([&] { mapped.read(8998, last, 256); }, {"text.txt", "was written to"}));
+  }
+
+  const TokenStream replaced(SharedBytes::open(path, 0), 1, "replaced");
+  std::filesystem::rename(folder.write("new.txt", "c"), path);
+  replaced.read(0, last, 256);
+  EXPECT_EQ(last, Tokens{'b'});
 }
 
 std::vector<int64_t> epoch(const SampleOrder& order, int64_t samples, int64_t number) {

@@ -88,7 +88,8 @@ TEST_F(ImageCommand, ClassesAreMatchedByName) {
 }
 
 TEST_F(ImageCommand, AResumedRunWithAugmentationHasTheBytesOfAWholeOne) {
-  const std::string options = kPets + std::string("--steps 5 --random-crop --random-flip --freeze 'layer1.*' ");
+  const std::string uncropped = kPets + std::string("--steps 5 --random-flip --freeze 'layer1.*' ");
+  const std::string options = uncropped + "--random-crop ";
   // Micro-batches of 2, 2 and 1 leave the fourth rank with none.
   ASSERT_TRUE(succeeded(train(4, options + "--out whole")));
   ASSERT_TRUE(succeeded(train(4, options + "--stop-after 2 --recompute")));
@@ -101,7 +102,7 @@ TEST_F(ImageCommand, AResumedRunWithAugmentationHasTheBytesOfAWholeOne) {
 
   // Each step is one round here too, so batch norm sees the same images, with the same crops.
   ASSERT_TRUE(succeeded(train(kNoLauncher, options + "--micro-batch 5 --out alone")));
-  ASSERT_TRUE(succeeded(train(kNoLauncher, options + "--micro-batch 5 --random-crop=false --out uncropped")));
+  ASSERT_TRUE(succeeded(train(kNoLauncher, uncropped + "--micro-batch 5 --out uncropped")));
   const auto first_loss = [&](const char* run) { return metrics(run)[0]["loss"].get<double>(); };
   EXPECT_NEAR(first_loss("alone"), first_loss("whole"), 1e-5);
   EXPECT_GT(std::abs(first_loss("uncropped") - first_loss("whole")), 1e-3);

@@ -1,8 +1,13 @@
 #include <fmt/core.h>
 
+#include <cstring>
+#include <set>
+
 #include "tests/support/expect.h"
+#include "tests/support/log_book.h"
 #include "tests/support/ranks.h"
 #include "tests/trainer/small_tokenizer.h"
+#include "tests/trainer/token_files.h"
 #include "trainer/data/data.h"
 #include "trainer/data/text_encoding.h"
 
@@ -38,12 +43,16 @@ class HostData : public testing::Test {
 
   /// In pieces of a few bytes, so that all but the shortest files go through the cache.
   Data open(const Path& name, std::string_view contents, int ranks = 1) const {
-    const Path path = folder.write(name, contents);
+    return open_all({folder.write(name, contents)}, ranks);
+  }
+
+  Data open_all(const std::vector<std::string>& paths, int ranks = 1) const {
     std::optional<Data> data;
     test::run_ranks(ranks, [&](const test::Rank& rank) {
       ModelTokenizer model(models::ModelSource::find(folder / "model"), 300, {});
-      const CacheOptions cache{folder / "cache", 1 + rank.index() % 2, rank.index() == 0, /*piece_bytes=*/20};
-      Data mine = open_data(path, model, {}, rank.communicator.host(), cache);
+      const CacheOptions cache{folder / "cache", 1 + rank.index() % 2, rank.index() == 0, /*piece_bytes=*/20,
+                               log.logger(rank.index()).once()};
+      Data mine = open_data(paths, model, rank.communicator.host(), {format, {}, cache}).data;
       if (rank.index() == ranks - 1) data = std::move(mine);
     });
     return *data;
@@ -66,7 +75,22 @@ class HostData : public testing::Test {
     return text;
   }
 
+  /// The first record's tokens with | between them, and a * before each target.
+  std::string spelled(std::string_view line) const {
+    const Tokenizer tokenizer(test::small_tokenizer(), "file");
+    const Records all = records(line);
+    std::string shown;
+    for (const MarkedToken token : all[0]) {
+      shown +=
+          fmt::format("{}{}{}", shown.empty() ? "" : "|", token.is_target() ? "*" : "", tokenizer.decode(token.id()));
+    }
+    return shown;
+  }
+  bool logged(std::string_view part) const { return log.str().find(part) != std::string::npos; }
+
   test::ScratchFolder folder;
+  mutable test::LogBook log;
+  std::optional<DataFormat> format;
 };
 
 TEST_F(HostData, TextGivesTheSameBytesHoweverItWasSaved) {
@@ -83,7 +107,7 @@ TEST_F(HostData, BadTextIsNamedWithItsCause) {
   EXPECT_TRUE(test::fails_with([&] { stream(""); }, {"text.txt", "is empty"}));
   EXPECT_TRUE(test::fails_with([&] { stream("\xEF\xBB\xBF"); }, {"text.txt", "is empty"}));
   EXPECT_TRUE(test::fails_with([&] { stream("\1\0\2\0"s); }, {"text.txt", ".bin"}));
-  EXPECT_TRUE(test::fails_with([&] { stream("\x1F\x8B...."); }, {"text.txt", "gzip"}));
+  EXPECT_TRUE(test::fails_with([&] { stream("\x1F\x8B\x08..."); }, {"text.txt", "gzip"}));
   use_small_tokenizer();
   EXPECT_TRUE(test::fails_with([&] { stream(prose() + "caf\xE9", 2); }, {"text.txt, line 301", "UTF-8"}));
   EXPECT_TRUE(test::fails_with([&] { stream(std::string(5 << 20, 'a')); }, {"text.txt, line 1", "no word ends"}));
@@ -126,7 +150,7 @@ TEST_F(HostData, TheCacheServesOnlyASoundEntryForTheSameTextAndTokenizer) {
 
 TEST_F(HostData, NodesWithCachesOfTheirOwnEachGetAnEntry) {
   const Tokenizer tokenizer(test::small_tokenizer(), "file");
-  const TextFile file = TextFile::open(folder.write("text.txt", prose()));
+  const TextFile file = TextFile::decode(SharedBytes::open(folder.write("text.txt", prose())), "text.txt");
   for (const int ranks : {1, 3}) {  // Then the first has it already, and the others share a folder.
     test::run_ranks(ranks, [&](const test::Rank& rank) {
       const CacheOptions cache{.folder = folder / (rank.index() == 0 ? "first" : "cache"), .piece_bytes = 50};
@@ -207,11 +231,154 @@ TEST_F(HostData, CountsTheRecordsThatLoseTargets) {
   for (const char* part : {"2 of the 4 records", "--seq-len 4", "2 are left with no target", "needs 7"}) {
     EXPECT_NE(losses.find(part), std::string::npos) << losses;
   }
-  const auto [kept, held_out] = hold_out(all, 0.25);
-  EXPECT_EQ(std::get<Records>(kept).describe_losses(7), "");
-  EXPECT_EQ(show(std::get<Records>(held_out)), ".\n");
-  EXPECT_EQ(std::get<Records>(held_out).bytes().size(), 8);
-  EXPECT_EQ(std::get<Records>(kept).bytes().size(), all.bytes().size() - 8);
+}
+
+TEST_F(HostData, SeveralFilesAreReadEndToEnd) {
+  const std::string text = folder.write("a.txt", "ab"),
+                    tokens = folder.write("b.bin", test::pack<uint16_t>({300, 7, 8}));
+  const auto joined = std::get<TokenStream>(open_all({text, tokens, text}, 2));
+  EXPECT_EQ(all_of(joined), (Tokens{'a', 'b', 300, 7, 8, 'a', 'b'}));
+  EXPECT_EQ(all_of(joined.slice(3, 3, "part")), (Tokens{7, 8, 'a'}));
+  const std::string one = folder.write("1.jsonl", R"({"text": "one"})"), two = folder.write("2", R"({"text": "two"})");
+  EXPECT_EQ(show(std::get<Records>(open_all({two, one}, 3))), "tWO.\noNE.\n");
+  EXPECT_TRUE(test::fails_with([&] { open_all({one, text}); }, {"1.jsonl", "a.txt", "cannot be mixed"}));
+}
+
+TEST_F(HostData, ContentsDecideHowAFileIsReadAndTheLogSaysHow) {
+  const std::string lines = "\n"s + R"({"prompt": "a", "completion": "b", "id": 1, "gone": null})" + "\n" +
+                            R"({"messages": [{"role": "assistant", "content": "c", "mood": "calm"}]})";
+  for (const char* name : {"chats.jsonl.txt", "chats", "chats.csv", "chats.bin"}) {  // All but the first are cached.
+    EXPECT_EQ(std::get<Records>(open(name, lines)).size(), 2);
+    EXPECT_TRUE(logged(name + " as JSON Lines: 1 completion, 1 chat. Unused keys: 'id', 'messages.mood'\n"s))
+        << log.str();
+  }
+  EXPECT_TRUE(test::fails_with([&] { open("titled", "My chats" + lines); }, {"line 1", "--format text"}));
+  EXPECT_EQ(all_of(std::get<TokenStream>(open("shard", test::llmc_header(20240801, 7, 1) + "\1\0\1\0"s))),
+            Tokens{65537});
+  for (const char* prose :
+       {"Well, well\nAye, aye\nNo, no\n", "{ int a; }\n", "[1] A note\n", "Question,\nthen, text\n"}) {
+    EXPECT_EQ(stream(prose).size(), std::strlen(prose));
+  }
+  EXPECT_TRUE(logged("text.txt as plain text: 11 bytes"));
+}
+
+TEST_F(HostData, TablesAndArraysAreRefusedUnlessTheFormatIsGiven) {
+  const std::vector<std::pair<std::string, std::string_view>> cases{
+      {"prompt,completion\na,b\n", "is a table"},
+      {"Exported today\n\n\"Prompt\"; \"Completion\"\na;b\n", "is a table"},
+      {"id\ttext\n1\tsome words\n", "is a table"},
+      {"en,fr\n\"yes,\nyes\",oui\nno,non\n", "is a table"},
+      {"[\n  {\n    \"text\": \"a\"\n  }\n]", "JSON array"},
+      {"{'text': 'a'}\n", "not valid JSON"}};
+  for (const auto& each : cases) {
+    format.reset();
+    EXPECT_TRUE(test::fails_with([&] { stream(each.first); }, {each.second, "--format text"}));
+    format = DataFormat::kText;
+    EXPECT_EQ(stream(each.first).size(), each.first.size());
+  }
+  EXPECT_TRUE(test::fails_with([&] { stream("PAR1\x15\0PAR1"s); }, {"Parquet", "to_json"}));
+  const Tokens wide{128000, 1, 4705};
+  format = DataFormat::kUInt32;
+  EXPECT_EQ(stream(test::pack<uint32_t>(wide)), wide);
+  format = DataFormat::kInt64;
+  EXPECT_EQ(stream(test::pack<int64_t>(wide)), wide);
+}
+
+TEST_F(HostData, CarriageReturnsThatBeginLateAreDroppedToo) {
+  const std::string start(70'000, 'a');
+  EXPECT_TRUE(stream(start + "\r\nb") == stream(start + "\nb"));
+}
+
+TEST_F(HostData, KeysThatSayWhatToLearnAreHonoured) {
+  folder.write("model/chat_template.jinja",
+               "{% if brief %}brief{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content "
+               "}}<|im_end|>{% endfor %}");
+  const auto chat = [&](std::string_view in_turn, std::string_view in_record = "") {
+    return show(records(fmt::format(
+        R"({{"messages": [{{"role": "assistant", "content": "bad"{}}}, {{"role": "assistant", "content": "good"}}]{}}})",
+        in_turn, in_record)));
+  };
+  const std::string header = "..im.start..assistant.", end = "..im.end..", learnt_end = "..IM.END..";
+  const std::string both = header + "BAD" + learnt_end + header + "GOOD" + learnt_end + "\n";
+  for (const char* key : {"", R"(, "weight": 1.0)", R"(, "train": true)", R"(, "masked": false)"})
+    EXPECT_EQ(chat(key), both);
+  for (const char* key : {R"(, "weight": 0)", R"(, "train": false)", R"(, "masked": true)"}) {
+    EXPECT_EQ(chat(key), fmt::format("{0}bad{1}{0}GOOD{2}\n", header, end, learnt_end)) << key;
+  }
+  EXPECT_EQ(chat("", R"(, "weight": 0)"), header + "bad" + end + header + "good" + end + "\n");
+  EXPECT_EQ(chat("", R"(, "system": "rules")"), "..im.start..system.rules" + end + both);
+  EXPECT_EQ(chat("", R"(, "chat_template_kwargs": {"brief": true})"), "brief" + both);
+  EXPECT_EQ(chat(R"(, "function_call": null)", R"(, "label": true, "tools": [], "system": "")"), both);
+}
+
+TEST_F(HostData, KeysThatCannotBeHonouredAreRefused) {
+  const std::vector<std::pair<std::string, std::string_view>> cases{
+      {R"({"messages": [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]})", "function_call"},
+      {R"({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]})", "weigh the same"},
+      {R"({"messages": [{"role": "assistant", "content": "a", "reasoning_content": "b"}]})", "leaves out"},
+      {R"({"messages": [{"role": "user", "content": "a", "train": true}]})", "only the assistant's"},
+      {R"({"messages": [{"role": "system", "content": "a"}], "system": "b"})", "another system message"},
+      {R"({"messages": [{"role": "user", "content": "a"}], "completion": "b"})", "never see"},
+      {R"({"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": {"tools": [1]}})", "'tools'"},
+      {R"({"prompt": "a", "completion": "b", "label": false})", "bad example"},
+      {R"({"prompt": "a", "completion": "b", "system": "c"})", "never see"},
+      {R"({"prompt": "a", "chosen": "b", "rejected": "c"})", "preferences"},
+      {R"({"instruction": "a", "input": "", "output": "b", "text": "a b"})", "unclear what to learn"}};
+  for (const auto& each : cases) EXPECT_TRUE(test::fails_with([&] { records(each.first); }, {"line 1", each.second}));
+  EXPECT_EQ(show(records(R"({"text": "review", "label": 0})")), "rEVIEW.\n");
+}
+
+TEST_F(HostData, SpecialTokensThatTheDataHasAreNotDoubled) {
+  use_small_tokenizer(R"({"post_processor": {"type": "TemplateProcessing", "special_tokens": {"s": {"ids": [267]}},
+                          "single": [{"SpecialToken": {"id": "s"}}, {"Sequence": {}}]}})");
+  folder.write("model/tokenizer_config.json", R"({"eos_token": "<|endoftext|>"})");
+  for (const char* line :
+       {R"({"text": "xy"})", R"({"text": "<|im_start|>xy<|endoftext|>"})", R"({"text": "xy<|endoftext|>\n"})"}) {
+    EXPECT_EQ(spelled(line), "<|im_start|>|*x|*y|*<|endoftext|>") << line;
+  }
+  EXPECT_EQ(spelled(R"({"prompt": "<|im_start|>x", "completion": "y<|endoftext|>"})"),
+            "<|im_start|>|x|*y|*<|endoftext|>");
+  EXPECT_EQ(stream("<|im_start|>x"), stream("x"));
+  folder.write("model/chat_template.jinja",
+               "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}");
+  EXPECT_TRUE(
+      spelled(R"({"messages": [{"role": "assistant", "content": "x<|im_end|>"}]})").ends_with("\n|*x|*<|im_end|>"));
+}
+
+TEST_F(HostData, APromptAndItsCompletionHaveTheTokensOfTheJoinedText) {
+  use_small_tokenizer();
+  folder.write("model/tokenizer_config.json", R"({"eos_token": "<|endoftext|>"})");
+  EXPECT_EQ(spelled(R"({"prompt": "x ", "completion": "a."})"), "x|* a|*.|*<|endoftext|>");
+  EXPECT_EQ(spelled(R"({"prompt": "x", "completion": " a."})"), "x|* a|*.|*<|endoftext|>");
+  EXPECT_EQ(spelled(R"({"prompt": "x\n\n", "completion": "y"})"), "x|\n|\n|*y|*<|endoftext|>");
+  EXPECT_EQ(spelled(R"({"prompt": "xy", "completion": ""})"), "x|y|*<|endoftext|>");
+}
+
+TEST_F(HostData, AFractionOfRecordsIsASeededSampleOfTheRightSize) {
+  std::string lines;
+  for (int i = 0; i < 90; ++i)
+    lines += fmt::format(R"({{"text": "{}{}"}}{})", i < 63 ? 'a' : 'b', char('a' + i % 26), '\n');
+  const Records all = records(lines);
+  const auto held_by = [&](uint64_t seed) { return show(std::get<Records>(hold_out(all, 0.3, seed).second)); };
+  const auto [kept, held_out] = hold_out(all, 0.3, 0);
+  EXPECT_EQ(std::get<Records>(kept).size(), 63);
+  EXPECT_EQ(std::get<Records>(held_out).size(), 27);
+  std::set<const MarkedToken*> seen;
+  for (const Data& part : {kept, held_out}) {
+    const auto& some = std::get<Records>(part);
+    for (int64_t i = 0; i < some.size(); ++i) seen.insert(some[i].data());
+    for (const char kind : {'a', 'b'}) EXPECT_NE(show(some).find(kind), std::string::npos);
+  }
+  EXPECT_EQ(seen.size(), 90);
+  EXPECT_EQ(held_by(1), held_by(1));
+  EXPECT_NE(held_by(1), held_by(2));
+}
+
+TEST_F(HostData, ACacheThatCannotBeWrittenIsDoneWithout) {
+  use_small_tokenizer();
+  folder.write("cache", "a file in the folder's place");
+  EXPECT_EQ(stream(prose(), 3), Tokenizer(test::small_tokenizer(), "file").encode(prose()));
+  EXPECT_TRUE(logged("for this job only"));
 }
 
 }  // namespace

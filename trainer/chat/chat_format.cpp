@@ -6,6 +6,7 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "runtime/hash.h"
+#include "trainer/tokenizer/unicode.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -53,7 +54,7 @@ ChatFormat::ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer, c
   for (const auto& [name, value] : source_.variables) key_ = derive_key(derive_key(key_, name), value);
 }
 
-std::string ChatFormat::render(const std::vector<Message>& chat) const {
+std::string ChatFormat::render(const std::vector<Message>& chat, jinja::Dict variables) const {
   using jinja::Value;
   const auto to_dict = [](const std::map<std::string, std::string>& texts) {
     jinja::Dict dict;
@@ -63,7 +64,7 @@ std::string ChatFormat::render(const std::vector<Message>& chat) const {
   jinja::List messages;
   messages.reserve(chat.size());
   for (const Message& message : chat) messages.emplace_back(to_dict(message));
-  jinja::Dict variables = to_dict(source_.variables);
+  variables.merge(to_dict(source_.variables));
   variables.insert({{"messages", Value(std::move(messages))},
                     {"add_generation_prompt", Value(false)},
                     {"tools", Value(jinja::None())},
@@ -75,11 +76,19 @@ std::string ChatFormat::render(const std::vector<Message>& chat) const {
   }
 }
 
-Sample ChatFormat::encode(const std::vector<Message>& chat) const {
+Sample ChatFormat::encode(std::vector<Message> chat, const Options& options) const {
+  // The template ends each turn. An answer that was saved with its own end would have two.
+  for (Message& message : chat) {
+    std::string& words = message.at("content");
+    const std::string_view bare = strip_right(words);
+    if (message.at("role") == "assistant" && bare.ends_with(markers_.end))
+      words.resize(bare.size() - markers_.end.size());
+  }
+
   // Turns are found in a copy whose only markers are the template's, so that nobody's words can pass for one.
-  const std::string text = render(chat);
+  const std::string text = render(chat, options.variables);
   const std::vector<Message> plain_chat = without_markers(chat);
-  const std::string plain = plain_chat == chat ? text : render(plain_chat);
+  const std::string plain = plain_chat == chat ? text : render(plain_chat, options.variables);
   const auto require_plain_turns = [&](bool condition) {
     require(condition, "{} does not write each of the assistant's messages as one turn. {}", source_.origin, kRemedy);
   };
@@ -93,15 +102,15 @@ Sample ChatFormat::encode(const std::vector<Message>& chat) const {
     const size_t begin = std::exchange(done, end);
     return tokenizer_.encode(std::string_view(text).substr(begin, end - begin));
   };
-  for (const Message& message : chat) {
-    if (message.at("role") != "assistant") continue;
+  for (size_t index = 0; index < chat.size(); ++index) {
+    if (chat[index].at("role") != "assistant") continue;
     const size_t start = plain.find(header, done);
     const size_t end = plain.find(markers_.end, start);
     require_plain_turns(end != std::string::npos);
     sample.add_context(encode_until(start));
     // If the words start with white space, a token may hold both that and the header's end. It is a target.
     const std::vector<int32_t> turn = encode_until(end + markers_.end.size());
-    const auto words = std::ranges::mismatch(turn, header_tokens).in1;
+    const auto words = options.untrained.contains(index) ? turn.end() : std::ranges::mismatch(turn, header_tokens).in1;
     sample.add_context({turn.begin(), words});
     sample.add_targets({words, turn.end()});
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,8 +26,16 @@ class ChatFormat {
   /// Throws unless the template marks turns as ChatML or Llama 3 does. `today` is the date that it may print.
   ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer, const std::tm& today);
 
+  /// What a record may say about its chat.
+  struct Options {
+    std::set<size_t> untrained;  // The indices of messages that are context, even if they are the assistant's.
+    jinja::Dict variables;       // For the template, as apply_chat_template passes its other arguments.
+  };
+
   /// The targets are what the assistant says, each time with the token that ends its turn.
-  Sample encode(const std::vector<Message>& chat) const;
+  Sample encode(std::vector<Message> chat, const Options& options = {}) const;
+
+  std::string_view source() const { return source_.source; }
 
   /// A hash of how it writes chats, which changes with the date if that is printed.
   uint64_t key() const { return key_; }
@@ -37,7 +46,7 @@ class ChatFormat {
   };
 
  private:
-  std::string render(const std::vector<Message>& chat) const;
+  std::string render(const std::vector<Message>& chat, jinja::Dict variables = {}) const;
 
   ChatTemplate source_;
   const Tokenizer& tokenizer_;

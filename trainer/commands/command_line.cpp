@@ -18,8 +18,9 @@ using Arguments = std::vector<std::string>;
 constexpr uint64_t kMaxSteps = 1'000'000'000;
 constexpr uint64_t kMaxBatch = uint64_t{1} << 24;
 constexpr uint64_t kMaxSeed = std::numeric_limits<uint64_t>::max();
-constexpr const char* kTextHelp = "Text, records in a .jsonl file, or tokens in a .bin file";
-constexpr const char* kDataHelp = "Text, .jsonl records, .bin tokens, or a folder of IDX files or of images by class";
+constexpr const char* kTextHelp = "Text, JSON Lines, or tokens in a .bin file; may be repeated";
+constexpr const char* kDataHelp =
+    "Text, JSON Lines or .bin tokens, which may be repeated; or a folder of IDX files or of images by class";
 constexpr const char* kCheckpointHelp = "A step-N folder, or a run's folder for its newest";
 
 const std::vector<std::pair<std::string_view, DType>> kDTypes{
@@ -63,6 +64,13 @@ void add_inference_dtype_option(OptionParser& parser, std::optional<DType>& dtyp
                        "The dtype to compute in (default: bf16 on a GPU, fp32 on the CPU)");
 }
 
+template <class Options>
+void add_data_options(OptionParser& parser, Options& options, const char* help) {
+  parser.repeated("--data", "PATH", options.data, help);
+  parser.choice<DataFormat>("--format", options.format, {kDataFormats.begin(), kDataFormats.end()},
+                            "How to read the data files (default: as their contents suggest)");
+}
+
 void add_image_size_option(OptionParser& parser, ImageOptions& options) {
   parser.whole("--image-size", options.size, 1, models::kMaxInputSide,
                "Scale and crop images to N by N (default: the model's size, or for a preset an IDX file's)");
@@ -79,7 +87,7 @@ class StepOptionReader {
     parser.whole("--micro-batch", options.micro_batch, 1, kMaxBatch,
                  "Samples in one forward pass on one rank (default: chosen for the memory)");
     parser.whole("--seq-len", options.seq_len, 1, kMaxBatch,
-                 "Tokens in a sample (default: the model's context, up to 1024)");
+                 "Tokens in a sample (default: the longest record, or 1024 for a stream, within the model's context)");
     parser.whole("--seed", options.seed, 0, kMaxSeed, "For first weights, shuffling, dropout and crops (default: 0)");
     parser.flag("--no-shuffle", options.no_shuffle, "Take samples in the order of the data");
 
@@ -165,7 +173,7 @@ bool parse_train_options(OptionParser& parser, const Arguments& arguments, Train
                          const OptionParser::Names& needed) {
   parser.section("Input and output");
   add_model_option(parser, options.model);
-  parser.text("--data", "PATH", options.data, kDataHelp);
+  add_data_options(parser, options, kDataHelp);
   parser.text("--out", "FOLDER", options.out, "Gets metrics.jsonl, tensorboard/, checkpoints/ and model/");
   parser.flag("--overwrite", options.overwrite, "Replace an earlier run in --out");
   add_export_options(parser, options.exported, "--export-dtype");
@@ -173,9 +181,10 @@ bool parse_train_options(OptionParser& parser, const Arguments& arguments, Train
   parser.section("Length and validation");
   parser.whole("--steps", options.steps, 1, kMaxSteps, "Optimizer steps");
   parser.real("--epochs", options.epochs, {0, false, 1e6}, "Or passes over the data (default: 1)");
-  parser.text("--val-data", "PATH", options.val_data, "Data to validate on (default: an IDX folder's t10k files)");
+  parser.repeated("--val-data", "PATH", options.val_data,
+                  "Data to validate on; may be repeated (default: an IDX folder's t10k files)");
   parser.real("--val-fraction", options.val_fraction, kFraction,
-              "Or this much of the end of --data, or of each class, such as 0.1");
+              "Or this much of --data, such as 0.1: random records, or the end of a text or of each class");
   parser.whole("--eval-every", options.eval_every, 0, kMaxSteps, "Validate every N steps, as well as at the end");
   parser.rivals("--steps", "--epochs");
   parser.rivals("--val-data", "--val-fraction");
@@ -227,9 +236,9 @@ Command parse_plan(OptionParser& parser, const Arguments& arguments) {
 Command parse_eval(OptionParser& parser, const Arguments& arguments) {
   EvalOptions options;
   add_model_option(parser, options.model);
-  parser.text("--data", "PATH", options.data, kDataHelp);
+  add_data_options(parser, options, kDataHelp);
   parser.whole("--seq-len", options.seq_len, 1, kMaxBatch,
-               "Tokens in a sample (default: the model's context, up to 1024)");
+               "Tokens in a sample (default: the longest record, or 1024 for a stream, within the model's context)");
   add_image_size_option(parser, options.images);
   parser.whole("--micro-batch", options.micro_batch, 1, kMaxBatch, "Samples in one forward pass on one rank");
   add_inference_dtype_option(parser, options.param_dtype);
@@ -271,7 +280,7 @@ Command parse_inspect(OptionParser& parser, const Arguments& arguments) {
 Command parse_tokenize(OptionParser& parser, const Arguments& arguments) {
   TokenizeOptions options;
   add_model_option(parser, options.model);
-  parser.text("--data", "FILE", options.data, kTextHelp);
+  add_data_options(parser, options, kTextHelp);
   parser.flag("--json", options.json, "Print the ids, and the labels of records, as JSON Lines");
   parser.needs({"--model", "--data"});
   return parse_with_job_options(parser, arguments, options.job) ? Command(options) : Printout{parser.help()};

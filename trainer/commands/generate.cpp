@@ -6,6 +6,7 @@
 #include "runtime/check.h"
 #include "runtime/hash.h"
 #include "trainer/commands/text_model.h"
+#include "trainer/data/text_encoding.h"
 #include "trainer/tokenizer/unicode.h"
 
 namespace fsdp::trainer {
@@ -36,8 +37,8 @@ std::vector<float> next_logits(nn::Context& context, const nn::Handle<models::La
 std::vector<int32_t> encode_prompt(const std::string& prompt, const Tokenizer& tokenizer, int64_t vocabulary) {
   require(tokenizer.is_bytes() || find_invalid_utf8(prompt) == std::string::npos,
           "--prompt is not valid UTF-8. Set the terminal to that");
-  std::vector<int32_t> tokens = tokenizer.prefix();
-  for (const int32_t token : tokenizer.encode(prompt)) tokens.push_back(token);
+  std::vector<int32_t> tokens = tokenizer.encode(prompt);
+  add_prefix_once(tokens, tokenizer);
   require(!tokens.empty(), "the tokenizer drops all of --prompt. Give another");
   require(std::ranges::max(tokens) < vocabulary,
           "the prompt has the token {}, which is outside the model's vocabulary of {}. Leave that part out",

@@ -19,6 +19,13 @@ void refuse_text_options(std::optional<int64_t> seq_len, std::optional<float> dr
   require(dropout.value_or(0) == 0, "a ResNet has no dropout. Leave out --dropout");
 }
 
+const std::string& only_folder(const std::vector<std::string>& paths, std::optional<DataFormat> format) {
+  require(!format, "--format has no effect on images. Leave it out");
+  require(paths.size() == 1, "an image model reads one folder, and both {} and {} are given. Merge them into one",
+          paths.front(), paths.back());
+  return paths.front();
+}
+
 /// For a model that starts afresh, and whose config does not say.
 models::ImageInput input_for(const ImageSet& images, const models::ResNetOptions& model) {
   if (const auto shape = images.store ? images.store->shape() : std::nullopt)
@@ -65,7 +72,7 @@ ImageModel::ImageModel(models::ModelSource from)
 Tasks ImageModel::open_for_training(const TrainOptions& options, const Rank& rank, const RunState* saved) {
   refuse_text_options(options.step.seq_len, options.step.dropout);
   resumes_ = saved != nullptr;
-  ImageSet training = open_training_images(options.data, rank.host(), rank.log());
+  ImageSet training = open_training_images(only_folder(options.data, options.format), rank.host(), rank.log());
   if (rank.host().rank() == 0) data_identity_ = training.identity();
   // A head without names keeps the order that its run began with. If the classes differ, the data's identity does too.
   if (config_.class_names.empty() && !source.weights.empty() && config_.classes == std::ssize(training.classes)) {
@@ -74,11 +81,11 @@ Tasks ImageModel::open_for_training(const TrainOptions& options, const Rank& ran
   }
   std::optional<ImageSet> validation;
   if (!options.val_data.empty()) {
-    validation = open_evaluation_images(options.val_data, rank.host(), rank.log());
+    validation = open_evaluation_images(only_folder(options.val_data, options.format), rank.host(), rank.log());
   } else if (options.val_fraction > 0) {
     std::tie(training, validation) = training.hold_out(options.val_fraction);
   } else {
-    validation = open_test_images(options.data, rank.host());
+    validation = open_test_images(options.data.front(), rank.host());
   }
 
   Tasks tasks{train_on(std::move(training), options.step, rank)};
@@ -113,7 +120,7 @@ std::unique_ptr<PlannableTask> ImageModel::train_on(ImageSet images, const StepO
 
 std::unique_ptr<Task> ImageModel::open_for_evaluation(const EvalOptions& options, const Rank& rank) {
   refuse_text_options(options.seq_len);
-  ImageSet images = open_evaluation_images(options.data, rank.host(), rank.log());
+  ImageSet images = open_evaluation_images(only_folder(options.data, options.format), rank.host(), rank.log());
   source.weights.empty() ? adopt_classes(images) : match_classes(images);
   declare(images, options.images, {});
   return std::make_unique<ImageTask>(model_, std::move(images), *config_.input, Augmentation(), rank.threads());

@@ -65,7 +65,10 @@ void OptionParser::text(const std::string& name, const char* value_name, std::st
 
 void OptionParser::repeated(const std::string& name, const char* value_name, std::vector<std::string>& target,
                             const std::string& help) {
-  add(name, value_name, kAnyCount, help, [&target](const Values& given) { target = given; });
+  add(name, value_name, kAnyCount, help, [name, &target](const Values& given) {
+    require(std::ranges::none_of(given, &std::string::empty), "{} is empty. Give it a value", name);
+    target = given;
+  });
 }
 
 void OptionParser::pair(const std::string& name, double& first, double& second, const Interval& interval,
@@ -156,6 +159,16 @@ bool OptionParser::read_command_line(const std::vector<std::string>& arguments) 
   if (const std::vector<std::string> extras = app_->remaining(); !extras.empty()) {
     fail("{} {}. See fsdp {} --help", extras[0].starts_with("-") ? "there is no option" : "unexpected argument",
          quote(extras[0]), command_);
+  }
+  for (const auto& [name, option] : options_) {
+    if (option.count == kAnyCount) continue;
+    // Saying the same thing twice loses nothing, but a second value would silently replace the first.
+    const Values& all = app_->get_option(name)->results();
+    const size_t count = std::max<size_t>(option.count, 1);
+    for (size_t at = count; at < all.size(); ++at) {
+      require(all[at] == all[at % count], "{} is given more than once, with {} and with {}. Give it once", name,
+              quote(all[at % count]), quote(all[at]));
+    }
   }
   return true;
 }

@@ -10,6 +10,7 @@
 #include "platform/platform.h"
 #include "sharding/optimizer.h"
 #include "sharding/weights_writer.h"
+#include "trainer/data/data_format.h"
 #include "trainer/schedule.h"
 
 namespace fsdp::trainer {
@@ -72,7 +73,9 @@ using OptionValues = std::map<std::string, std::vector<std::string>>;
 struct TrainOptions {
   JobOptions job;
   StepOptions step;
-  std::string model, data, val_data, out;
+  std::string model, out;
+  std::vector<std::string> data, val_data;
+  std::optional<DataFormat> format;
   double val_fraction = 0;
   std::optional<int64_t> steps;
   double epochs = 1;
@@ -108,7 +111,9 @@ struct InspectOptions {
 
 struct EvalOptions {
   JobOptions job;
-  std::string model, data;
+  std::string model;
+  std::vector<std::string> data;
+  std::optional<DataFormat> format;
   std::optional<int64_t> micro_batch, seq_len;
   std::optional<DType> param_dtype;
   ImageOptions images;
@@ -126,7 +131,9 @@ struct GenerateOptions {
 
 struct TokenizeOptions {
   JobOptions job;
-  std::string model, data;
+  std::string model;
+  std::vector<std::string> data;
+  std::optional<DataFormat> format;
   bool json = false;
 };
 

@@ -145,9 +145,10 @@ TrainSettings choose_settings(const TrainOptions& options, const models::ModelSo
                               int ranks, int64_t steps, int64_t samples) {
   constexpr int64_t kDefaultGlobalBatch = 16;
   TrainSettings settings = make_settings(options.step, ranks, kDefaultGlobalBatch, task.usual_micro_batch());
-  const double samples_left = options.epochs * static_cast<double>(task.samples()) - static_cast<double>(samples);
-  const auto steps_left = static_cast<int64_t>(std::ceil(samples_left / static_cast<double>(settings.global_batch)));
-  settings.steps = options.steps.value_or(steps + steps_left);
+  const int64_t samples_left = share_of(task.samples(), options.epochs) - samples;
+  const int64_t rest = samples_left % settings.global_batch;
+  settings.steps = options.steps.value_or(steps + samples_left / settings.global_batch + (rest > 0 ? 1 : 0));
+  if (!options.steps && rest > 0) settings.last_batch = rest;
   require(steps <= settings.steps, "the run is at step {}, past its end. Raise --steps or --epochs", steps);
   settings.schedule = choose_schedule(options.step, starting_weights(source), settings.steps);
   return settings;

@@ -8,7 +8,6 @@
 #include "models/image_config.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
-#include "runtime/hash.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -30,12 +29,19 @@ std::tm agree_on_date(Communicator& host) {
   return {.tm_mday = fields[0], .tm_mon = fields[1], .tm_year = fields[2], .tm_wday = fields[3]};
 }
 
-/// Checkpoints keep this text and compare it, so it never changes.
-std::string describe_data(const Path& path) {
-  constexpr int64_t kMaxReadBytes = int64_t{4} << 30;
-  const File file(path, File::Mode::kRead);
-  if (file.size() > kMaxReadBytes) return fingerprint(file.map().bytes());
-  return fmt::format("{} bytes with hash {:016x}", file.size(), checksum(file));
+/// A checkpoint that names no format is from when records and carriage returns were read in other ways.
+void warn_of_other_reading(const RunState& saved, const OpenedData& now, double val_fraction, const Logger& log) {
+  if (saved.fixed.contains("format")) return;
+  if (std::holds_alternative<Records>(now.data)) {
+    log.warn(fmt::format(
+        "the checkpoint is from a release that read records differently, so the run may not go on with the same "
+        "samples. {}See CHANGELOG.md",
+        val_fraction > 0 ? "--val-fraction now holds out other records, some of which it has trained on. " : ""));
+  } else if (now.converted) {
+    log.warn(
+        "the checkpoint is from a release that kept carriage returns if the first 64 KiB of a text had none. If "
+        "that is so here, the run does not go on with the same samples");
+  }
 }
 
 nn::Handle<models::LanguageModel> declare(const models::Config& config, std::optional<float> dropout) {
@@ -59,56 +65,77 @@ TextModel::TextModel(models::ModelSource from, const Logger& log, std::optional<
 Tasks TextModel::open_for_training(const TrainOptions& options, const Rank& rank, const RunState* saved) {
   refuse_image_options(options.step.images, options.model);
   if (saved != nullptr) today_ = saved->today;
-  const int64_t length = options.step.seq_len.value_or(default_length());
-  const auto task_on = [&](const Data& data) { return make_task(data, rank, length); };
-  const Data all = open_data(options.data, rank, length);
-  if (!options.val_data.empty()) return {task_on(all), task_on(open_data(options.val_data, rank, length))};
-  if (options.val_fraction == 0) return {task_on(all)};
-  const auto [kept, held_out] = hold_out(all, options.val_fraction);
-  return {task_on(kept), task_on(held_out)};
+  const OpenedData all = open_data(options.data, options.format, rank);
+  data_identity_ = all.identity;
+  data_formats_ = all.formats;
+  std::optional<int64_t> length = options.step.seq_len;
+  if (saved != nullptr) {
+    warn_of_other_reading(*saved, all, options.val_fraction, rank.log());
+    if (const auto found = saved->fixed.find("seq-len"); found != saved->fixed.end()) {
+      // The saved length is that of the longest record, which may have a token more or fewer if it was read otherwise.
+      const int64_t before = std::strtoll(found->second.c_str(), nullptr, 10);
+      const bool reread = !saved->fixed.contains("format") && std::holds_alternative<Records>(all.data);
+      if (!length || *length == before || (reread && *length > before)) length = resumed_length_ = before;
+    }
+  }
+  using enum NextTokenTask::Tail;
+  const auto training_on = [&](const Data& data) { return make_task(data, rank, length, kDropped); };
+  const auto validation_on = [&](const Data& data) { return make_task(data, rank, options.step.seq_len, kPadded); };
+  if (!options.val_data.empty()) {
+    return {training_on(all.data), validation_on(open_data(options.val_data, options.format, rank).data)};
+  }
+  if (options.val_fraction == 0) return {training_on(all.data)};
+  const auto [kept, held_out] = hold_out(all.data, options.val_fraction, options.step.seed);
+  return {training_on(kept), validation_on(held_out)};
 }
 
 std::unique_ptr<Task> TextModel::open_for_evaluation(const EvalOptions& options, const Rank& rank) {
   refuse_image_options(options.images, options.model);
-  const int64_t length = options.seq_len.value_or(default_length());
-  return make_task(open_data(options.data, rank, length), rank, length);
+  return make_task(open_data(options.data, options.format, rank).data, rank, options.seq_len,
+                   NextTokenTask::Tail::kPadded);
 }
 
 std::unique_ptr<PlannableTask> TextModel::open_blank(const StepOptions& options, int64_t samples) {
   refuse_image_options(options.images, source.config.origin());
-  return std::make_unique<BlankTextTask>(model, samples, options.seq_len.value_or(default_length()));
+  return std::make_unique<BlankTextTask>(model, samples, options.seq_len.value_or(default_stream_length()));
 }
 
 RunState TextModel::describe(const TrainOptions& options, const Task& training) const {
   RunState state{.today = today_.value_or(std::tm()),
-                 .fixed = {{"data", describe_data(options.data)}, {"seq-len", std::to_string(training.length())}},
+                 .fixed = {{"data", data_identity_},
+                           {"format", data_formats_},
+                           {"seq-len", std::to_string(resumed_length_.value_or(training.length()))}},
                  .free = {{"dropout", options.step.dropout ? fmt::format("{}", *options.step.dropout) : "the model's"}},
                  .files = text.files()};
   state.files[models::kConfigFile] = models::exported_config(*model, source.config);
   return state;
 }
 
-Data TextModel::open_data(const std::string& path, const Rank& rank) {
-  std::error_code unreadable;  // Opening it gives the reason.
-  require(!std::filesystem::is_directory(path, unreadable),
-          "{} is a folder, but a language model reads one file. For images, give a model such as resnet18", path);
+OpenedData TextModel::open_data(const std::vector<std::string>& paths, std::optional<DataFormat> format,
+                                const Rank& rank) {
+  for (const std::string& path : paths) {
+    std::error_code unreadable;  // Opening it gives the reason.
+    require(!std::filesystem::is_directory(path, unreadable),
+            "{} is a folder, but a language model reads files. Give --data once for each. For images, give a model "
+            "such as resnet18",
+            path);
+  }
   const CacheOptions cache{
       .folder = default_cache_folder(), .threads = rank.threads(), .writes = rank.first_on_host(), .log = rank.log()};
   if (!today_) today_ = agree_on_date(rank.host());
-  return trainer::open_data(path, text, *today_, rank.host(), cache);
+  return trainer::open_data(paths, text, rank.host(), {format, *today_, cache});
 }
 
-Data TextModel::open_data(const std::string& path, const Rank& rank, int64_t length) {
-  Data data = open_data(path, rank);
+std::unique_ptr<PlannableTask> TextModel::make_task(const Data& data, const Rank& rank, std::optional<int64_t> length,
+                                                    NextTokenTask::Tail tail) const {
   if (const auto* records = std::get_if<Records>(&data)) {
-    if (const std::string losses = records->describe_losses(length); !losses.empty()) rank.log().warn(losses);
+    const int64_t limit = length.value_or(model->context());
+    auto task = std::make_unique<RecordTask>(model, *records, limit);
+    if (const std::string losses = records->describe_losses(limit); !losses.empty()) rank.log().warn(losses);
+    return task;
   }
-  return data;
-}
-
-std::unique_ptr<PlannableTask> TextModel::make_task(const Data& data, const Rank& rank, int64_t length) const {
-  if (const auto* records = std::get_if<Records>(&data)) return std::make_unique<RecordTask>(model, *records, length);
-  auto task = std::make_unique<NextTokenTask>(model, std::get<TokenStream>(data), length);
+  auto task = std::make_unique<NextTokenTask>(model, std::get<TokenStream>(data),
+                                              length.value_or(default_stream_length()), tail);
   task->check_tokens(rank.host());
   return task;
 }

@@ -18,20 +18,21 @@ class TextModel final : public DeclaredModel {
   models::Stack& stack() const override { return *model; }
   RunState describe(const TrainOptions& options, const Task& training) const override;
 
-  /// Tokenizes a file if need be. Collective.
-  Data open_data(const std::string& path, const Rank& rank);
+  /// Tokenizes the files if need be. Collective.
+  OpenedData open_data(const std::vector<std::string>& paths, std::optional<DataFormat> format, const Rank& rank);
 
   nn::Handle<models::LanguageModel> model;
   ModelTokenizer text;
 
  private:
-  /// Its context, but no more than most machines can train on: some models have room for 131,072 tokens.
-  int64_t default_length() const { return std::min<int64_t>(model->context(), 1024); }
-  /// For samples of `length`, with a warning if that cuts records short.
-  Data open_data(const std::string& path, const Rank& rank, int64_t length);
-  /// Checks the data against the model, and between the ranks.
-  std::unique_ptr<PlannableTask> make_task(const Data& data, const Rank& rank, int64_t length) const;
+  /// A stream can be cut anywhere, so it gets no more than most machines can train on, whatever the model's context.
+  int64_t default_stream_length() const { return std::min<int64_t>(model->context(), 1024); }
+  /// Checks the data against the model, and between the ranks. Warns if `length` cuts records short.
+  std::unique_ptr<PlannableTask> make_task(const Data& data, const Rank& rank, std::optional<int64_t> length,
+                                           NextTokenTask::Tail tail) const;
 
+  std::string data_identity_, data_formats_;  // Those of the training data, on rank 0.
+  std::optional<int64_t> resumed_length_;
   std::optional<std::tm> today_;  // What chat templates print. The first open_data() sets it, unless a saved run has.
 };
 

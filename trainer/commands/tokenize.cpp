@@ -53,7 +53,7 @@ void run(const TokenizeOptions& options, MpiJob& job) {
   if (here.device == DeviceChoice::kAuto) here.device = DeviceChoice::kCpu;
   const Rank rank(job, here);
   TextModel declared(models::ModelSource::find(options.model), rank.log());
-  const Data data = declared.open_data(options.data, rank);
+  const Data data = declared.open_data(options.data, options.format, rank).data;
   if (rank.host().rank() != 0) return;
   std::visit([&](const auto& each) { options.json ? print_tokens(job, each) : print(job, describe(each)); }, data);
 }

@@ -156,7 +156,9 @@ class TrainingJob {
                                : declared_->weights ? "loaded"
                                                     : "random";
     announce(options_, *declared_, origin, *tasks_.training, settings_,
-             samples_taken + (settings_.steps - steps_done_) * settings_.global_batch, rank_);
+             samples_taken + (settings_.steps - steps_done_ - 1) * settings_.global_batch +
+                 settings_.last_batch.value_or(settings_.global_batch),
+             rank_);
     return true;
   }
 

@@ -3,6 +3,7 @@
 #include <ctime>
 #include <variant>
 
+#include "trainer/data/data_format.h"
 #include "trainer/data/records.h"
 #include "trainer/data/token_cache.h"
 #include "trainer/data/token_stream.h"
@@ -12,12 +13,25 @@ namespace fsdp::trainer {
 
 using Data = std::variant<TokenStream, Records>;
 
-/// Reads token files, JSON Lines or text, as the name's extension says. Collective. `today` is for chat templates that
-/// print the date, and is the same on every rank.
-Data open_data(const Path& path, ModelTokenizer& model, const std::tm& today, Communicator& ranks,
-               const CacheOptions& cache);
+struct DataOptions {
+  std::optional<DataFormat> format;  // If it is not given, each file's contents decide.
+  std::tm today{};                   // What chat templates print. It is the same on every rank.
+  CacheOptions cache;
+};
 
-/// What is left for training, and the `fraction` at the end that is held out: of the tokens, or of the records.
-std::pair<Data, Data> hold_out(const Data& data, double fraction);
+struct OpenedData {
+  Data data;
+  std::string identity;    // Sizes and hashes of the bytes that were read. Only rank 0 has it.
+  std::string formats;     // How the files were read, in the words of --format.
+  bool converted = false;  // True if some text was not in UTF-8 with line feeds.
+};
+
+/// Reads token files, JSON Lines or text, end to end in the order given, and logs how each was read. Collective.
+OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, Communicator& ranks,
+                     const DataOptions& options);
+
+/// Returns what is left for training, and the `fraction` that is held out: the end of a stream, whose neighbouring
+/// samples are too alike to be parted, or records that `seed` chooses.
+std::pair<Data, Data> hold_out(const Data& data, double fraction, uint64_t seed);
 
 }  // namespace fsdp::trainer

@@ -3,12 +3,13 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <array>
 
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "runtime/hash.h"
 #include "runtime/json.h"
-#include "trainer/data/records.h"
+#include "trainer/data/text_encoding.h"
 #include "trainer/tokenizer/unicode.h"
 
 namespace fsdp::trainer {
@@ -16,39 +17,19 @@ namespace {
 
 constexpr size_t kMaxLineBytes = size_t{16} << 20;
 
-/// Tables that are saved as JSON have null in the columns that a row does not use.
-bool has(const Json& object, const char* key) { return object.contains(key) && !object[key].is_null(); }
+/// How the records of a piece, or of a whole file, were read.
+struct Tally {
+  static constexpr size_t kMostKeys = 12;
 
-const std::string& text_of(const Json& object, const char* key, std::string_view owner) {
-  require(has(object, key), R"({} has no "{}". Add it)", owner, key);
-  require(object[key].is_string(), R"({} has a JSON {} as its "{}". Make that a string)", owner,
-          object[key].type_name(), key);
-  return object[key].get_ref<const std::string&>();
-}
-
-void refuse_tools(const Json& object, const char* key) {
-  require(!has(object, key) || object[key].empty(),
-          R"("{}" is not supported. Write such chats out as prompts and completions)", key);
-}
-
-std::vector<Message> read_chat(const Json& record) {
-  const Json& messages = record["messages"];
-  require(messages.is_array() && !messages.empty(), R"("messages" is not a list of messages. Make it one)");
-  refuse_tools(record, "tools");
-  std::vector<Message> chat;
-  for (const Json& message : messages) {
-    const std::string name = fmt::format("message {}", chat.size() + 1);
-    const std::string& role = text_of(message, "role", name);
-    require(role == "system" || role == "user" || role == "assistant",
-            "{} has the role {}. Make it system, user or assistant", name, quote(role));
-    refuse_tools(message, "tool_calls");
-    chat.push_back({{"content", text_of(message, "content", name)}});
-    for (const auto& [key, value] : message.get_ref<const Json::object_t&>()) {
-      if (value.is_string()) chat.back().emplace(key, value.get<std::string>());
-    }
+  /// Keeps the first keys in alphabetical order, and one more to show that there are others.
+  void add_unused(const std::set<std::string>& keys) {
+    unused.insert(keys.begin(), keys.end());
+    while (unused.size() > kMostKeys + 1) unused.erase(std::prev(unused.end()));
   }
-  return chat;
-}
+
+  std::array<int64_t, 3> kinds{};  // By RecordContents::Kind.
+  std::set<std::string> unused;
+};
 
 Json parse_record(std::string_view line) {
   require(line.size() <= kMaxLineBytes, "the line is longer than the limit of {}. Divide it into several records",
@@ -57,7 +38,8 @@ Json parse_record(std::string_view line) {
   try {
     return parse_json_object(line, "the line");
   } catch (const Error& error) {
-    fail("{}. JSON Lines has one whole object on each line", error.what());
+    fail("{}. JSON Lines has one whole object on each line. If the file is plain text, add --format text",
+         error.what());
   }
 }
 
@@ -73,35 +55,79 @@ size_t JsonLinesEncoding::next_cut(const TextFile& file, size_t from) const {
 }
 
 std::string JsonLinesEncoding::encode(const TextFile& file, size_t begin, size_t end) const {
+  const std::string_view chat_template = chats_.format ? chats_.format->source() : "";
   std::string bytes;
+  Tally tally;
   for (size_t at = begin; at < end;) {
     const std::string_view line = file.text().substr(at, next_cut(file, at) - at);
     try {
-      if (line.find_first_not_of(" \t\r") != std::string_view::npos) Records::append(bytes, encode_line(line));
+      if (line.find_first_not_of(" \t\r") != std::string_view::npos) {
+        const RecordContents record = read_record(parse_record(line), chat_template);
+        Records::append(bytes, encode_record(record));
+        ++tally.kinds[static_cast<size_t>(record.kind)];
+        tally.add_unused(record.unused);
+      }
     } catch (const Error& error) {
       fail("{}: {}", file.place(at), error.what());
     }
     at += line.size() + 1;
   }
+  Records::append_note(bytes, Json{{"kinds", tally.kinds}, {"unused", tally.unused}}.dump());
   return bytes;
 }
 
-Sample JsonLinesEncoding::encode_line(std::string_view line) const {
-  const Json record = parse_record(line);
-  if (has(record, "messages")) {
-    require(chats_.format.has_value(), "{}", chats_.why_not);
-    return chats_.format->encode(read_chat(record));
+std::string JsonLinesEncoding::describe(const Records& records) {
+  constexpr std::array<std::string_view, 3> kNouns{"text", "completion", "chat"};
+  Tally all;
+  for (const std::string_view note : records.notes()) {
+    const Json piece = parse_json_object(note, "a note in the cache");
+    for (size_t kind = 0; kind < kNouns.size(); ++kind) all.kinds[kind] += piece["kinds"][kind].get<int64_t>();
+    all.add_unused(piece["unused"].get<std::set<std::string>>());
   }
-  const bool completes = has(record, "completion") || (has(record, "prompt") && !has(record, "text"));
-  if (!completes && !has(record, "text")) {
-    fail(R"(the record has no "text", "prompt" and "completion", or "messages": it is {}. Rename its keys)",
-         quote(line));
+  std::string text;
+  for (size_t kind = 0; kind < kNouns.size(); ++kind) {
+    if (all.kinds[kind] > 0) text += (text.empty() ? "" : ", ") + counted(all.kinds[kind], kNouns[kind]);
   }
+  size_t shown = 0;
+  for (const std::string& key : all.unused) {
+    text += shown == Tally::kMostKeys ? " and others" : (shown == 0 ? ". Unused keys: " : ", ") + quote(key);
+    ++shown;
+  }
+  return text;
+}
+
+Sample JsonLinesEncoding::encode_record(const RecordContents& record) const {
+  const bool is_chat = record.kind == RecordContents::Kind::kChat;
+  require(!is_chat || chats_.format.has_value(), "{}", chats_.why_not);
+  Sample sample = is_chat ? chats_.format->encode(record.chat, record.chat_options)
+                          : encode_completion(record.prompt, record.completion);
+  if (!record.trained) {
+    for (MarkedToken& token : sample.tokens) token = {token.id(), false};
+  }
+  return sample;
+}
+
+/// The two are tokenized as one text, which is how the model has always seen text. A token that reaches into the
+/// completion is a target, as " blue" is after the prompt "The sky is ".
+Sample JsonLinesEncoding::encode_completion(const std::string& prompt, std::string_view completion) const {
+  const std::string_view end = tokenizer_.decode(end_of_text_);
+  const bool spells_end =
+      !end.empty() && (tokenizer_.is_bytes() || tokenizer_.find_added(end)) && strip_right(completion).ends_with(end);
+  if (spells_end) completion = strip_right(completion);
+  std::vector<int32_t> tokens = tokenizer_.encode(prompt + std::string(completion));
+  if (!spells_end || tokens.back() != end_of_text_) tokens.push_back(end_of_text_);
+
+  // The prompt's length is taken from its tokens, since normalization may have changed it.
+  size_t prompt_bytes = 0, context = 0;
+  for (const int32_t token : tokenizer_.encode(prompt)) prompt_bytes += tokenizer_.decode(token).size();
+  for (size_t bytes = 0; bytes < prompt_bytes && context + 1 < tokens.size(); ++context) {
+    bytes += tokenizer_.decode(tokens[context]).size();
+    if (bytes > prompt_bytes) break;
+  }
+  context = std::max(context + add_prefix_once(tokens, tokenizer_), tokenizer_.prefix().size());
   Sample sample;
-  sample.add_context(tokenizer_.prefix());
-  if (completes) sample.add_context(tokenizer_.encode(text_of(record, "prompt", "the record")));
-  sample.add_targets(tokenizer_.encode(text_of(record, completes ? "completion" : "text", "the record")));
-  sample.add_targets({&end_of_text_, 1});
+  sample.add_context(std::span(tokens).first(context));
+  sample.add_targets(std::span(tokens).subspan(context));
   return sample;
 }
 

@@ -2,7 +2,8 @@
 
 #include <optional>
 
-#include "trainer/chat/chat_format.h"
+#include "trainer/data/record_reader.h"
+#include "trainer/data/records.h"
 #include "trainer/data/token_cache.h"
 
 namespace fsdp::trainer {
@@ -23,8 +24,12 @@ class JsonLinesEncoding final : public Encoding {
   size_t next_cut(const TextFile& file, size_t from) const override;
   std::string encode(const TextFile& file, size_t begin, size_t end) const override;
 
+  /// Says which kinds of record a file had, and which keys were unused: "2 texts, 7 chats. Unused keys: 'id'".
+  static std::string describe(const Records& records);
+
  private:
-  Sample encode_line(std::string_view line) const;
+  Sample encode_record(const RecordContents& record) const;
+  Sample encode_completion(const std::string& prompt, std::string_view completion) const;
 
   const Tokenizer& tokenizer_;
   int32_t end_of_text_;

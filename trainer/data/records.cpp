@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/arithmetic.h"
 #include "runtime/check.h"
 
 namespace fsdp::trainer {
@@ -14,27 +15,44 @@ void Records::append(std::string& bytes, const Sample& sample) {
   bytes.append(reinterpret_cast<const char*>(sample.tokens.data()), sample.tokens.size() * sizeof(MarkedToken));
 }
 
-Records::Records(SharedBytes bytes, std::string name) : bytes_(std::move(bytes)), name_(std::move(name)) {
-  const std::span words = bytes_.values<uint32_t>();
-  std::vector<size_t> starts;
-  for (size_t at = 0; at < words.size(); at += size_t{1} + words[at]) {
-    require(words[at] < words.size() - at, "the cached tokens of {} are damaged. Remove them", name_);
-    starts.push_back(at + 1);
+void Records::append_note(std::string& bytes, std::string note) {
+  const int64_t words = ceil_div<int64_t>(std::ssize(note), sizeof(int32_t));
+  note.resize(words * sizeof(int32_t), ' ');
+  const auto inverted = static_cast<int32_t>(~words);
+  bytes.append(reinterpret_cast<const char*>(&inverted), sizeof inverted);
+  bytes += note;
+}
+
+Records::Records(Index index, std::string name)
+    : index_(std::make_shared<const Index>(std::move(index))), name_(std::move(name)) {}
+
+Records::Records(SharedBytes bytes, std::string name) : name_(std::move(name)) {
+  Index index;
+  const std::span words = bytes.values<int32_t>();
+  for (size_t at = 0; at < words.size();) {
+    const bool is_note = words[at] < 0;
+    const size_t count = is_note ? ~words[at] : words[at];
+    ++at;
+    require(count <= words.size() - at, "the cached tokens of {} are damaged. Remove them", name_);
+    if (is_note) {
+      index.notes.push_back(bytes.text().substr(at * sizeof(int32_t), count * sizeof(int32_t)));
+    } else {
+      index.records.push_back(bytes.values<MarkedToken>().subspan(at, count));
+    }
+    at += count;
   }
-  require(!starts.empty(), "{} is empty. Give a file with data in it", name_);
-  all_starts_ = std::make_shared<const std::vector<size_t>>(std::move(starts));
-  starts_ = *all_starts_;
+  require(!index.records.empty(), "{} is empty. Give a file with data in it", name_);
+  index.files.push_back(std::move(bytes));
+  index_ = std::make_shared<const Index>(std::move(index));
 }
 
-std::span<const std::byte> Records::bytes() const {
-  if (starts_.empty()) return {};
-  const size_t first = starts_.front() - 1;
-  const size_t end = starts_.back() + (*this)[size() - 1].size();
-  return std::as_bytes(bytes_.values<uint32_t>().subspan(first, end - first));
-}
-
-std::span<const MarkedToken> Records::operator[](int64_t record) const {
-  return bytes_.values<MarkedToken>().subspan(starts_[record], bytes_.values<uint32_t>()[starts_[record] - 1]);
+Records Records::join(std::span<const Records> parts, std::string name) {
+  Index all;
+  for (const Records& part : parts) {
+    all.files.insert(all.files.end(), part.index_->files.begin(), part.index_->files.end());
+    all.records.insert(all.records.end(), part.index_->records.begin(), part.index_->records.end());
+  }
+  return {std::move(all), std::move(name)};
 }
 
 std::span<const MarkedToken> Records::cut(int64_t record, int64_t length) const {
@@ -44,11 +62,12 @@ std::span<const MarkedToken> Records::cut(int64_t record, int64_t length) const 
   return tokens.first(kept);
 }
 
-Records Records::slice(int64_t first, int64_t count, std::string name) const {
-  Records part = *this;
-  part.starts_ = starts_.subspan(first, count);
-  part.name_ = std::move(name);
-  return part;
+Records Records::select(const std::function<bool(int64_t record)>& wanted, std::string name) const {
+  Index chosen{.files = index_->files};
+  for (int64_t record = 0; record < size(); ++record) {
+    if (wanted(record)) chosen.records.push_back((*this)[record]);
+  }
+  return {std::move(chosen), std::move(name)};
 }
 
 std::string Records::describe_losses(int64_t length) const {
@@ -60,11 +79,13 @@ std::string Records::describe_losses(int64_t length) const {
     longest = std::max(longest, needed);
   }
   if (too_long == 0) {
-    return useless == 0 ? "" : fmt::format("{} of the {} records in {} have no target", useless, size(), name_);
+    return useless == 0
+               ? ""
+               : fmt::format("{} of the {} records in {} have no target, and are skipped", useless, size(), name_);
   }
-  return fmt::format("{} of the {} records in {} are cut to --seq-len {}{}. The longest needs {}", too_long, size(),
-                     name_, length, useless == 0 ? "" : fmt::format(", and {} are left with no target", useless),
-                     longest);
+  return fmt::format(
+      "{} of the {} records in {} are cut to --seq-len {}{}. The longest needs {}", too_long, size(), name_, length,
+      useless == 0 ? "" : fmt::format(", and {} are left with no target, and skipped", useless), longest);
 }
 
 }  // namespace fsdp::trainer

@@ -1,6 +1,7 @@
 #include "trainer/data/sample_order.h"
 
 #include <bit>
+#include <cmath>
 #include <utility>
 
 #include "runtime/hash.h"
@@ -33,6 +34,11 @@ int64_t SampleOrder::operator[](int64_t position) const {
     sample = permute(sample, half_bits, key);
   } while (sample >= samples);
   return static_cast<int64_t>(sample);
+}
+
+int64_t share_of(int64_t samples, double share) {
+  constexpr double kRoundingError = 1e-15;
+  return static_cast<int64_t>(std::ceil(static_cast<double>(samples) * share * (1 - kRoundingError)));
 }
 
 }  // namespace fsdp::trainer

@@ -19,4 +19,7 @@ class SampleOrder {
   std::optional<uint64_t> key_;
 };
 
+/// `share` times `samples`, rounded up. A product that is whole in decimal, such as 0.07 times 100, is not raised.
+int64_t share_of(int64_t samples, double share);
+
 }  // namespace fsdp::trainer

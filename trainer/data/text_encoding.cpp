@@ -1,11 +1,20 @@
 #include "trainer/data/text_encoding.h"
 
+#include <algorithm>
+
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "runtime/hash.h"
 #include "trainer/tokenizer/unicode.h"
 
 namespace fsdp::trainer {
+
+size_t add_prefix_once(std::vector<int32_t>& tokens, const Tokenizer& tokenizer) {
+  const std::vector<int32_t>& prefix = tokenizer.prefix();
+  if (std::ranges::mismatch(prefix, tokens).in1 == prefix.end()) return 0;
+  tokens.insert(tokens.begin(), prefix.begin(), prefix.end());
+  return prefix.size();
+}
 
 uint64_t TextEncoding::key() const { return derive_key(tokenizer_.key(), "text"); }
 
@@ -33,7 +42,7 @@ std::string TextEncoding::encode(const TextFile& file, size_t begin, size_t end)
   } catch (const Error& error) {
     fail("{} or later: {}", file.place(begin), error.what());
   }
-  if (begin == 0) tokens.insert(tokens.begin(), tokenizer_.prefix().begin(), tokenizer_.prefix().end());
+  if (begin == 0) add_prefix_once(tokens, tokenizer_);
   std::string bytes;
   bytes.reserve(tokens.size() * width());
   for (const int32_t& token : tokens) bytes.append(reinterpret_cast<const char*>(&token), width());  // Little-endian.

@@ -5,6 +5,10 @@
 
 namespace fsdp::trainer {
 
+/// Puts the tokenizer's prefix, such as a beginning-of-text token, before tokens that do not start with it already.
+/// Returns how many tokens it added.
+size_t add_prefix_once(std::vector<int32_t>& tokens, const Tokenizer& tokenizer);
+
 /// Plain text as one stream: the tokens that the whole of it would give at once.
 class TextEncoding final : public Encoding {
  public:

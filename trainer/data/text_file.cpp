@@ -7,21 +7,20 @@
 
 namespace fsdp::trainer {
 
-TextFile TextFile::open(const Path& path, const Logger& log) {
-  const Mapping file = File(path, File::Mode::kRead).map();
+TextFile TextFile::decode(const SharedBytes& bytes, const Path& path) {
+  refuse_packed_file(bytes.text(), path);
   TextForm form;
   try {
-    form = detect_text_form(file.text(), path);
+    form = detect_text_form(bytes.text(), path);
   } catch (const Error& error) {
     fail("{}. If it holds tokens, end its name in .bin", error.what());
   }
-  if (form.plain()) return {path, SharedBytes(file).slice(form.mark_bytes)};
+  if (form.plain()) return {path, bytes.slice(form.mark_bytes)};
 
-  log.info(fmt::format("{} is {}{}: reading it as UTF-8 with line feeds", path.string(), form.encoding,
-                       form.carriage_returns ? " with carriage returns" : ""));
   const File copy = File::temporary();
-  decode_text(file.text(), path, [&](std::string_view piece) { copy.append(piece); });
-  return {path, SharedBytes(copy.map())};
+  decode_text(bytes.text(), path, [&](std::string_view piece) { copy.append(piece); });
+  return {path, SharedBytes(copy.map()),
+          fmt::format(" in {}{}", form.encoding, form.carriage_returns ? " with carriage returns" : "")};
 }
 
 std::string TextFile::place(size_t offset) const {

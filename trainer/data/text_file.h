@@ -2,15 +2,14 @@
 
 #include <string>
 
-#include "runtime/log.h"
 #include "trainer/data/shared_bytes.h"
 
 namespace fsdp::trainer {
 
 /// A text of any size, mapped as UTF-8 with line feeds.
 struct TextFile {
-  /// If it is saved otherwise, a temporary copy is converted and `log` is told.
-  static TextFile open(const Path& path, const Logger& log = {});
+  /// If the bytes are in another form, they are converted into a temporary file.
+  static TextFile decode(const SharedBytes& bytes, const Path& path);
 
   std::string_view text() const { return contents.text(); }
   /// "input.txt, line 7". It counts the lines, so it is for errors only.
@@ -18,6 +17,7 @@ struct TextFile {
 
   std::string name;
   SharedBytes contents;
+  std::string conversion;  // For the log: " in UTF-16LE", or nothing if the bytes were used as they are.
 };
 
 }  // namespace fsdp::trainer

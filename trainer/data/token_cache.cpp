@@ -22,7 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-constexpr uint64_t kFormatVersion = 1;  // Raise it when any encoding comes to give other bytes.
+constexpr uint64_t kFormatVersion = 2;  // Raise it when any encoding comes to give other bytes.
 constexpr size_t kPiecesPerThread = 4;
 
 /// Nothing if it is missing or damaged.
@@ -48,7 +48,7 @@ class Draft {
     fs::remove(file_.path(), ignored);
   }
 
-  void append(std::string_view bytes) const { file_.append(bytes); }
+  const File& file() const { return file_; }
 
   void commit() const {
     const uint64_t checksum = derive_key(0, file_.map().text());
@@ -60,13 +60,9 @@ class Draft {
 
  private:
   static File create(const Path& entry) {
-    try {
-      make_folder(entry.parent_path());
-      remove_abandoned(entry.parent_path());
-      return {fmt::format("{}.{:08x}.partial", entry.string(), std::random_device()()), File::Mode::kCreate};
-    } catch (const Error& error) {
-      fail("{}. FSDP_CACHE sets where tokens are cached", error.what());
-    }
+    make_folder(entry.parent_path());
+    remove_abandoned(entry.parent_path());
+    return {fmt::format("{}.{:08x}.partial", entry.string(), std::random_device()()), File::Mode::kCreate};
   }
 
   /// A job that is killed leaves its draft behind. A live one writes to its own all the time.
@@ -108,9 +104,9 @@ int32_t most_of_any_rank(Communicator& ranks, int32_t value, std::string_view la
   return most[0];
 }
 
-/// Works in rounds, so that no rank waits for long, and needs no folder that all hosts share.
+/// Works in rounds, so that no rank waits for long, and needs no folder that all hosts share. `out` may be null.
 void encode_together(const TextFile& file, const Encoding& encoding, Communicator& ranks, const CacheOptions& options,
-                     const std::optional<Draft>& draft) {
+                     const File* out) {
   const size_t size = file.text().size();
   const size_t share = kPiecesPerThread * most_of_any_rank(ranks, options.threads, "threads to tokenize");
   const auto started = Clock::now();
@@ -124,9 +120,10 @@ void encode_together(const TextFile& file, const Encoding& encoding, Communicato
     const auto first_of = [&](int rank) { return (cuts.size() - 1) * rank / ranks.size(); };
     const std::span mine(&cuts[first_of(ranks.rank())], &cuts[first_of(ranks.rank() + 1)] + 1);
     const std::string encoded = encode_pieces(file, encoding, mine, options.threads);
+    file.contents.require_unchanged();  // Otherwise the entry would hold other tokens than its name says.
     for (int root = 0; root < ranks.size(); ++root) {
       const std::string part = broadcast_text(ranks, root == ranks.rank() ? encoded : "", root, "tokens");
-      if (draft) draft->append(part);
+      if (out != nullptr) out->append(part);
     }
 
     const double seconds = std::chrono::duration<double>(Clock::now() - started).count();
@@ -160,14 +157,28 @@ SharedBytes encode_cached(const TextFile& file, const Encoding& encoding, Commun
     return SharedBytes::adopt(encoding.encode(file, 0, file.text().size()));
   }
 
-  require(!options.folder.empty(), "there is no home folder to cache tokens in. Set FSDP_CACHE to a folder");
   const Path path = options.folder / fmt::format("{}-{}.tokens", text_key, encoding_key);
-  std::optional<SharedBytes> entry = open_entry(path);
+  std::optional<SharedBytes> entry = options.folder.empty() ? std::nullopt : open_entry(path);
   if (most_of_any_rank(ranks, entry ? 0 : 1, "tokens cached") != 0) {
     encoding.check(file);
     std::optional<Draft> draft;
-    if (!entry && options.writes) draft.emplace(path);
-    encode_together(file, encoding, ranks, options, draft);
+    std::optional<std::string> unwritable;
+    try {
+      require(!options.folder.empty(), "there is no home folder");
+      if (!entry && options.writes) draft.emplace(path);
+    } catch (const Error& error) {
+      unwritable = error.what();
+    }
+    if (const auto complaint = first_complaint(ranks, unwritable, "the cache is writable")) {
+      options.log.warn(
+          fmt::format("the tokens of {} are kept for this job only, as the cache is out of reach: {}. "
+                      "FSDP_CACHE sets where tokens are cached",
+                      file.name, complaint->describe()));
+      const File temporary = File::temporary();
+      encode_together(file, encoding, ranks, options, &temporary);
+      return SharedBytes(temporary.map());
+    }
+    encode_together(file, encoding, ranks, options, draft ? &draft->file() : nullptr);
     if (draft) draft->commit();
     ranks.barrier("tokens written");
     entry = open_entry(path);

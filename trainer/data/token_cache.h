@@ -1,6 +1,7 @@
 #pragma once
 
 #include "collectives/communicator.h"
+#include "runtime/log.h"
 #include "trainer/data/text_file.h"
 
 namespace fsdp::trainer {
@@ -32,7 +33,8 @@ struct CacheOptions {
 Path default_cache_folder();
 
 /// The encoded file, mapped from the cache. If it is not there, all ranks and their threads share the work, holding
-/// only a few pieces each at a time. A file of one piece is just encoded, in memory. Collective.
+/// only a few pieces each at a time. A file of one piece is just encoded, in memory. If the cache cannot be
+/// written, each rank keeps the tokens in a temporary file. Collective.
 ///
 /// An entry is named by the hashes of the text and the encoding, appears whole or not at all, and ends with a checksum.
 /// Jobs need no lock: at worst, two make the same entry.

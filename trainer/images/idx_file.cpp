@@ -94,7 +94,7 @@ IdxFile IdxFile::open(const Path& path) {
   const int64_t held = packed ? reader.count_rest(header.numel) : file.size() - header.bytes();
   require(held == header.numel, "{} is damaged: its header promises {} bytes of data, and it has {}. {}", reader.name(),
           header.numel, held < header.numel ? fmt::format("only {}", held) : "more", kRemedy);
-  if (!packed) return {header.shape, SharedBytes(file.map()).slice(header.bytes())};
+  if (!packed) return {header.shape, SharedBytes::open(path).slice(header.bytes())};
 
   std::vector<char> contents(header.bytes() + header.numel);
   reader.rewind();

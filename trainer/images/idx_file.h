@@ -8,7 +8,7 @@ namespace fsdp::trainer {
 
 /// An array of bytes in MNIST's format.
 struct IdxFile {
-  /// Maps a plain file, and unpacks a gzipped one once it has proved to hold what its header promises.
+  /// Maps or copies a plain file, and unpacks a gzipped one once it has proved to hold what its header promises.
   static IdxFile open(const Path& path);
 
   std::vector<int64_t> shape;  // One to four positive sizes.

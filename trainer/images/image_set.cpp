@@ -14,7 +14,13 @@ class PackedStore final : public ImageStore {
  public:
   PackedStore(const ImageShape& shape, SharedBytes pixels) : shape_(shape), pixels_(std::move(pixels)) {}
 
-  Image read(int64_t index) const override { return {shape_, pixels_.slice(index * shape_.numel(), shape_.numel())}; }
+  Image read(int64_t index) const override {
+    pixels_.require_unchanged();
+    const std::span bytes = pixels_.bytes().subspan(index * shape_.numel(), shape_.numel());
+    Image image{shape_, SharedBytes::adopt(std::vector(bytes.begin(), bytes.end()))};
+    pixels_.require_unchanged();
+    return image;
+  }
   std::optional<ImageShape> shape() const override { return shape_; }
   uint64_t hash() const override {
     constexpr size_t kMaxReadBytes = size_t{4} << 30;

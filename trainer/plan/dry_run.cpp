@@ -29,6 +29,7 @@ class DryRank {
     settings_.global_batch = shorten(settings_.global_batch, round_samples_, kRounds);
     settings_.steps = std::max(settings_.steps, kSteps);
     settings_.shuffle = false;
+    settings_.last_batch.reset();
   }
 
   /// Returns the memory that the rank holds. The rank starts with one range of `activation_bytes`.
@@ -36,8 +37,10 @@ class DryRank {
     context_.device().pool(Use::kActivations).reserve(activation_bytes);
     const auto task = shard_stand_in(run_.training.length());
     Trainer trainer(context_, *task, settings_);
-    const int64_t steps = std::min(run_.settings.steps, kSteps);
+    const std::optional<int64_t>& last_batch = run_.settings.last_batch;
+    const int64_t steps = std::min(run_.settings.steps, kSteps + (last_batch ? 1 : 0));
     for (int64_t step = 1; step <= steps; ++step) {
+      if (step == steps && last_batch) trainer.set_global_batch(shorten(*last_batch, round_samples_, kRounds));
       trainer.step(step);
       if (step == steps || (run_.eval_every > 0 && step % run_.eval_every == 0)) validate();
     }
