@@ -19,7 +19,7 @@ constexpr std::array kNames{
 };
 static_assert(kNames.size() == std::variant_size_v<Variant>);
 
-Work products(double multiplications) { return {.activity = Activity::kProducts, .flops = 2 * multiplications}; }
+Work products(double multiplications) { return {.activity = Activity::kMatmul, .flops = 2 * multiplications}; }
 
 /// Of one product, over the half of the scores that is not masked.
 double multiplications(const AttentionShape& shape) {

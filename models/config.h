@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/json.h"
+#include "io/json.h"
 
 namespace fsdp::models {
 

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "models/hub_cache.h"
+#include "io/hub_cache.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "sharding/weights_writer.h"

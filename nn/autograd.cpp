@@ -101,12 +101,12 @@ Variable record(Tensor result, std::initializer_list<std::reference_wrapper<cons
   for (const Variable& input : inputs) {
     require(!input.defined() || &input.context() == &context, "an operation mixes variables of two contexts");
   }
-  context.tape().note_operation();
+  context.allocator().note_operation();
   if (!context.grad_enabled() || std::ranges::none_of(inputs, &Variable::requires_grad))
     return {context, std::move(result)};
 
   auto node = std::make_shared<Node>(result.shape(), result.dtype());
-  if (context.tape().replaying()) return {context, std::move(result), std::move(node)};  // The first graph serves.
+  if (context.allocator().replaying()) return {context, std::move(result), std::move(node)};  // The first graph serves.
   node->operation_ = context.next_operation();
   node->inputs_.reserve(inputs.size());
   for (const Variable& input : inputs) node->inputs_.push_back(input.node());

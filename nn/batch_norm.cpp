@@ -7,7 +7,7 @@
 namespace fsdp::nn {
 namespace {
 
-/// Not from the tape: recomputation does not make these again.
+/// Not from the allocator: recomputation does not make these again.
 Tensor floats(Context& context, int64_t numel) { return Tensor::empty(context.device(), {numel}, DType::kFloat32); }
 
 const Tensor& value_of(const Variable& buffer) { return buffer.value(); }
@@ -19,7 +19,7 @@ void check_input(const Module& layer, const Variable& x, const Variable& weight)
 }
 
 Tensor fixed_statistics(Context& context, const Variable& mean, const Variable& variance, float epsilon) {
-  return context.tape().keep([&] {
+  return context.allocator().keep([&] {
     Tensor statistics = floats(context, kernels::statistics_numel(mean.shape().numel()));
     kernels::fixed_statistics(context.backend(), statistics, mean.value(), variance.value(), epsilon);
     return statistics;
@@ -77,7 +77,7 @@ Variable BatchNorm::forward(const Variable& x) const {
   if (!training()) {
     return normalize(x, fixed_statistics(context, running_mean, running_var, options_.epsilon), weight, bias);
   }
-  const Tensor statistics = context.tape().keep([&] { return batch_statistics(x); });
+  const Tensor statistics = context.allocator().keep([&] { return batch_statistics(x); });
   return normalize(x, statistics, weight, bias, Batch{group_, describe(*this)});
 }
 

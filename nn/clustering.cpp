@@ -39,7 +39,7 @@ Variable log_sinkhorn(const Variable& scores, float epsilon, int iterations, con
     }
     return log_q;
   };
-  return {context, context.tape().keep(assign)};
+  return {context, context.allocator().keep(assign)};
 }
 
 Variable soft_cross_entropy_sum(const Variable& logits, const Variable& log_targets, float temperature) {

@@ -5,7 +5,7 @@
 
 #include "fsdp/nn/modes.h"
 #include "kernels/kernels.h"
-#include "nn/tape.h"
+#include "nn/activation_allocator.h"
 
 namespace fsdp::nn {
 
@@ -42,7 +42,7 @@ class ParkedTensors;
 /// its context, which must outlive it. One thread at a time may use a context.
 class Context {
  public:
-  explicit Context(Backend& backend) : backend_(backend), tape_(backend.device()) {}
+  explicit Context(Backend& backend) : backend_(backend), allocator_(backend.device()) {}
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   virtual ~Context() = default;
@@ -52,8 +52,8 @@ class Context {
 
   /// Memory for an activation. Recomputation can refill it, provided that the operation which takes it writes it
   /// before any other runs, and that nothing writes it again in forward.
-  Tensor empty(const Shape& shape, DType dtype) { return tape_.allocate(shape, dtype); }
-  Tape& tape() { return tape_; }
+  Tensor empty(const Shape& shape, DType dtype) { return allocator_.allocate(shape, dtype); }
+  ActivationAllocator& allocator() { return allocator_; }
 
   Mode& mode() { return mode_; }
   bool grad_enabled() const { return mode_.grad_enabled; }
@@ -83,7 +83,7 @@ class Context {
   friend class ParkedTensors;
 
   Backend& backend_;
-  Tape tape_;
+  ActivationAllocator allocator_;
   Mode mode_;
   std::shared_ptr<Scope> scope_;
   uint64_t operations_ = 0;

@@ -87,8 +87,8 @@ class Sharded final : public CallWrapper {
     const DType inputs = options_.inputs.value_or(options_.precision.parameters);
     const bool needless = !options_.inputs && inputs == DType::kFloat32 && context_.autocast();
     if (options_.cast_inputs && !needless) call.visit_inputs(cast_floats_to(inputs));
-    context_.tape().note_collective_call();
-    context_.tape().replaying() ? recompute(call, rest) : forward(call, rest);
+    context_.allocator().note_collective_call();
+    context_.allocator().replaying() ? recompute(call, rest) : forward(call, rest);
     if (options_.outputs) call.visit_outputs(cast_floats_to(*options_.outputs));
   }
 
@@ -104,7 +104,7 @@ class Sharded final : public CallWrapper {
     std::optional<Leases> leases(std::in_place, context_.engine(), units_, Phase::kRecompute);
     try {
       rest(call);
-    } catch (const Tape::Refilled&) {
+    } catch (const ActivationAllocator::Refilled&) {
       leases.reset();  // Now, or the engine would take the unwinding for a failure.
       throw;
     }

@@ -24,7 +24,7 @@ struct Rows {
 
 /// Some consecutive rows of each image.
 struct Band {
-  /// Uninitialised, and not from the tape: ranks differ in which bands they make, and halos outlive recomputation.
+  /// Uninitialised, and not from the allocator: ranks differ in which bands they make, and halos outlive recomputation.
   static Band like(Context& context, const Tensor& images, Rows rows) {
     return {Tensor::empty(context.device(), images.shape().with(1, rows.count), images.dtype()), rows.first};
   }
@@ -123,7 +123,7 @@ class SplitConvolution {
     for (const Side side : kSides) {
       const Rows rows = beyond(side, x.shape()[1], halo_height(side));
       const auto fetch = [&] { return exchange.start(x, side, rows.count, "halo of " + layer_).images; };
-      halos_[side] = {context.tape().keep(fetch), rows.first};
+      halos_[side] = {context.allocator().keep(fetch), rows.first};
     }
     kernels::convolution(context.backend(), y, x, weight, options_);
     exchange.wait();
@@ -213,7 +213,7 @@ Variable HaloConv2d::forward(const Variable& x) const {
   const bool pointwise = options_.stride.height == 1 && options_.padding.height == 0;
   if (group_.size() == 1 || pointwise) return conv2d(x, weight, {}, options_);
   Context& context = x.context();
-  if (!context.tape().replaying()) check_slice(x);
+  if (!context.allocator().replaying()) check_slice(x);
   const Weighted in = Weighted::cast("conv2d", x, weight, {});
   const Tensor& input = in.x.value();
   Tensor y = context.empty(kernels::convolved_shape(x.shape(), in.weight.shape(), options_), input.dtype());

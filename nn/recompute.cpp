@@ -37,7 +37,7 @@ class RecomputeScope final : public Scope {
           "pointer to it",
           module_.name());
     }
-    const Tape::Recording recording(context_.tape());
+    const ActivationAllocator::Recording recording(context_.allocator());
     rest_(call);
     std::vector<const Storage*> results;
     call.visit_outputs([&](const Variable& output) { results.push_back(&output.value().storage()); });
@@ -55,7 +55,7 @@ class RecomputeScope final : public Scope {
         name);
     if (const auto parked = std::move(parked_)) parked->bring_back();
     const Override as_before(context_.mode(), mode_);
-    context_.tape().replay(dropped_, name, [&] { rest_(*call); });
+    context_.allocator().replay(dropped_, name, [&] { rest_(*call); });
   }
 
   void leave_backward() override {}
@@ -69,7 +69,7 @@ class RecomputeScope final : public Scope {
   std::vector<bool> training_;
   std::shared_ptr<ParkedTensors> parked_;
   std::unique_ptr<Call> again_;
-  Tape::Dropped dropped_;
+  ActivationAllocator::Dropped dropped_;
 };
 
 class Checkpointed final : public CallWrapper {
@@ -78,7 +78,7 @@ class Checkpointed final : public CallWrapper {
       : context_(context), module_(module), offload_inputs_(offload_inputs) {}
 
   void around(Call& call, const Rest& rest) override {
-    if (!context_.grad_enabled() || context_.tape().replaying()) return rest(call);
+    if (!context_.grad_enabled() || context_.allocator().replaying()) return rest(call);
     const auto scope = std::make_shared<RecomputeScope>(context_, module_, rest);
     const InScope inside(context_, scope);
     scope->run_first(call, offload_inputs_);

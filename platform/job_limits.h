@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp {
 

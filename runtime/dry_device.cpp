@@ -83,7 +83,7 @@ class DryStream final : public Stream {
     const Rates& rates = clocks_->rates;
     const auto bytes = static_cast<double>(work.bytes);
     switch (work.activity) {
-      case Activity::kProducts:
+      case Activity::kMatmul:
       case Activity::kKernels:
       case Activity::kOptimizer: {
         const double memory_rate = runs_ == Runs::kOnHostThread ? rates.host_bytes : rates.memory_bytes;

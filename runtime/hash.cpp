@@ -5,9 +5,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <vector>
-
-#include "runtime/file.h"
 
 namespace fsdp {
 
@@ -29,18 +26,5 @@ std::string fingerprint(std::span<const std::byte> bytes) {
 }
 
 uint64_t checksum(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
-
-uint64_t checksum(const File& file) {
-  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(), XXH3_freeState);
-  if (state == nullptr) throw std::bad_alloc();
-  XXH3_64bits_reset(state.get());
-  std::vector<std::byte> buffer(size_t{256} << 10);
-  for (int64_t done = 0, size = file.size(); done < size; done += std::ssize(buffer)) {
-    const auto piece = std::span(buffer).first(std::min(std::ssize(buffer), size - done));
-    file.read(done, piece);
-    XXH3_64bits_update(state.get(), piece.data(), piece.size());
-  }
-  return XXH3_64bits_digest(state.get());
-}
 
 }  // namespace fsdp

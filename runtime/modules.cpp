@@ -9,7 +9,7 @@
 
 namespace fsdp {
 
-Path module_path(std::string_view file_name) {
+std::filesystem::path module_path(std::string_view file_name) {
   Dl_info symbol{};
   void* found = nullptr;
   require(dladdr1(reinterpret_cast<void*>(&module_path), &symbol, &found, RTLD_DL_LINKMAP) != 0,
@@ -17,9 +17,9 @@ Path module_path(std::string_view file_name) {
   // The executable has no name here. The loader's own record of a library's folder outlasts a change of directory.
   const bool in_executable = *static_cast<link_map*>(found)->l_name == '\0';
   std::string origin(PATH_MAX, '\0');
-  const Path folder = !in_executable && dlinfo(found, RTLD_DI_ORIGIN, origin.data()) == 0
-                          ? std::filesystem::canonical(origin.c_str())
-                          : std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  const std::filesystem::path folder = !in_executable && dlinfo(found, RTLD_DI_ORIGIN, origin.data()) == 0
+                                           ? std::filesystem::canonical(origin.c_str())
+                                           : std::filesystem::read_symlink("/proc/self/exe").parent_path();
   return folder.parent_path() / "lib/fsdp" / file_name;
 }
 

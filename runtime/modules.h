@@ -1,11 +1,12 @@
 // The parts of the product that are loaded only when they are used.
 #pragma once
 
-#include "runtime/file.h"
+#include <filesystem>
+#include <string_view>
 
 namespace fsdp {
 
 /// Where a module is installed: in ../lib/fsdp from the executable or the library that holds this code.
-Path module_path(std::string_view file_name);
+std::filesystem::path module_path(std::string_view file_name);
 
 }  // namespace fsdp

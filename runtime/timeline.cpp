@@ -5,29 +5,29 @@
 
 namespace fsdp {
 
-std::vector<Stretch> Timeline::collect() {
-  std::vector<Stretch> stretches;
-  stretches.reserve(entries_.size());
+std::vector<TimedSpan> Timeline::collect() {
+  std::vector<TimedSpan> spans;
+  spans.reserve(entries_.size());
   for (Entry& entry : std::exchange(entries_, {})) {
-    entry.stretch.begin_ns = entry.begin->nanoseconds();
-    entry.stretch.end_ns = entry.end->nanoseconds();
-    stretches.push_back(std::move(entry.stretch));
+    entry.span.begin_ns = entry.begin->nanoseconds();
+    entry.span.end_ns = entry.end->nanoseconds();
+    spans.push_back(std::move(entry.span));
   }
-  return stretches;
+  return spans;
 }
 
 void Span::open(Timeline& timeline, Stream& stream, std::string_view name, const Work& work) {
   timeline_ = &timeline;
   stream_ = &stream;
   auto entry = std::make_unique<Timeline::Entry>();
-  entry->stretch = {stream.name(), std::string(name), work};
+  entry->span = {stream.name(), std::string(name), work};
   entry->begin = stream.stamp();
   entry_ = std::move(entry);
 }
 
 void Span::close() noexcept {
   try {
-    stream_->account(entry_->stretch.work);
+    stream_->account(entry_->span.work);
     entry_->end = stream_->stamp();
     timeline_->entries_.push_back(std::move(*entry_));
   } catch (const std::exception&) {
@@ -35,7 +35,7 @@ void Span::close() noexcept {
   }
 }
 
-Breakdown Breakdown::of(std::span<const Stretch> stretches, const Stretch& whole) {
+Breakdown Breakdown::of(std::span<const TimedSpan> spans, const TimedSpan& whole) {
   struct Edge {
     int64_t time_ns;
     Activity activity;
@@ -43,7 +43,7 @@ Breakdown Breakdown::of(std::span<const Stretch> stretches, const Stretch& whole
   };
   Breakdown result{.total_seconds = 1e-9 * static_cast<double>(whole.end_ns - whole.begin_ns)};
   std::vector<Edge> edges;
-  for (const auto& [stream, name, work, begin_ns, end_ns] : stretches) {
+  for (const auto& [stream, name, work, begin_ns, end_ns] : spans) {
     if (work.activity == Activity::kMark || end_ns < whole.begin_ns || begin_ns > whole.end_ns) continue;
     edges.push_back({std::max(begin_ns, whole.begin_ns), work.activity, 1});
     edges.push_back({std::min(end_ns, whole.end_ns), work.activity, -1});

@@ -11,7 +11,7 @@
 namespace fsdp {
 
 /// Work that is over.
-struct Stretch {
+struct TimedSpan {
   const char* stream;
   std::string name;
   Work work;
@@ -25,7 +25,7 @@ class Timeline {
   void set_recording(bool recording) { recording_ = recording; }
 
   /// Hands over the spans that have ended since the last call. Blocks until their streams have passed them.
-  std::vector<Stretch> collect();
+  std::vector<TimedSpan> collect();
 
   /// What collectives have sent to other ranks. It is counted whether recording or not.
   int64_t sent_bytes = 0;
@@ -33,7 +33,7 @@ class Timeline {
  private:
   friend class Span;
   struct Entry {
-    Stretch stretch;
+    TimedSpan span;
     std::unique_ptr<Stamp> begin, end;
   };
 
@@ -65,11 +65,11 @@ class Span {
 
 /// Where time went. Each moment counts once, so communication and transfers are here only as far as they are exposed.
 struct Breakdown {
-  /// Of the stretches within `whole`.
-  static Breakdown of(std::span<const Stretch> stretches, const Stretch& whole);
+  /// Of the spans within `whole`.
+  static Breakdown of(std::span<const TimedSpan> spans, const TimedSpan& whole);
 
   double operator[](Activity activity) const { return seconds.at(static_cast<size_t>(activity)); }
-  double compute() const { return (*this)[Activity::kProducts] + (*this)[Activity::kKernels]; }
+  double compute() const { return (*this)[Activity::kMatmul] + (*this)[Activity::kKernels]; }
   double offload() const { return (*this)[Activity::kTransfer] + (*this)[Activity::kDisk]; }
   /// What no stream was busy for, such as the host's own bookkeeping.
   double other() const;

@@ -7,8 +7,8 @@ namespace fsdp {
 
 /// What a stream spends time on. A moment that has several is counted for the first.
 enum class Activity : uint8_t {
-  kProducts,  // Matrix products, attention and convolution.
-  kKernels,   // The rest of forward and backward.
+  kMatmul,   // Matrix products, attention and convolution.
+  kKernels,  // The rest of forward and backward.
   kOptimizer,
   kData,  // Reading and uploading a batch.
   kCommunication,

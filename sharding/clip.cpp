@@ -4,7 +4,7 @@
 
 #include "kernels/exact_sum.h"
 #include "runtime/check.h"
-#include "sharding/bucket.h"
+#include "sharding/flat_parameter.h"
 
 namespace fsdp {
 
@@ -13,7 +13,7 @@ Clipping measure_gradients(Engine& engine, float max_norm, Norm kind, float loss
   require(loss_scale > 0 && std::isfinite(loss_scale), "a loss scale must be positive and finite, not {}", loss_scale);
   engine.require_idle("measure gradients");
   engine.complete_gradients();
-  const Executor on = engine.vault().updater();
+  const Executor on = engine.offloader().updater();
   const auto scratch = [&](const Shape& shape, DType dtype) {
     return Tensor::empty(on.backend.device().pool(Use::kActivations), on.stream, shape, dtype);
   };
@@ -21,11 +21,11 @@ Clipping measure_gradients(Engine& engine, float max_norm, Norm kind, float loss
   const Tensor total = scratch({kernels::ExactSum::kWords}, DType::kInt64);
   kernels::zero(on, total);
   // In the order of backward, since offloaded gradients arrive in it.
-  const std::vector<Bucket*> buckets = engine.buckets_by_need();
-  std::for_each(buckets.rbegin(), buckets.rend(), [&](Bucket* bucket) {
-    if (!bucket->has_grad()) return;
-    engine.vault().sweep(
-        {{bucket->grad_shard(), Access::kRead}},
+  const std::vector<FlatParameter*> flat_parameters = engine.flat_parameters_by_need();
+  std::for_each(flat_parameters.rbegin(), flat_parameters.rend(), [&](FlatParameter* flat) {
+    if (!flat->has_grad()) return;
+    engine.offloader().sweep(
+        {{flat->grad_shard(), Access::kRead}},
         [&](int64_t /*first*/, std::span<const Tensor> chunks) { kernels::add_to_norm(on, total, chunks[0], kind); });
   });
 
@@ -48,11 +48,11 @@ Clipping measure_gradients(Engine& engine, float max_norm, Norm kind, float loss
 
 Tensor clip_grad_norm(Engine& engine, float max_norm, Norm kind, float loss_scale) {
   const Clipping clipping = measure_gradients(engine, max_norm, kind, loss_scale);
-  Vault& vault = engine.vault();
-  for (const auto& bucket : engine.buckets()) {
-    if (!bucket->has_grad()) continue;
-    vault.sweep({{bucket->grad_shard(), Access::kUpdate}}, [&](int64_t /*first*/, std::span<const Tensor> chunks) {
-      kernels::scale(vault.updater(), chunks[0], chunks[0], 1, clipping.factor);
+  Offloader& offloader = engine.offloader();
+  for (const auto& flat : engine.flat_parameters()) {
+    if (!flat->has_grad()) continue;
+    offloader.sweep({{flat->grad_shard(), Access::kUpdate}}, [&](int64_t /*first*/, std::span<const Tensor> chunks) {
+      kernels::scale(offloader.updater(), chunks[0], chunks[0], 1, clipping.factor);
     });
   }
   return clipping.norm;

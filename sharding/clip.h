@@ -11,8 +11,9 @@ using kernels::Norm;
 
 /// Two fp32 scalars.
 struct Clipping {
-  Tensor norm;    // On the device.
-  Tensor factor;  // For Vault::updater(). Unscales, and brings the norm within the limit. NaN if that is not finite.
+  Tensor norm;  // On the device.
+  Tensor
+      factor;  // For Offloader::updater(). Unscales, and brings the norm within the limit. NaN if that is not finite.
 };
 
 /// The gradients are those of a loss that was multiplied by `loss_scale`. The norm and the limit are not.

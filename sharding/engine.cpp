@@ -42,11 +42,11 @@ Engine::Engine(Backend& backend, Communicator& group, const EngineOptions& optio
       compute_(backend.device().compute()),
       options_(checked(options)),
       groups_(group, options.shard_size, describe(options, group), backend.device().timeline()),
-      vault_(std::make_unique<Vault>(backend, options.offload)),
+      offloader_(std::make_unique<Offloader>(backend, options.offload)),
       background_(groups_.gather->stream().asynchronous()),
       reducer_(std::make_unique<GradientReducer>(
-          Bucket::Home{backend, groups_, *vault_, options.alignment, options.seed}, background_ ? options.prefetch : 0,
-          options.bucket_cap_bytes, options.accumulate_in_place)) {}
+          FlatParameter::Home{backend, groups_, *offloader_, options.alignment, options.seed},
+          background_ ? options.prefetch : 0, options.bucket_cap_bytes, options.accumulate_in_place)) {}
 
 Engine::~Engine() {
   // Tensors that outlive the engine must find their parameters gone, not freed.
@@ -66,9 +66,10 @@ Lease Engine::acquire(UnitId unit, Phase phase) {
   Timeline& timeline = backend_.device().timeline();
   Span span(timeline, compute_, timeline.recording() ? fmt::format("{} of {}", to_string(phase), wanted.label) : "");
   std::span<const UnitId> window;
-  if (!wanted.buckets.empty()) {
+  if (!wanted.flat_parameters.empty()) {
     window = order_.enter(unit, phase);
-    window = window.first(std::min<size_t>(background_ || !vault_->resident() ? options_.prefetch : 0, window.size()));
+    window =
+        window.first(std::min<size_t>(background_ || !offloader_->resident() ? options_.prefetch : 0, window.size()));
     std::erase(prefetched_, unit);
     drop_prefetches(window);
     gather(wanted);
@@ -78,7 +79,7 @@ Lease Engine::acquire(UnitId unit, Phase phase) {
   if (phase == Phase::kForward) wanted.state = TrainingState::kForward;
   if (phase == Phase::kBackward) wanted.state = TrainingState::kBackwardPre;
   prefetch(window);
-  for (Bucket* bucket : wanted.buckets) bucket->await_gather();
+  for (FlatParameter* flat : wanted.flat_parameters) flat->await_gather();
   return lease;
 }
 
@@ -87,7 +88,7 @@ void Engine::end_lease(const Lease& lease) noexcept {
   if (std::uncaught_exceptions() > lease.exceptions_at_birth_ && !std::exchange(failure_noted_, true)) {
     host().note_failure(groups_.label(fmt::format("in {} of {}", to_string(lease.phase_), unit.label)));
   }
-  if (lease.phase_ == Phase::kForward && !unit.buckets.empty()) order_.leave_forward(lease.unit_);
+  if (lease.phase_ == Phase::kForward && !unit.flat_parameters.empty()) order_.leave_forward(lease.unit_);
   if (--unit.leases > 0) return;
   if (unit.state == TrainingState::kForward) unit.state = TrainingState::kIdle;
   if (lease.phase_ != Phase::kBackward && !unit.reshard_after_forward) return;
@@ -107,8 +108,8 @@ void Engine::gather(Unit& unit) {
   if (unit.gathered) return;
   turn_to(Shards::kRead);
   try {
-    std::ranges::for_each(unit.buckets, &Bucket::start_fetch);
-    std::ranges::for_each(unit.buckets, &Bucket::start_gather);
+    std::ranges::for_each(unit.flat_parameters, &FlatParameter::start_fetch);
+    std::ranges::for_each(unit.flat_parameters, &FlatParameter::start_gather);
   } catch (...) {
     release(unit);
     throw;
@@ -118,7 +119,7 @@ void Engine::gather(Unit& unit) {
 
 void Engine::release(Unit& unit) noexcept {
   unit.gathered = false;
-  for (Bucket* bucket : unit.buckets) ignoring_failure([bucket] { bucket->release(); });
+  for (FlatParameter* flat : unit.flat_parameters) ignoring_failure([flat] { flat->release(); });
 }
 
 void Engine::prefetch(std::span<const UnitId> expected) {
@@ -130,7 +131,7 @@ void Engine::prefetch(std::span<const UnitId> expected) {
     if (background_) {
       gather(unit);
     } else {
-      std::ranges::for_each(unit.buckets, &Bucket::start_fetch);
+      std::ranges::for_each(unit.flat_parameters, &FlatParameter::start_fetch);
     }
   }
 }
@@ -149,9 +150,9 @@ void Engine::finish_forward() noexcept {
 }
 
 kernels::Output Engine::grad(ParameterId id) {
-  const auto [bucket, member] = place(id);
-  if (sync_ != Sync::kNone) reducer_->bind_in_place(*bucket);
-  kernels::Output destination = bucket->grad(member);
+  const auto [flat, member] = place(id);
+  if (sync_ != Sync::kNone) reducer_->bind_in_place(*flat);
+  kernels::Output destination = flat->grad(member);
   in_backward_ = true;
   return destination;
 }
@@ -159,22 +160,22 @@ kernels::Output Engine::grad(ParameterId id) {
 void Engine::reduce(UnitId unit) {
   Unit& reduced = at(unit);
   in_backward_ = true;
-  for (Bucket* bucket : reduced.buckets) {
-    if (!bucket->trainable()) continue;
+  for (FlatParameter* flat : reduced.flat_parameters) {
+    if (!flat->trainable()) continue;
     reduced.state = TrainingState::kBackwardPost;
     if (sync_ == Sync::kNone) {
-      bucket->deferred = true;
+      flat->deferred = true;
     } else {
-      reducer_->reduce(*bucket, sync_ == Sync::kAll);
+      reducer_->reduce(*flat, sync_ == Sync::kAll);
     }
   }
 }
 
 void Engine::finish_backward() {
-  for (const auto& bucket : buckets_) {
-    require(bucket->deferred || !bucket->has_unreduced_grads(),
+  for (const auto& flat : flat_parameters_) {
+    require(flat->deferred || !flat->has_unreduced_grads(),
             "backward ended, but {} has gradients that were not reduced. Reduce it after their last write",
-            bucket->label());
+            flat->label());
   }
   finish_forward();
   reducer_->flush();
@@ -191,10 +192,10 @@ void Engine::end_backward() {
 }
 
 void Engine::complete_gradients() {
-  const auto incomplete = [](const auto& bucket) { return bucket->deferred || bucket->sum == Bucket::Sum::kOfGroup; };
-  if (std::ranges::none_of(buckets_, incomplete)) return;
-  for (const auto& bucket : buckets_) {
-    if (incomplete(bucket)) reducer_->reduce(*bucket, true);
+  const auto incomplete = [](const auto& flat) { return flat->deferred || flat->sum == FlatParameter::Sum::kOfGroup; };
+  if (std::ranges::none_of(flat_parameters_, incomplete)) return;
+  for (const auto& flat : flat_parameters_) {
+    if (incomplete(flat)) reducer_->reduce(*flat, true);
   }
   reducer_->flush();
   reducer_->join();
@@ -202,15 +203,15 @@ void Engine::complete_gradients() {
 
 void Engine::zero_grad() {
   reducer_->discard();
-  for (const auto& bucket : buckets_) bucket->zero_grad();
+  for (const auto& flat : flat_parameters_) flat->zero_grad();
   end_backward();
 }
 
 void Engine::drop_grad(ParameterId id) {
   require_idle("drop a gradient");
   complete_gradients();
-  const auto [bucket, member] = place(id);
-  bucket->drop_grad(member);
+  const auto [flat, member] = place(id);
+  flat->drop_grad(member);
 }
 
 void Engine::set_sync(Sync sync) {
@@ -223,7 +224,7 @@ void Engine::set_divide_factors(UnitId unit, DivideFactors factors) {
   require(factors.pre >= 1 && factors.post > 0 && std::isfinite(factors.pre * factors.post),
           "divide factors must be finite, with pre at least 1 and post positive, not {} and {}", factors.pre,
           factors.post);
-  for (Bucket* bucket : at(unit).buckets) bucket->factors = factors;
+  for (FlatParameter* flat : at(unit).flat_parameters) flat->factors = factors;
 }
 
 void Engine::assert_state(UnitId unit, TrainingState expected) const {
@@ -248,7 +249,7 @@ bool Engine::any_rank(bool condition) {
 std::vector<uint8_t> Engine::agree_on_used() {
   std::vector<uint8_t> used;
   used.reserve(places_.size());
-  for (const auto& [bucket, member] : places_) used.push_back(bucket->used(member) ? 1 : 0);
+  for (const auto& [flat, member] : places_) used.push_back(flat->used(member) ? 1 : 0);
   host().all_reduce(Tensor::borrow(used), Reduction::kMax, groups_.label("used parameters")).wait();
   return used;
 }
@@ -268,7 +269,7 @@ void Engine::update_shards(const std::function<void()>& update, Casts casts) {
   compute_.follow(gathers);  // A dropped prefetch may still be reading.
   turn_to(Shards::kWritten);
   update();
-  if (casts == Casts::kStale) std::ranges::for_each(buckets_by_need(), &Bucket::refresh_cast_shard);
+  if (casts == Casts::kStale) std::ranges::for_each(flat_parameters_by_need(), &FlatParameter::refresh_cast_shard);
   gathers.follow(compute_);
 }
 

@@ -14,10 +14,10 @@
 
 namespace fsdp {
 
-class Bucket;
+class FlatParameter;
 class Engine;
 class GradientReducer;
-class Vault;
+class Offloader;
 
 /// The same on every rank, except for the folder, threads and log of offload.
 struct EngineOptions {
@@ -35,13 +35,13 @@ struct EngineOptions {
   /// Reductions of up to this size wait for each other and travel together, at the price of a copy. 0 is off.
   int64_t bucket_cap_bytes = 0;
   OffloadOptions offload;
-  /// Lays the CPU's shards side by side in shared memory, where a unit is whole without being gathered. A bucket is
-  /// gathered as usual if its ranks are on several hosts, if it is offloaded, or if there is no room.
+  /// Lays the CPU's shards side by side in shared memory, where a unit is whole without being gathered. A flat
+  /// parameter is gathered as usual if its ranks are on several hosts, if it is offloaded, or if there is no room.
   bool shared_shards = false;
-  /// Puts a bucket's matrices before its vectors. With weight decay for the former alone, an update is then two
+  /// Puts a flat parameter's matrices before its vectors. With weight decay for the former alone, an update is then two
   /// kernels.
   bool matrices_first = false;
-  /// Lets grad() ask for a sum from a parameter's first write on, where its bucket is written straight into the
+  /// Lets grad() ask for a sum from a parameter's first write on, where its flat parameter is written straight into the
   /// gradient shard (see GradientReducer). Without it, the first write after each reduction always overwrites.
   bool accumulate_in_place = true;
 };
@@ -174,21 +174,21 @@ class Engine {
 
   enum class Casts : uint8_t { kStale, kWritten };
   /// Runs `update`, which may change shards on the compute stream, when no gather is reading them. Gathered copies
-  /// are dropped. With kWritten, the update itself keeps Bucket::cast_shard() current.
+  /// are dropped. With kWritten, the update itself keeps FlatParameter::cast_shard() current.
   void update_shards(const std::function<void()>& update, Casts casts = Casts::kStale);
 
   // For optimizers, clipping and state dicts.
   struct Place {
-    Bucket* bucket;
+    FlatParameter* flat;
     int index;
   };
   const Place& place(ParameterId id) const;
-  const std::vector<std::unique_ptr<Bucket>>& buckets() const { return buckets_; }
-  /// All buckets, starting with those that the next forward pass will need first.
-  std::vector<Bucket*> buckets_by_need() const;
+  const std::vector<std::unique_ptr<FlatParameter>>& flat_parameters() const { return flat_parameters_; }
+  /// All flat parameters, starting with those that the next forward pass will need first.
+  std::vector<FlatParameter*> flat_parameters_by_need() const;
   const EngineOptions& options() const { return options_; }
   Backend& backend() const { return backend_; }
-  Vault& vault() const { return *vault_; }
+  Offloader& offloader() const { return *offloader_; }
   const Groups& groups() const { return groups_; }
   Communicator& host() const { return *groups_.host; }
   /// Throws, naming `action`, while a unit is leased or summoned, or backward has not finished.
@@ -201,7 +201,7 @@ class Engine {
 
   struct Unit {
     std::string label;
-    std::vector<Bucket*> buckets;
+    std::vector<FlatParameter*> flat_parameters;
     std::vector<ParameterId> parameters;
     std::vector<BufferId> buffers;
     bool reshard_after_forward = true;
@@ -228,11 +228,11 @@ class Engine {
   Stream& compute_;
   EngineOptions options_;
   Groups groups_;
-  std::unique_ptr<Vault> vault_;
+  std::unique_ptr<Offloader> offloader_;
   bool background_;  // Whether collectives run beside compute.
   std::unique_ptr<GradientReducer> reducer_;
 
-  std::vector<std::unique_ptr<Bucket>> buckets_;
+  std::vector<std::unique_ptr<FlatParameter>> flat_parameters_;
   std::vector<Unit> units_;
   std::vector<Place> places_;
   std::vector<UnitId> owners_;  // By parameter, like the places.
@@ -242,7 +242,7 @@ class Engine {
   AccessOrder order_;
   std::vector<UnitId> prefetched_;
   Sync sync_ = Sync::kAll;
-  std::optional<Shards> shared_;  // Absent while no bucket is shared.
+  std::optional<Shards> shared_;  // Absent while no flat parameter is shared.
   bool in_backward_ = false;
   bool summoned_ = false;
   bool failure_noted_ = false;

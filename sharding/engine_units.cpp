@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "runtime/check.h"
-#include "sharding/bucket.h"
 #include "sharding/engine.h"
+#include "sharding/flat_parameter.h"
 
 namespace fsdp {
 namespace {
@@ -54,20 +54,21 @@ NamedTensor make_buffer(Backend& backend, const BufferSpec& spec, const Precisio
   return {spec.name, std::move(values)};
 }
 
-struct BucketPlan {
+struct FlatParameterPlan {
   std::string label;
-  std::vector<Bucket::Member> members;
+  std::vector<FlatParameter::Member> members;
 };
 
-std::vector<BucketPlan> plan_buckets(const std::string& label, std::vector<Bucket::Member> members, bool flatten) {
-  std::vector<BucketPlan> plans;
+std::vector<FlatParameterPlan> plan_flat_parameters(const std::string& label,
+                                                    std::vector<FlatParameter::Member> members, bool flatten) {
+  std::vector<FlatParameterPlan> plans;
   if (flatten) plans = {{label}, {label + ", frozen"}};
-  for (Bucket::Member& member : members) {
-    BucketPlan& plan = flatten ? plans[member.spec.trainable ? 0 : 1]
-                               : plans.emplace_back(BucketPlan{label + ", " + member.spec.name});
+  for (FlatParameter::Member& member : members) {
+    FlatParameterPlan& plan = flatten ? plans[member.spec.trainable ? 0 : 1]
+                                      : plans.emplace_back(FlatParameterPlan{label + ", " + member.spec.name});
     plan.members.push_back(std::move(member));
   }
-  std::erase_if(plans, [](const BucketPlan& plan) { return plan.members.empty(); });
+  std::erase_if(plans, [](const FlatParameterPlan& plan) { return plan.members.empty(); });
   return plans;
 }
 
@@ -86,18 +87,21 @@ UnitId Engine::add_unit(UnitSpec spec) {
   host().barrier(fmt::format("new {}: {}", unit.label, describe(spec)));
 
   // Nothing is registered until all have their memory.
-  std::vector<Bucket::Member> members;
+  std::vector<FlatParameter::Member> members;
   for (ParameterSpec& parameter : spec.parameters) {
     const ParameterId id{static_cast<int>(places_.size() + members.size())};
     members.push_back({unit.parameters.emplace_back(id), std::move(parameter)});
   }
   if (options_.matrices_first) {
-    std::ranges::stable_partition(members, [](const Bucket::Member& each) { return each.spec.shape.dims() >= 2; });
+    std::ranges::stable_partition(members,
+                                  [](const FlatParameter::Member& each) { return each.spec.shape.dims() >= 2; });
   }
-  const Bucket::Home home{backend_, groups_, *vault_, options_.alignment, options_.seed, options_.shared_shards};
-  std::vector<std::unique_ptr<Bucket>> buckets;
-  for (BucketPlan& plan : plan_buckets(unit.label, std::move(members), spec.flatten)) {
-    buckets.push_back(std::make_unique<Bucket>(home, plan.label, std::move(plan.members), spec.precision));
+  const FlatParameter::Home home{backend_,           groups_,       *offloader_,
+                                 options_.alignment, options_.seed, options_.shared_shards};
+  std::vector<std::unique_ptr<FlatParameter>> flat_parameters;
+  for (FlatParameterPlan& plan : plan_flat_parameters(unit.label, std::move(members), spec.flatten)) {
+    flat_parameters.push_back(
+        std::make_unique<FlatParameter>(home, plan.label, std::move(plan.members), spec.precision));
   }
   std::vector<NamedTensor> buffers;
   buffers.reserve(spec.buffers.size());
@@ -106,13 +110,13 @@ UnitId Engine::add_unit(UnitSpec spec) {
   names_.merge(claimed);
   places_.resize(places_.size() + unit.parameters.size());
   owners_.resize(places_.size(), UnitId{static_cast<int>(units_.size())});
-  for (auto& bucket : buckets) {
-    if (options_.gradients == EngineOptions::Combine::kMean) bucket->factors = DivideFactors::mean(host().size());
-    for (int i = 0; i < bucket->layout().members(); ++i) {
-      places_[static_cast<size_t>(bucket->member(i).id)] = {bucket.get(), i};
+  for (auto& flat : flat_parameters) {
+    if (options_.gradients == EngineOptions::Combine::kMean) flat->factors = DivideFactors::mean(host().size());
+    for (int i = 0; i < flat->layout().members(); ++i) {
+      places_[static_cast<size_t>(flat->member(i).id)] = {flat.get(), i};
     }
-    if (bucket->shared()) shared_ = Shards::kWritten;
-    unit.buckets.push_back(buckets_.emplace_back(std::move(bucket)).get());
+    if (flat->shared()) shared_ = Shards::kWritten;
+    unit.flat_parameters.push_back(flat_parameters_.emplace_back(std::move(flat)).get());
   }
   for (NamedTensor& buffer : buffers) {
     unit.buffers.push_back(BufferId{static_cast<int>(buffers_.size())});
@@ -138,7 +142,7 @@ void Engine::rename(const Names& names) {
   for (const auto& [id, given] : names.buffers) claim(given, claimed, others);
 
   for (const auto& [id, given] : names.parameters) {
-    ParameterSpec& renamed = place(id).bucket->member(place(id).index).spec;
+    ParameterSpec& renamed = place(id).flat->member(place(id).index).spec;
     renamed.name = given.front();
     renamed.aliases.assign(given.begin() + 1, given.end());
   }
@@ -164,30 +168,30 @@ std::vector<ParameterId> Engine::parameters() const {
 }
 
 const ParameterSpec& Engine::spec(ParameterId id) const {
-  const auto [bucket, member] = place(id);
-  return bucket->member(member).spec;
+  const auto [flat, member] = place(id);
+  return flat->member(member).spec;
 }
 
 UnitId Engine::unit_of(ParameterId id) const { return owners_[&place(id) - places_.data()]; }
 
 Tensor Engine::parameter(ParameterId id) const {
-  const auto [bucket, member] = place(id);
-  return bucket->parameter(member);
+  const auto [flat, member] = place(id);
+  return flat->parameter(member);
 }
 
 ParameterShard Engine::shard(ParameterId id) const {
   const Place& where = place(id);
-  const Piece piece = where.bucket->own_piece(where.index);
-  const auto part = [&](const Store& store) { return vault_->expose(store).slice(piece.offset, piece.numel); };
-  return {piece.first, part(where.bucket->shard()),
-          where.bucket->has_grad() ? part(where.bucket->grad_shard()) : Tensor()};
+  const Piece piece = where.flat->own_piece(where.index);
+  const auto part = [&](const Store& store) { return offloader_->expose(store).slice(piece.offset, piece.numel); };
+  return {piece.first, part(where.flat->shard()), where.flat->has_grad() ? part(where.flat->grad_shard()) : Tensor()};
 }
 
-std::vector<Bucket*> Engine::buckets_by_need() const {
-  std::vector<Bucket*> sorted;
+std::vector<FlatParameter*> Engine::flat_parameters_by_need() const {
+  std::vector<FlatParameter*> sorted;
   std::vector<bool> listed(units_.size());
   const auto list = [&](size_t unit) {
-    if (!listed[unit]) sorted.insert(sorted.end(), units_[unit].buckets.begin(), units_[unit].buckets.end());
+    if (!listed[unit])
+      sorted.insert(sorted.end(), units_[unit].flat_parameters.begin(), units_[unit].flat_parameters.end());
     listed[unit] = true;
   };
   for (const UnitId unit : order_.forward()) list(static_cast<size_t>(unit));

@@ -1,8 +1,8 @@
 #include "sharding/full_parameters.h"
 
 #include "runtime/check.h"
-#include "sharding/bucket.h"
 #include "sharding/cleanup.h"
+#include "sharding/flat_parameter.h"
 
 namespace fsdp {
 
@@ -12,11 +12,11 @@ FullParameters::FullParameters(Engine& engine, std::vector<UnitId> units, Edits 
   engine.turn_to(Engine::Shards::kWritten);  // Now, so that the destructor need not.
   try {
     for (const UnitId unit : units_) {
-      for (Bucket* bucket : engine.at(unit).buckets) {
-        const Tensor& full = summoned_.emplace_back(Summoned{bucket, bucket->summon()}).full;
-        for (int index = 0; index < bucket->layout().members(); ++index) {
-          const ParameterSpec& spec = bucket->member(index).spec;
-          const Tensor& view = tensors_[spec.name] = bucket->view(full, index);
+      for (FlatParameter* flat : engine.at(unit).flat_parameters) {
+        const Tensor& full = summoned_.emplace_back(Summoned{flat, flat->summon()}).full;
+        for (int index = 0; index < flat->layout().members(); ++index) {
+          const ParameterSpec& spec = flat->member(index).spec;
+          const Tensor& view = tensors_[spec.name] = flat->view(full, index);
           for (const std::string& alias : spec.aliases) tensors_[alias] = view;
         }
       }
@@ -32,7 +32,7 @@ FullParameters::~FullParameters() {
   mark(TrainingState::kIdle);
   if (edits_ == Edits::kKeep && std::uncaught_exceptions() == exceptions_at_birth_) {
     const auto write_back = [&] {
-      for (Summoned& each : summoned_) each.written_back = each.bucket->write_back(each.full);
+      for (Summoned& each : summoned_) each.written_back = each.flat->write_back(each.full);
     };
     ignoring_failure([&] { engine_.update_shards(write_back); });
   }

@@ -29,7 +29,7 @@ class FullParameters {
 
  private:
   struct Summoned {
-    Bucket* bucket;
+    FlatParameter* flat;
     Tensor full;
     Event written_back;
   };

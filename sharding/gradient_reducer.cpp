@@ -17,48 +17,48 @@ Block retire(const Tensor& tensor, const Event& last_use) {
 bool GradientReducer::Batch::accepts(const Contribution& next, bool to_replicas) const {
   const Contribution& first = members.front();
   return to_replicas == replicas && next.grads.dtype() == first.grads.dtype() &&
-         next.bucket->wire_dtype == first.bucket->wire_dtype && next.bucket->factors == first.bucket->factors;
+         next.flat->wire_dtype == first.flat->wire_dtype && next.flat->factors == first.flat->factors;
 }
 
 /// The answer decides which collectives are issued, so it depends on nothing that differs between ranks.
-bool GradientReducer::fits_in_place(const Bucket& bucket) const {
+bool GradientReducer::fits_in_place(const FlatParameter& flat) const {
   const Communicator& group = *home_.groups.reduce;
-  if (group.size() > 1 || group.deterministic() || !home_.vault.resident()) return false;
-  const bool unchanged = bucket.grad_dtype() == DType::kFloat32 && bucket.wire_dtype == DType::kFloat32 &&
-                         bucket.factors == DivideFactors{};
-  const bool coalesced = bucket.layout().full_numel() * size_of(DType::kFloat32) <= cap_bytes_;
+  if (group.size() > 1 || group.deterministic() || !home_.offloader.resident()) return false;
+  const bool unchanged =
+      flat.grad_dtype() == DType::kFloat32 && flat.wire_dtype == DType::kFloat32 && flat.factors == DivideFactors{};
+  const bool coalesced = flat.layout().full_numel() * size_of(DType::kFloat32) <= cap_bytes_;
   // The gradients of a tied parameter are summed before they join the earlier passes' sum, as on several ranks.
-  const bool may_add = accumulate_in_place_ && !bucket.tied();
-  return bucket.trainable() && unchanged && !coalesced && !bucket.deferred && (may_add || !bucket.has_grad());
+  const bool may_add = accumulate_in_place_ && !flat.tied();
+  return flat.trainable() && unchanged && !coalesced && !flat.deferred && (may_add || !flat.has_grad());
 }
 
-void GradientReducer::bind_in_place(Bucket& bucket) const {
-  if (bucket.has_unreduced_grads() || !fits_in_place(bucket)) return;
-  bucket.bind_grad_shard(adds(bucket) ? kernels::Write::kAdd : kernels::Write::kOverwrite);
+void GradientReducer::bind_in_place(FlatParameter& flat) const {
+  if (flat.has_unreduced_grads() || !fits_in_place(flat)) return;
+  flat.bind_grad_shard(adds(flat) ? kernels::Write::kAdd : kernels::Write::kOverwrite);
 }
 
-void GradientReducer::reduce_in_place(Bucket& bucket, bool replicas) {
+void GradientReducer::reduce_in_place(FlatParameter& flat, bool replicas) {
   const Groups& groups = home_.groups;
-  const Tensor sums = bucket.take_grads();
-  bucket.sum = groups.replicas == nullptr || replicas ? Bucket::Sum::kOfAll : Bucket::Sum::kOfGroup;
+  const Tensor sums = flat.take_grads();
+  flat.sum = groups.replicas == nullptr || replicas ? FlatParameter::Sum::kOfAll : FlatParameter::Sum::kOfGroup;
   if (groups.replicas == nullptr || !replicas) return;
   groups.replicas->stream().follow(compute_);
-  bucket.grad_shard().after_write(groups.replicas->all_reduce(sums, Reduction::kSum, groups.label(bucket.label())));
+  flat.grad_shard().after_write(groups.replicas->all_reduce(sums, Reduction::kSum, groups.label(flat.label())));
 }
 
-void GradientReducer::reduce(Bucket& bucket, bool replicas) {
-  bind_in_place(bucket);  // This rank may have written nothing.
-  if (bucket.grads_in_place()) return reduce_in_place(bucket, replicas);
-  const Contribution next{&bucket, bucket.take_grads()};
+void GradientReducer::reduce(FlatParameter& flat, bool replicas) {
+  bind_in_place(flat);  // This rank may have written nothing.
+  if (flat.grads_in_place()) return reduce_in_place(flat, replicas);
+  const Contribution next{&flat, flat.take_grads()};
   const int64_t bytes = next.grads.bytes();
-  bucket.deferred = false;
+  flat.deferred = false;
   if (cap_bytes_ == 0 || bytes > cap_bytes_) return send({{next}, replicas});
 
   auto batch = std::ranges::find_if(waiting_, [&](const Batch& each) { return each.accepts(next, replicas); });
   if (batch == waiting_.end()) {
     batch = waiting_.insert(batch, {.replicas = replicas});
   } else if (batch->bytes + bytes > cap_bytes_ ||
-             std::ranges::find(batch->members, &bucket, &Contribution::bucket) != batch->members.end()) {
+             std::ranges::find(batch->members, &flat, &Contribution::flat) != batch->members.end()) {
     send(std::exchange(*batch, {.replicas = replicas}));
   }
   batch->members.push_back(next);
@@ -76,17 +76,17 @@ void GradientReducer::join() {
 }
 
 /// A sum that all replicas hold must enter their next all-reduce once, so only the first keeps it.
-bool GradientReducer::adds(const Bucket& bucket) const {
+bool GradientReducer::adds(const FlatParameter& flat) const {
   const auto& replicas = home_.groups.replicas;
-  return bucket.sum == Bucket::Sum::kOfGroup ||
-         (bucket.sum == Bucket::Sum::kOfAll && (replicas == nullptr || replicas->rank() == 0));
+  return flat.sum == FlatParameter::Sum::kOfGroup ||
+         (flat.sum == FlatParameter::Sum::kOfAll && (replicas == nullptr || replicas->rank() == 0));
 }
 
 void GradientReducer::send(const Batch& batch) {
   const Groups& groups = home_.groups;
-  Bucket& first = *batch.members.front().bucket;
+  FlatParameter& first = *batch.members.front().flat;
   std::string what = first.label();
-  for (const Contribution& each : std::span(batch.members).subspan(1)) what += " + " + each.bucket->label();
+  for (const Contribution& each : std::span(batch.members).subspan(1)) what += " + " + each.flat->label();
   const std::string label = groups.label(what);
 
   Tensor sent = batch.members.front().grads;
@@ -95,13 +95,13 @@ void GradientReducer::send(const Batch& batch) {
   if (!alone || sent.dtype() != first.wire_dtype) sent = pack(batch, 1 / early);
 
   Stream* last = &groups.reduce->stream();
-  const bool in_place = alone && home_.vault.resident();
+  const bool in_place = alone && home_.offloader.resident();
   const Tensor sums = in_place ? first.grad_shard().memory() : fetch_sums(batch, sent.shape().columns());
   if (in_place) first.grad_shard().before_write(*last);
   last->follow(compute_);
   const ReduceScatterOptions options{
       .factor = early / (first.factors.pre * first.factors.post),
-      .add = std::ranges::any_of(batch.members, [&](const Contribution& each) { return adds(*each.bucket); })};
+      .add = std::ranges::any_of(batch.members, [&](const Contribution& each) { return adds(*each.flat); })};
   Event done = groups.reduce->reduce_scatter(sums, sent, options, label);
   Blocks in_use;
   in_use.push_back(retire(sent, done));
@@ -119,7 +119,7 @@ void GradientReducer::send(const Batch& batch) {
     in_use.push_back(retire(sums, store_sums(batch, sums, *last)));
   }
   for (const Contribution& each : batch.members)
-    each.bucket->sum = complete ? Bucket::Sum::kOfAll : Bucket::Sum::kOfGroup;
+    each.flat->sum = complete ? FlatParameter::Sum::kOfAll : FlatParameter::Sum::kOfGroup;
 
   reducing_.push_back(std::move(in_use));
   if (reducing_.size() > overlap_) reducing_.pop_front();
@@ -131,7 +131,7 @@ Tensor GradientReducer::pack(const Batch& batch, float factor) const {
   for (const Contribution& each : batch.members) columns += each.grads.shape().columns();
   Tensor packed =
       Tensor::empty(home_.backend.device().pool(Use::kReduce), compute_, {home_.groups.reduce->size(), columns},
-                    batch.members.front().bucket->wire_dtype, Fit::kSimilar);
+                    batch.members.front().flat->wire_dtype, Fit::kSimilar);
   int64_t column = 0;
   for (const Contribution& each : batch.members) {
     kernels::pack_columns(home_.backend, packed, column, each.grads, factor);
@@ -144,16 +144,16 @@ Tensor GradientReducer::pack(const Batch& batch, float factor) const {
 Tensor GradientReducer::fetch_sums(const Batch& batch, int64_t numel) const {
   Pool& pool = home_.backend.device().pool(Use::kGradients);
   Stream& user = home_.groups.reduce->stream();
-  if (std::ranges::none_of(batch.members, [&](const Contribution& each) { return adds(*each.bucket); })) {
+  if (std::ranges::none_of(batch.members, [&](const Contribution& each) { return adds(*each.flat); })) {
     return Tensor::empty(pool, user, {numel}, DType::kFloat32, Fit::kSimilar);
   }
-  Stream& uploads = home_.vault.uploads(user);
+  Stream& uploads = home_.offloader.uploads(user);
   Tensor sums = Tensor::empty(pool, uploads, {numel}, DType::kFloat32, Fit::kSimilar);
   int64_t first = 0;
   for (const Contribution& each : batch.members) {
     const Tensor part = sums.slice(first, each.grads.shape().columns());
-    if (adds(*each.bucket)) {
-      home_.vault.read(uploads, part, each.bucket->grad_shard());
+    if (adds(*each.flat)) {
+      home_.offloader.read(uploads, part, each.flat->grad_shard());
     } else {
       kernels::zero({home_.backend, uploads}, part);
     }
@@ -164,13 +164,13 @@ Tensor GradientReducer::fetch_sums(const Batch& batch, int64_t numel) const {
 }
 
 Event GradientReducer::store_sums(const Batch& batch, const Tensor& sums, Stream& producer) const {
-  Stream& downloads = home_.vault.downloads(producer);
+  Stream& downloads = home_.offloader.downloads(producer);
   downloads.follow(producer);
   Event stored;
   int64_t first = 0;
   for (const Contribution& each : batch.members) {
-    Store& shard = each.bucket->grad_shard();
-    stored = home_.vault.write(downloads, shard, sums.slice(first, shard.numel()));
+    Store& shard = each.flat->grad_shard();
+    stored = home_.offloader.write(downloads, shard, sums.slice(first, shard.numel()));
     first += shard.numel();
   }
   return stored;

@@ -3,12 +3,12 @@
 #include <deque>
 #include <vector>
 
-#include "sharding/bucket.h"
+#include "sharding/flat_parameter.h"
 
 namespace fsdp {
 
-/// Turns buckets' whole gradients into sums in their shards: a reduce-scatter within the sharding group, and then an
-/// all-reduce between replicas. It enqueues all of this behind compute, and the host does not wait.
+/// Turns flat parameters' whole gradients into sums in their shards: a reduce-scatter within the sharding group, and
+/// then an all-reduce between replicas. It enqueues all of this behind compute, and the host does not wait.
 ///
 /// A reduction always starts from what the shard holds, even where that must first be copied to the device. So neither
 /// offload nor coalescing changes the order of any sum, or any bit of the result.
@@ -18,17 +18,17 @@ namespace fsdp {
 class GradientReducer {
  public:
   /// `overlap` reductions may run behind compute. Gradients of up to `cap_bytes` wait for others, and travel together.
-  GradientReducer(const Bucket::Home& home, size_t overlap, int64_t cap_bytes, bool accumulate_in_place)
+  GradientReducer(const FlatParameter::Home& home, size_t overlap, int64_t cap_bytes, bool accumulate_in_place)
       : home_(home),
         compute_(home.backend.device().compute()),
         overlap_(overlap),
         cap_bytes_(cap_bytes),
         accumulate_in_place_(accumulate_in_place) {}
 
-  /// Makes the bucket's gradient shard its reduce buffer, if it has none yet and the shard can serve.
-  void bind_in_place(Bucket& bucket) const;
-  /// Takes the bucket's reduce buffer. Without `replicas`, they hear of it with a later reduction.
-  void reduce(Bucket& bucket, bool replicas);
+  /// Makes the flat parameter's gradient shard its reduce buffer, if it has none yet and the shard can serve.
+  void bind_in_place(FlatParameter& flat) const;
+  /// Takes the flat parameter's reduce buffer. Without `replicas`, they hear of it with a later reduction.
+  void reduce(FlatParameter& flat, bool replicas);
   /// Sends what is waiting.
   void flush();
   /// Makes the compute stream wait for all that was sent.
@@ -38,7 +38,7 @@ class GradientReducer {
 
  private:
   struct Contribution {
-    Bucket* bucket;
+    FlatParameter* flat;
     Tensor grads;  // A row for each rank.
   };
 
@@ -53,16 +53,16 @@ class GradientReducer {
 
   using Blocks = std::vector<Block>;
 
-  bool fits_in_place(const Bucket& bucket) const;
-  void reduce_in_place(Bucket& bucket, bool replicas);
+  bool fits_in_place(const FlatParameter& flat) const;
+  void reduce_in_place(FlatParameter& flat, bool replicas);
   void send(const Batch& batch);
-  bool adds(const Bucket& bucket) const;
+  bool adds(const FlatParameter& flat) const;
   Tensor pack(const Batch& batch, float factor) const;
   Tensor fetch_sums(const Batch& batch, int64_t numel) const;
   Event store_sums(const Batch& batch, const Tensor& sums, Stream& producer) const;
   void sum_replicas(const Tensor& sums, DType wire_dtype, std::string_view label, Blocks& in_use) const;
 
-  Bucket::Home home_;
+  FlatParameter::Home home_;
   Stream& compute_;
   size_t overlap_;
   int64_t cap_bytes_;

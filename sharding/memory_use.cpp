@@ -1,6 +1,6 @@
 #include "sharding/memory_use.h"
 
-#include "sharding/vault.h"
+#include "sharding/offloader.h"
 
 namespace fsdp {
 
@@ -14,11 +14,11 @@ MemoryUse MemoryUse::of(const Engine& engine) {
                            .activations = held(Use::kActivations),
                            .workspaces = held(Use::kWorkspace) + held(Use::kStaging)}};
 
-  const Vault& vault = engine.vault();
+  const Offloader& offloader = engine.offloader();
   (engine.options().offload.to == Offload::kDisk ? use.disk : use.host) = {
-      .parameters = vault.offloaded_bytes(Use::kParameters),
-      .gradients = vault.offloaded_bytes(Use::kGradients),
-      .optimizer = vault.offloaded_bytes(Use::kOptimizer)};
+      .parameters = offloader.offloaded_bytes(Use::kParameters),
+      .gradients = offloader.offloaded_bytes(Use::kGradients),
+      .optimizer = offloader.offloaded_bytes(Use::kOptimizer)};
   const int64_t passing = held(Use::kOffloaded) + held(Use::kTransfer) - use.host.total();
   (device.space() == Space::kHost ? use.device : use.host).workspaces += passing;
   return use;

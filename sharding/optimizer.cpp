@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "runtime/check.h"
-#include "sharding/bucket.h"
+#include "sharding/flat_parameter.h"
 
 namespace fsdp {
 namespace {
@@ -61,8 +61,8 @@ void Optimizer::add_group(const ParameterGroup& group) {
   }
   progress_ = std::move(progress);
   rules_.push_back(group.rule);
-  for (const auto& bucket : engine_.buckets()) {
-    if (bucket->trainable()) allocate(*bucket);
+  for (const auto& flat : engine_.flat_parameters()) {
+    if (flat->trainable()) allocate(*flat);
   }
 }
 
@@ -72,16 +72,16 @@ int64_t Optimizer::count_parameters(size_t group) const {
 
 Optimizer::~Optimizer() { last_norm_.storage().unbind().fence(norm_arrival_.value_or(Event())); }
 
-void Optimizer::allocate(Bucket& bucket) {
+void Optimizer::allocate(FlatParameter& flat) {
   size_t count = 0;
-  for (int member = 0; member < bucket.layout().members(); ++member) {
-    if (const UpdateRule* own = rule(bucket.member(member).id)) count = std::max(count, count_states(*own));
+  for (int member = 0; member < flat.layout().members(); ++member) {
+    if (const UpdateRule* own = rule(flat.member(member).id)) count = std::max(count, count_states(*own));
   }
-  for (Store& store : std::span(state(bucket)).first(count)) {
+  for (Store& store : std::span(state(flat)).first(count)) {
     if (!store.defined())
-      store = engine_.vault().allocate(bucket.layout().shard_numel(), DType::kFloat32, Use::kOptimizer);
+      store = engine_.offloader().allocate(flat.layout().shard_numel(), DType::kFloat32, Use::kOptimizer);
   }
-  bucket.grad_shard();
+  flat.grad_shard();
 }
 
 const UpdateRule* Optimizer::rule(ParameterId id) const {
@@ -139,21 +139,21 @@ void Optimizer::update(const Tensor& grad_factor) {
     if (progress_[id].group == kNoGroup) counted_[id] = 0;
     progress_[id].steps += counted_[id];
   }
-  // Off the device, the next forward pass can start on the first buckets while the rest are being updated.
+  // Off the device, the next forward pass can start on the first flat parameters while the rest are being updated.
   const auto update_all = [&] {
-    for (Bucket* bucket : engine_.buckets_by_need()) update_bucket(*bucket, grad_factor);
+    for (FlatParameter* flat : engine_.flat_parameters_by_need()) update_flat_parameter(*flat, grad_factor);
   };
   engine_.update_shards(update_all, Engine::Casts::kWritten);
   engine_.set_step(engine_.step() + 1);
 }
 
 /// A run spans the padding between its members, where zero weights and gradients stay zero under either rule.
-std::vector<Optimizer::Run> Optimizer::plan_runs(const Bucket& bucket) const {
+std::vector<Optimizer::Run> Optimizer::plan_runs(const FlatParameter& flat) const {
   std::vector<Run> runs;
   bool adjacent = false;
-  for (int member = 0; member < bucket.layout().members(); ++member) {
-    const auto id = static_cast<size_t>(bucket.member(member).id);
-    const Piece piece = bucket.own_piece(member);
+  for (int member = 0; member < flat.layout().members(); ++member) {
+    const auto id = static_cast<size_t>(flat.member(member).id);
+    const Piece piece = flat.own_piece(member);
     if (counted_[id] != 0 && adjacent && runs.back().progress == progress_[id]) {
       runs.back().piece.numel = piece.offset + piece.numel - runs.back().piece.offset;
     } else if (counted_[id] != 0) {
@@ -164,10 +164,10 @@ std::vector<Optimizer::Run> Optimizer::plan_runs(const Bucket& bucket) const {
   return runs;
 }
 
-void Optimizer::update_bucket(Bucket& bucket, const Tensor& grad_factor) {
-  const std::vector<Run> runs = plan_runs(bucket);
+void Optimizer::update_flat_parameter(FlatParameter& flat, const Tensor& grad_factor) {
+  const std::vector<Run> runs = plan_runs(flat);
   if (runs.empty()) return;
-  const Executor on = engine_.vault().updater();
+  const Executor on = engine_.offloader().updater();
   const auto update_chunks = [&](int64_t first, std::span<const Tensor> chunks) {
     for (const Run& run : runs) {
       const Piece piece = run.piece.within(first, chunks[0].numel());
@@ -184,13 +184,13 @@ void Optimizer::update_bucket(Bucket& bucket, const Tensor& grad_factor) {
       }
     }
   };
-  State& moments = state(bucket);
-  engine_.vault().sweep({{bucket.shard(), Access::kUpdate},
-                         {bucket.grad_shard(), Access::kRead},
-                         {bucket.cast_shard(), Access::kUpdate},
-                         {moments[0], Access::kUpdate},
-                         {moments[1], Access::kUpdate}},
-                        update_chunks);
+  State& moments = state(flat);
+  engine_.offloader().sweep({{flat.shard(), Access::kUpdate},
+                             {flat.grad_shard(), Access::kRead},
+                             {flat.cast_shard(), Access::kUpdate},
+                             {moments[0], Access::kUpdate},
+                             {moments[1], Access::kUpdate}},
+                            update_chunks);
 }
 
 }  // namespace fsdp

@@ -56,9 +56,10 @@ class Optimizer {
   /// How often the parameter has been updated. Waits to hear whether the last step was skipped.
   int64_t steps(ParameterId id);
   void set_steps(ParameterId id, int64_t steps);
-  /// Shaped like the bucket's shard: AdamW's two moments, or SGD's velocity. Undefined where no member needs them.
+  /// Shaped like the flat parameter's shard: AdamW's two moments, or SGD's velocity. Undefined where no member needs
+  /// them.
   using State = std::array<Store, 2>;
-  State& state(const Bucket& bucket) { return states_[&bucket]; }
+  State& state(const FlatParameter& flat) { return states_[&flat]; }
 
  private:
   static constexpr int kNoGroup = -1;
@@ -72,16 +73,16 @@ class Optimizer {
   /// Neighbours in a shard with equal progress, which one kernel updates.
   struct Run;
 
-  void allocate(Bucket& bucket);
+  void allocate(FlatParameter& flat);
   void update(const Tensor& grad_factor);
   void settle();
-  std::vector<Run> plan_runs(const Bucket& bucket) const;
-  void update_bucket(Bucket& bucket, const Tensor& grad_factor);
+  std::vector<Run> plan_runs(const FlatParameter& flat) const;
+  void update_flat_parameter(FlatParameter& flat, const Tensor& grad_factor);
 
   Engine& engine_;
   std::vector<UpdateRule> rules_;
   std::vector<Progress> progress_;  // By parameter.
-  std::unordered_map<const Bucket*, State> states_;
+  std::unordered_map<const FlatParameter*, State> states_;
 
   // A step is counted when it is enqueued, and taken back once its norm has reached the host and is not finite.
   std::vector<uint8_t> counted_;  // By parameter.

@@ -1,6 +1,6 @@
 #include "sharding/slots.h"
 
-#include "sharding/bucket.h"
+#include "sharding/flat_parameter.h"
 
 namespace fsdp {
 namespace {
@@ -49,23 +49,24 @@ std::vector<std::string_view> state_suffixes(const UpdateRule& rule) {
 
 Slot make_slot(Engine& engine, ParameterId id, const Store& store) {
   const Engine::Place& place = engine.place(id);
-  const Piece own = place.bucket->own_piece(place.index);
+  const Piece own = place.flat->own_piece(place.index);
   const int64_t shift = own.offset - own.first;
-  Vault& vault = engine.vault();
-  return {
-      .names = names_of(engine.spec(id)),
-      .shape = engine.spec(id).shape,
-      .layout = &place.bucket->layout(),
-      .member = place.index,
-      .bucket = &store == &place.bucket->shard() ? place.bucket : nullptr,
-      .read = [&vault, &store, shift](int64_t first, const Tensor& to) { vault.load(to, store, first + shift); },
-      .write = [&vault, &store, shift](int64_t first, const Tensor& from) { vault.save(store, first + shift, from); }};
+  Offloader& offloader = engine.offloader();
+  return {.names = names_of(engine.spec(id)),
+          .shape = engine.spec(id).shape,
+          .layout = &place.flat->layout(),
+          .member = place.index,
+          .flat = &store == &place.flat->shard() ? place.flat : nullptr,
+          .read = [&offloader, &store, shift](int64_t first,
+                                              const Tensor& to) { offloader.load(to, store, first + shift); },
+          .write = [&offloader, &store, shift](int64_t first,
+                                               const Tensor& from) { offloader.save(store, first + shift, from); }};
 }
 
 std::vector<Slot> model_slots(Engine& engine) {
   std::vector<Slot> slots;
   for (const ParameterId id : engine.parameters())
-    slots.push_back(make_slot(engine, id, engine.place(id).bucket->shard()));
+    slots.push_back(make_slot(engine, id, engine.place(id).flat->shard()));
   for (const NamedTensor& buffer : engine.buffers()) slots.push_back(buffer_slot(engine.backend(), buffer));
   return slots;
 }
@@ -77,7 +78,7 @@ std::vector<Slot> optimizer_slots(Optimizer& optimizer) {
     const UpdateRule* rule = optimizer.rule(id);
     if (rule == nullptr) continue;
     slots.push_back(steps_slot(optimizer, id, names_of(engine.spec(id), "/step")));
-    const Store* store = optimizer.state(*engine.place(id).bucket).data();
+    const Store* store = optimizer.state(*engine.place(id).flat).data();
     for (const std::string_view suffix : state_suffixes(*rule)) {
       slots.emplace_back(make_slot(engine, id, *store++)).names = names_of(engine.spec(id), suffix);
     }

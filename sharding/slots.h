@@ -27,13 +27,13 @@ struct Slot {
   DType dtype = DType::kFloat32;   // Or int32 or int64.
   const Layout* layout = nullptr;  // Null if every rank holds all of it.
   int member = 0;
-  Bucket* bucket = nullptr;  // Whose half-precision copy a write leaves stale.
+  FlatParameter* flat = nullptr;  // Whose half-precision copy a write leaves stale.
   /// Both block, and take flat host tensors. Writing belongs inside Engine::update_shards.
   std::function<void(int64_t first, const Tensor& to)> read;
   std::function<void(int64_t first, const Tensor& from)> write;
 };
 
-/// A bucket's member, in one of its stores.
+/// A flat parameter's member, in one of its stores.
 Slot make_slot(Engine& engine, ParameterId id, const Store& store);
 
 /// Parameters and then buffers, with floating values as fp32.

@@ -6,7 +6,7 @@
 #include "collectives/agreement.h"
 #include "kernels/cpu/host_math.h"
 #include "runtime/check.h"
-#include "sharding/bucket.h"
+#include "sharding/flat_parameter.h"
 #include "sharding/state_source.h"
 
 namespace fsdp {
@@ -110,11 +110,11 @@ LoadReport scatter(Engine& engine, const std::vector<Slot>& slots, const StateDi
 
   const auto write_present = [&] {
     Staging staging;
-    std::vector<Bucket*> changed;
+    std::vector<FlatParameter*> changed;
     for (size_t i = 0; i < slots.size(); ++i) {
       if (present[i] == 0) continue;
       const Slot& slot = slots[i];
-      if (slot.bucket != nullptr && std::ranges::count(changed, slot.bucket) == 0) changed.push_back(slot.bucket);
+      if (slot.flat != nullptr && std::ranges::count(changed, slot.flat) == 0) changed.push_back(slot.flat);
       Piece held = slot.held_by(engine.groups().shard_host().rank());
       held.offset = held.first;
       staging.for_each_chunk({.numel = slot.shape.numel()}, slot.dtype, [&](int64_t first, const Tensor& values) {
@@ -124,7 +124,7 @@ LoadReport scatter(Engine& engine, const std::vector<Slot>& slots, const StateDi
         if (own.numel > 0) slot.write(own.first, values.slice(own.offset, own.numel));
       });
     }
-    std::ranges::for_each(changed, &Bucket::refresh_cast_shard);
+    std::ranges::for_each(changed, &FlatParameter::refresh_cast_shard);
   };
   engine.update_shards(write_present, Engine::Casts::kWritten);
   return plan ? plan->report : LoadReport();
@@ -213,11 +213,11 @@ StateDict consolidate(std::span<const StateDict> shards, Strictness strictness) 
 ShardMetadata shard_metadata(const Engine& engine) {
   const Communicator& group = engine.groups().shard_host();
   ShardMetadata metadata{.rank = group.rank(), .ranks = group.size()};
-  for (const auto& bucket : engine.buckets()) {
-    const int64_t numel = bucket->layout().shard_numel();
-    ShardMetadata::Shard shard{.label = bucket->label(), .numel = numel, .padding = numel};
-    for (int index = 0; index < bucket->layout().members(); ++index) {
-      shard.members.push_back({bucket->member(index).spec, bucket->own_piece(index)});
+  for (const auto& flat : engine.flat_parameters()) {
+    const int64_t numel = flat->layout().shard_numel();
+    ShardMetadata::Shard shard{.label = flat->label(), .numel = numel, .padding = numel};
+    for (int index = 0; index < flat->layout().members(); ++index) {
+      shard.members.push_back({flat->member(index).spec, flat->own_piece(index)});
       shard.padding -= shard.members.back().piece.numel;
     }
     metadata.shards.push_back(std::move(shard));
@@ -232,9 +232,9 @@ void stream_out(Engine& engine, const PieceVisitor& read, Contents contents) {
   if (gradients) engine.complete_gradients();
   Staging staging;
   for (const ParameterId id : engine.parameters()) {
-    Bucket& bucket = *engine.place(id).bucket;
-    if (gradients && !bucket.has_grad()) continue;
-    broadcast_slot(engine, make_slot(engine, id, gradients ? bucket.grad_shard() : bucket.shard()), staging,
+    FlatParameter& flat = *engine.place(id).flat;
+    if (gradients && !flat.has_grad()) continue;
+    broadcast_slot(engine, make_slot(engine, id, gradients ? flat.grad_shard() : flat.shard()), staging,
                    [&](int64_t first, const Tensor& values) { read(engine.spec(id), first, values); });
   }
 }
@@ -243,7 +243,7 @@ void stream_in(Engine& engine, const PieceVisitor& fill) {
   engine.update_shards([&] {
     Staging staging;
     for (const ParameterId id : engine.parameters()) {
-      const Slot slot = make_slot(engine, id, engine.place(id).bucket->shard());
+      const Slot slot = make_slot(engine, id, engine.place(id).flat->shard());
       staging.for_each_chunk(slot.held_by(engine.groups().shard_host().rank()), slot.dtype,
                              [&](int64_t first, const Tensor& values) {
                                fill(engine.spec(id), first, values);

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/file.h"
+#include "io/file.h"
 #include "runtime/tensor.h"
 
 namespace fsdp {

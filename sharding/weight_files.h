@@ -6,7 +6,7 @@
 #include <set>
 #include <span>
 
-#include "runtime/safetensors.h"
+#include "io/safetensors.h"
 #include "sharding/engine.h"
 
 namespace fsdp {

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "runtime/safetensors.h"
+#include "io/safetensors.h"
 #include "sharding/engine.h"
 
 namespace fsdp {

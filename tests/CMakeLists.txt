@@ -10,7 +10,7 @@ function(fsdp_add_test_library name)
 endfunction()
 
 fsdp_add_test_library(test_expect support/expect.cpp)
-target_link_libraries(test_expect PUBLIC fsdp::runtime)
+target_link_libraries(test_expect PUBLIC fsdp::io)
 fsdp_add_test_library(test_ranks support/ranks.cpp)
 target_link_libraries(test_ranks PUBLIC fsdp::platform)
 
@@ -37,7 +37,7 @@ function(fsdp_add_suite name)
     TEST_PREFIX ${name}. PROPERTIES LABELS ${name} TIMEOUT 300)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 TEST_FILTER Slow*
     TEST_PREFIX ${name}. PROPERTIES LABELS slow TIMEOUT 1200)
-  if(FSDP_WITH_CUDA AND name IN_LIST FSDP_LAYERS AND NOT name MATCHES "^(runtime|platform)$")
+  if(FSDP_WITH_CUDA AND name IN_LIST FSDP_LAYERS AND NOT name MATCHES "^(runtime|io|platform|data)$")
     fsdp_add_emulated_runs(${name})
   endif()
 endfunction()

@@ -1,25 +1,8 @@
-# What parses users' text needs only the runtime, so that the fuzzers build without the rest.
-fsdp_add_layer(text
-  chat/chat_format.cpp chat/lexer.cpp chat/template.cpp chat/value.cpp
-  data/data_format.cpp data/json_lines.cpp data/record_reader.cpp data/records.cpp data/shared_bytes.cpp
-  data/text_encoding.cpp data/text_file.cpp data/token_stream.cpp
-  tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/pattern.cpp tokenizer/spec.cpp tokenizer/tokenizer.cpp
-  tokenizer/unicode.cpp)
-target_link_libraries(fsdp_text PUBLIC fsdp::runtime PRIVATE fsdp::pcre2 fsdp::utf8proc)
-
-# Likewise for their images.
-fsdp_add_layer(image_files
-  images/idx_file.cpp images/image.cpp images/image_file.cpp images/orientation.cpp images/resize.cpp)
-target_link_libraries(fsdp_image_files PUBLIC fsdp::runtime
-  PRIVATE fsdp::text fsdp::exif fsdp::stb fsdp::webp_demux fsdp::webp ZLIB::ZLIB)
-
 fsdp_add_layer(trainer
-  data/data.cpp data/sample_order.cpp data/token_cache.cpp tokenizer/model_tokenizer.cpp tokenizer/settings.cpp
-  images/class_folders.cpp images/folder_listing.cpp images/idx_folder.cpp images/image_data.cpp images/image_loader.cpp
-  images/image_set.cpp images/image_task.cpp images/preprocess.cpp
+  image_task.cpp
   event_file.cpp machine.cpp metrics_log.cpp model_files.cpp progress.cpp regression_task.cpp run_folder.cpp
   run_record.cpp run_state.cpp task.cpp text_task.cpp tracer.cpp trainer.cpp)
-target_link_libraries(fsdp_trainer PUBLIC fsdp::models fsdp::text fsdp::image_files PRIVATE fsdp::platform Threads::Threads)
+target_link_libraries(fsdp_trainer PUBLIC fsdp::data PRIVATE fsdp::platform Threads::Threads)
 
 add_executable(fsdp_cli
   commands/bench.cpp commands/command_line.cpp commands/config_file.cpp commands/declared_model.cpp

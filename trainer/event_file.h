@@ -3,7 +3,7 @@
 #include <span>
 #include <string_view>
 
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp::trainer {
 

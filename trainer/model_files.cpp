@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "data/tokenizer/model_tokenizer.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
-#include "trainer/tokenizer/model_tokenizer.h"
 
 namespace fsdp::trainer {
 

@@ -7,8 +7,8 @@
 #include <array>
 #include <charconv>
 
+#include "io/json.h"
 #include "runtime/check.h"
-#include "runtime/json.h"
 
 namespace fsdp::trainer {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp::trainer {
 

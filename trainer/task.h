@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "data/batch.h"
 #include "fsdp/core/error.h"
 #include "models/stack.h"
-#include "trainer/data/batch.h"
 
 namespace fsdp::trainer {
 

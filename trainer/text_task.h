@@ -3,9 +3,9 @@
 #include <map>
 
 #include "collectives/communicator.h"
+#include "data/records.h"
+#include "data/token_stream.h"
 #include "models/language_model.h"
-#include "trainer/data/records.h"
-#include "trainer/data/token_stream.h"
 #include "trainer/task.h"
 
 namespace fsdp::trainer {

@@ -85,8 +85,8 @@ Tracer::~Tracer() {
 }
 
 void Tracer::after_step() {
-  std::vector<Stretch> stretches = timeline_.collect();
-  const Breakdown step = break_down_step(stretches);
+  std::vector<TimedSpan> spans = timeline_.collect();
+  const Breakdown step = break_down_step(spans);
   std::array negated{-step.communication_seconds, -step[Activity::kCommunication]};
   host_.all_reduce(Tensor::borrow(negated), Reduction::kMax, "the profile").wait();
   if (++steps_ == 2) sums_ = {};
@@ -94,10 +94,10 @@ void Tracer::after_step() {
   sums_.mean.add(step);
   sums_.communication_seconds -= negated[0];
   sums_.exposed_seconds -= negated[1];
-  spans_ += std::ssize(stretches);
+  spans_ += std::ssize(spans);
   constexpr int64_t kLeastSteps = 2;
   if (!file_.empty() && (steps_ <= kLeastSteps || spans_ <= kMaxSpans / host_.size()))
-    kept_.push_back(std::move(stretches));
+    kept_.push_back(std::move(spans));
 }
 
 Profile Tracer::finish() {
@@ -151,7 +151,7 @@ std::string Tracer::events() const {
   std::string text = metadata("process_name", rank, 0, fmt::format(R"("name":"rank {}")", rank));
   std::vector<std::string_view> rows{"compute"};
   const auto microseconds = [](int64_t nanoseconds) { return 1e-3 * static_cast<double>(nanoseconds); };
-  for (const std::vector<Stretch>& step : kept_) {
+  for (const std::vector<TimedSpan>& step : kept_) {
     for (const auto& [stream, name, work, begin_ns, end_ns] : step) {
       const size_t row = std::ranges::find(rows, stream) - rows.begin();
       if (row == rows.size()) rows.emplace_back(stream);

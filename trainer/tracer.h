@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "collectives/communicator.h"
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp::trainer {
 
@@ -49,13 +49,11 @@ class Tracer {
   int64_t origin_ns_ = 0;
   int64_t steps_ = 0;
   Profile sums_;
-  std::vector<std::vector<Stretch>> kept_;  // By step.
+  std::vector<std::vector<TimedSpan>> kept_;  // By step.
   int64_t spans_ = 0;
 };
 
-/// Of the step that has just ended, which is the last stretch.
-inline Breakdown break_down_step(std::span<const Stretch> stretches) {
-  return Breakdown::of(stretches, stretches.back());
-}
+/// Of the step that has just ended, which is the last span.
+inline Breakdown break_down_step(std::span<const TimedSpan> spans) { return Breakdown::of(spans, spans.back()); }
 
 }  // namespace fsdp::trainer

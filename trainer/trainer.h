@@ -2,9 +2,9 @@
 
 #include <optional>
 
+#include "data/sample_order.h"
 #include "sharding/loss_scaler.h"
 #include "sharding/optimizer.h"
-#include "trainer/data/sample_order.h"
 #include "trainer/schedule.h"
 #include "trainer/task.h"
 

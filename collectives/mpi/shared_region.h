@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp::mpi {
 

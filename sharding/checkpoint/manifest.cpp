@@ -8,11 +8,11 @@
 #include <charconv>
 #include <unordered_set>
 
+#include "io/json.h"
+#include "io/text.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "runtime/hash.h"
-#include "runtime/json.h"
-#include "runtime/text.h"
 
 namespace fsdp {
 namespace {

@@ -7,7 +7,7 @@
 #include "fsdp/core/dtype.h"
 #include "fsdp/core/error.h"
 #include "fsdp/core/shape.h"
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp {
 

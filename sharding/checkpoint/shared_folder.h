@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "collectives/communicator.h"
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp {
 

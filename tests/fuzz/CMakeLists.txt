@@ -15,7 +15,7 @@ endfunction()
 
 add_library(fuzz_harness STATIC harness.cpp)
 fsdp_configure(fuzz_harness)
-target_link_libraries(fuzz_harness PUBLIC fsdp::runtime)
+target_link_libraries(fuzz_harness PUBLIC fsdp::io)
 
 fsdp_add_fuzzer(chat_template fsdp::text)
 fsdp_add_fuzzer(idx_file fsdp::image_files)

@@ -1,5 +1,5 @@
+#include "data/chat/chat_format.h"
 #include "tests/fuzz/harness.h"
-#include "trainer/chat/chat_format.h"
 
 void fsdp::test::fuzz(std::string_view input) {
   using namespace trainer;

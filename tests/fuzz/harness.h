@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp::test {
 

@@ -1,5 +1,5 @@
+#include "data/images/idx_file.h"
 #include "tests/fuzz/harness.h"
-#include "trainer/images/idx_file.h"
 
 void fsdp::test::fuzz(std::string_view input) {
   const auto file = trainer::IdxFile::open(file_with(input));

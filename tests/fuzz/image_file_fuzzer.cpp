@@ -1,5 +1,5 @@
+#include "data/images/image_file.h"
 #include "tests/fuzz/harness.h"
-#include "trainer/images/image_file.h"
 
 // Only the checks are ours. Decoding is stb's, whose library is not instrumented.
 void fsdp::test::fuzz(std::string_view input) {

@@ -1,7 +1,7 @@
+#include "data/data_format.h"
+#include "data/json_lines.h"
+#include "data/records.h"
 #include "tests/fuzz/harness.h"
-#include "trainer/data/data_format.h"
-#include "trainer/data/json_lines.h"
-#include "trainer/data/records.h"
 
 void fsdp::test::fuzz(std::string_view input) {
   using namespace trainer;

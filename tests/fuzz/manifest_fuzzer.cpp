@@ -1,8 +1,8 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include "io/json.h"
 #include "runtime/hash.h"
-#include "runtime/json.h"
 #include "sharding/checkpoint/manifest.h"
 #include "tests/fuzz/harness.h"
 
@@ -15,12 +15,11 @@ void fsdp::test::fuzz(std::string_view input) {
   const Manifest manifest = Manifest::parse(json.dump(), "the input");
   for (const Manifest::Array& array : manifest.arrays) {
     int64_t numel = 0;
-    for (const Manifest::Stretch& stretch : array.stretches) {
-      insist(stretch.part >= 0 && stretch.part < std::ssize(manifest.parts) && stretch.numel >= 0,
-             "stretches lie in parts");
-      numel += stretch.numel;
+    for (const Manifest::TimedSpan& span : array.spans) {
+      insist(span.part >= 0 && span.part < std::ssize(manifest.parts) && span.numel >= 0, "spans lie in parts");
+      numel += span.numel;
     }
-    insist(numel == array.shape.numel(), "stretches cover their array");
+    insist(numel == array.shape.numel(), "spans cover their array");
   }
   insist(Manifest::parse(manifest.text(), "its copy").text() == manifest.text(), "a manifest reads back as written");
 }

@@ -1,4 +1,4 @@
-#include "runtime/safetensors.h"
+#include "io/safetensors.h"
 #include "tests/fuzz/harness.h"
 
 void fsdp::test::fuzz(std::string_view input) {

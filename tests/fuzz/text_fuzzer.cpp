@@ -1,4 +1,4 @@
-#include "runtime/text.h"
+#include "io/text.h"
 #include "tests/fuzz/harness.h"
 
 void fsdp::test::fuzz(std::string_view input) {

@@ -1,5 +1,5 @@
+#include "data/token_stream.h"
 #include "tests/fuzz/harness.h"
-#include "trainer/data/token_stream.h"
 
 void fsdp::test::fuzz(std::string_view input) {
   const auto stream = trainer::TokenStream::parse(trainer::SharedBytes::open(file_with(input)), "input");

@@ -1,5 +1,5 @@
+#include "data/tokenizer/tokenizer.h"
 #include "tests/fuzz/harness.h"
-#include "trainer/tokenizer/tokenizer.h"
 
 /// The first line is a tokenizer.json, and the rest a text for it.
 void fsdp::test::fuzz(std::string_view input) {

@@ -13,16 +13,16 @@ namespace {
 
 constexpr int64_t kSecond = 1'000'000'000;
 
-Stretch stretch(Activity activity, int64_t begin, int64_t end) {
-  return {"", "", {activity, 10, activity == Activity::kProducts ? 7.0 : 0}, begin * kSecond, end * kSecond};
+TimedSpan span(Activity activity, int64_t begin, int64_t end) {
+  return {"", "", {activity, 10, activity == Activity::kMatmul ? 7.0 : 0}, begin * kSecond, end * kSecond};
 }
 
 TEST(Breakdown, CountsEachMomentOnceAndCommunicationOnlyWhereNothingHidesIt) {
-  const std::vector stretches{stretch(Activity::kProducts, 1, 5),       stretch(Activity::kCommunication, 3, 8),
-                              stretch(Activity::kCommunication, 7, 9),  stretch(Activity::kDisk, 8, 11),
-                              stretch(Activity::kOptimizer, 12, 30),    stretch(Activity::kMark, 0, 20),
-                              stretch(Activity::kCommunication, 40, 50)};
-  const Breakdown parts = Breakdown::of(stretches, stretch(Activity::kMark, 0, 20));
+  const std::vector spans{span(Activity::kMatmul, 1, 5),         span(Activity::kCommunication, 3, 8),
+                          span(Activity::kCommunication, 7, 9),  span(Activity::kDisk, 8, 11),
+                          span(Activity::kOptimizer, 12, 30),    span(Activity::kMark, 0, 20),
+                          span(Activity::kCommunication, 40, 50)};
+  const Breakdown parts = Breakdown::of(spans, span(Activity::kMark, 0, 20));
   EXPECT_DOUBLE_EQ(parts.compute(), 4);
   EXPECT_DOUBLE_EQ(parts[Activity::kCommunication], 4);
   EXPECT_DOUBLE_EQ(parts.communication_seconds, 6);
@@ -50,13 +50,13 @@ TEST(Timeline, HasTheTimesAtWhichTheStreamDidTheWorkAndOnlyWhileItRecords) {
   const int64_t enqueued_ns = steady_nanoseconds();
   gate.set_value();
 
-  const std::vector<Stretch> stretches = timeline.collect();
-  ASSERT_EQ(stretches.size(), 1);
-  EXPECT_STREQ(stretches[0].stream, "side");
-  EXPECT_EQ(stretches[0].name, "task");
-  EXPECT_LE(enqueued_ns, stretches[0].begin_ns);
-  EXPECT_LE(stretches[0].begin_ns, ran_ns);
-  EXPECT_LE(ran_ns, stretches[0].end_ns);
+  const std::vector<TimedSpan> spans = timeline.collect();
+  ASSERT_EQ(spans.size(), 1);
+  EXPECT_STREQ(spans[0].stream, "side");
+  EXPECT_EQ(spans[0].name, "task");
+  EXPECT_LE(enqueued_ns, spans[0].begin_ns);
+  EXPECT_LE(spans[0].begin_ns, ran_ns);
+  EXPECT_LE(ran_ns, spans[0].end_ns);
   EXPECT_TRUE(timeline.collect().empty());
 }
 
@@ -72,12 +72,12 @@ TEST(DryDevice, OverlapsItsStreamsWhichShareOneLink) {
     const Span whole(timeline, device.compute(), "");
     enqueue(*gather, {Activity::kCommunication, 2 * kBytes});
     enqueue(*reduce, {Activity::kCommunication, 3 * kBytes});
-    enqueue(device.compute(), {Activity::kProducts, 0, 40});
+    enqueue(device.compute(), {Activity::kMatmul, 0, 40});
     device.compute().follow(*reduce);
-    enqueue(device.compute(), {Activity::kProducts, 0, 10});
+    enqueue(device.compute(), {Activity::kMatmul, 0, 10});
   }
-  const std::vector<Stretch> stretches = timeline.collect();
-  const Breakdown parts = Breakdown::of(stretches, stretches.back());
+  const std::vector<TimedSpan> spans = timeline.collect();
+  const Breakdown parts = Breakdown::of(spans, spans.back());
   EXPECT_DOUBLE_EQ(parts.total_seconds, 6);
   EXPECT_DOUBLE_EQ(parts[Activity::kCommunication], 1);
 }

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp::test {
 

@@ -2,10 +2,10 @@
 #include <numeric>
 #include <random>
 
+#include "data/sample_order.h"
+#include "data/token_stream.h"
 #include "tests/support/expect.h"
 #include "tests/trainer/token_files.h"
-#include "trainer/data/sample_order.h"
-#include "trainer/data/token_stream.h"
 #include "trainer/schedule.h"
 
 namespace fsdp::trainer {

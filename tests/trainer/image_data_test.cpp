@@ -1,13 +1,13 @@
 // Images from their files to a model's input.
 #include <set>
 
+#include "data/images/class_folders.h"
+#include "data/images/idx_file.h"
+#include "data/images/idx_folder.h"
+#include "data/images/image_file.h"
+#include "data/images/image_loader.h"
 #include "tests/support/expect.h"
 #include "tests/trainer/image_files.h"
-#include "trainer/images/class_folders.h"
-#include "trainer/images/idx_file.h"
-#include "trainer/images/idx_folder.h"
-#include "trainer/images/image_file.h"
-#include "trainer/images/image_loader.h"
 
 namespace fsdp::trainer {
 namespace {

@@ -6,7 +6,7 @@
 #include <random>
 #include <thread>
 
-#include "runtime/safetensors.h"
+#include "io/safetensors.h"
 #include "sharding/checkpoint/series.h"
 #include "tests/trainer/command.h"
 

@@ -3,13 +3,13 @@
 #include <cstring>
 #include <set>
 
+#include "data/data.h"
+#include "data/text_encoding.h"
+#include "tests/data/small_tokenizer.h"
 #include "tests/support/expect.h"
 #include "tests/support/log_book.h"
 #include "tests/support/ranks.h"
-#include "tests/trainer/small_tokenizer.h"
 #include "tests/trainer/token_files.h"
-#include "trainer/data/data.h"
-#include "trainer/data/text_encoding.h"
 
 namespace fsdp::trainer {
 namespace {

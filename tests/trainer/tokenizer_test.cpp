@@ -1,8 +1,8 @@
 // Cases small enough to work out on paper. tests/parity compares whole texts with Hugging Face's library.
-#include "trainer/tokenizer/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 
+#include "tests/data/small_tokenizer.h"
 #include "tests/support/expect.h"
-#include "tests/trainer/small_tokenizer.h"
 
 namespace fsdp::trainer {
 namespace {

@@ -104,7 +104,7 @@ std::string as_json(const Workload& workload, const Rank& rank, int64_t steps, c
                                     {"peak_bytes", figures.last.peak_bytes},
                                     {"activation_bytes", figures.activation_bytes},
                                     {"loss", figures.last.loss},
-                                    {"products_ms", ms(mean[Activity::kProducts])},
+                                    {"products_ms", ms(mean[Activity::kMatmul])},
                                     {"other_kernels_ms", ms(mean[Activity::kKernels])},
                                     {"exposed_communication_ms", ms(mean[Activity::kCommunication])},
                                     {"optimizer_ms", ms(mean[Activity::kOptimizer])},
@@ -128,7 +128,7 @@ std::string as_text(const Workload& workload, const Rank& rank, int64_t steps, c
   return text + fmt::format(
                     "  products take {} at {:.0f} GFLOP/s. The whole step runs at {:.0f}% of the {:.0f} GFLOP/s of "
                     "large matrices\n",
-                    format_seconds(mean[Activity::kProducts]), mean.flops / mean[Activity::kProducts] / 1e9,
+                    format_seconds(mean[Activity::kMatmul]), mean.flops / mean[Activity::kMatmul] / 1e9,
                     100 * matrix_share(figures), figures.matrix_rate / 1e9);
 }
 

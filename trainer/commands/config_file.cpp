@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
+#include "io/text.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
-#include "runtime/text.h"
 #include "trainer/commands/options.h"
 
 namespace fsdp::trainer {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp::trainer {
 

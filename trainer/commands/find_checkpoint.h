@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/file.h"
+#include "io/file.h"
 
 namespace fsdp::trainer {
 

@@ -2,12 +2,12 @@
 #include <cmath>
 #include <limits>
 
+#include "data/text_encoding.h"
+#include "data/tokenizer/unicode.h"
 #include "fsdp/nn/functional.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
 #include "trainer/commands/text_model.h"
-#include "trainer/data/text_encoding.h"
-#include "trainer/tokenizer/unicode.h"
 
 namespace fsdp::trainer {
 namespace {

@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
+#include "data/images/image_data.h"
+#include "data/lower_case.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "runtime/hash.h"
-#include "trainer/data/lower_case.h"
-#include "trainer/images/image_data.h"
-#include "trainer/images/image_task.h"
+#include "trainer/image_task.h"
 
 namespace fsdp::trainer {
 namespace {

@@ -1,9 +1,9 @@
 #pragma once
 
+#include "data/images/image_set.h"
 #include "models/image_config.h"
 #include "models/resnet.h"
 #include "trainer/commands/declared_model.h"
-#include "trainer/images/image_set.h"
 
 namespace fsdp::trainer {
 

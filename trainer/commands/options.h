@@ -7,10 +7,10 @@
 #include <variant>
 #include <vector>
 
+#include "data/data_format.h"
 #include "platform/platform.h"
 #include "sharding/optimizer.h"
 #include "sharding/weights_writer.h"
-#include "trainer/data/data_format.h"
 #include "trainer/schedule.h"
 
 namespace fsdp::trainer {

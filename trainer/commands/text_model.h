@@ -1,7 +1,7 @@
 #pragma once
 
+#include "data/data.h"
 #include "trainer/commands/declared_model.h"
-#include "trainer/data/data.h"
 #include "trainer/text_task.h"
 
 namespace fsdp::trainer {

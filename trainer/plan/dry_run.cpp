@@ -95,12 +95,12 @@ class DryRank {
     device.timeline().set_recording(true);
     trainer.step(kSteps);
     device.timeline().set_recording(false);
-    std::vector<Stretch> stretches = device.timeline().collect();
-    stretches.insert(stretches.begin(), unfinished_.begin(), unfinished_.end());
+    std::vector<TimedSpan> spans = device.timeline().collect();
+    spans.insert(spans.begin(), unfinished_.begin(), unfinished_.end());
     unfinished_.clear();
-    std::ranges::copy_if(stretches, std::back_inserter(unfinished_),
-                         [&](const Stretch& each) { return each.end_ns > stretches.back().end_ns; });
-    return {break_down_step(stretches), static_cast<double>(device.network_bytes() - before)};
+    std::ranges::copy_if(spans, std::back_inserter(unfinished_),
+                         [&](const TimedSpan& each) { return each.end_ns > spans.back().end_ns; });
+    return {break_down_step(spans), static_cast<double>(device.network_bytes() - before)};
   }
 
   void validate() {
@@ -117,7 +117,7 @@ class DryRank {
   nn::ShardedContext context_;
   PlannableTask::StandIns stand_in_;
   TrainSettings settings_;
-  std::vector<Stretch> unfinished_;  // At the end of the last step that was timed.
+  std::vector<TimedSpan> unfinished_;  // At the end of the last step that was timed.
 };
 
 /// Where shapes vary, every rank sets aside the plan's activations and workspace, so each must do for every rank.

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <ctime>
+#include <variant>
+
+#include "data/data_format.h"
+#include "data/records.h"
+#include "data/token_cache.h"
+#include "data/token_stream.h"
+#include "data/tokenizer/model_tokenizer.h"
+
+namespace fsdp::trainer {
+
+using Data = std::variant<TokenStream, Records>;
+
+struct DataOptions {
+  std::optional<DataFormat> format;  // If it is not given, each file's contents decide.
+  std::tm today{};                   // What chat templates print. It is the same on every rank.
+  CacheOptions cache;
+};
+
+struct OpenedData {
+  Data data;
+  std::string identity;    // Sizes and hashes of the bytes that were read. Only rank 0 has it.
+  std::string formats;     // How the files were read, in the words of --format.
+  bool converted = false;  // True if some text was not in UTF-8 with line feeds.
+};
+
+/// Reads token files, JSON Lines or text, end to end in the order given, and logs how each was read. Collective.
+OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, Communicator& ranks,
+                     const DataOptions& options);
+
+/// Returns what is left for training, and the `fraction` that is held out: the end of a stream, whose neighbouring
+/// samples are too alike to be parted, or records that `seed` chooses.
+std::pair<Data, Data> hold_out(const Data& data, double fraction, uint64_t seed);
+
+}  // namespace fsdp::trainer

@@ -1,0 +1,19 @@
+// A folder of images in either layout, as the ranks of a job open it. These calls are collective: they make sure that
+// all ranks have the same images, and look for damaged ones, each rank in its own part.
+#pragma once
+
+#include "collectives/communicator.h"
+#include "data/images/image_set.h"
+#include "runtime/log.h"
+
+namespace fsdp::trainer {
+
+ImageSet open_training_images(const Path& folder, Communicator& ranks, const Logger& log);
+
+/// The test files of an IDX folder, if it has any.
+std::optional<ImageSet> open_test_images(const Path& folder, Communicator& ranks);
+
+/// Those, or else all that the folder has.
+ImageSet open_evaluation_images(const Path& folder, Communicator& ranks, const Logger& log);
+
+}  // namespace fsdp::trainer

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <future>
+#include <list>
+
+#include "data/batch.h"
+#include "data/images/image_set.h"
+#include "data/images/preprocess.h"
+
+namespace fsdp::trainer {
+
+/// Decodes and preprocesses batches on threads of its own, while the model works on an earlier one.
+class ImageLoader {
+ public:
+  ImageLoader(ImageSet images, models::ImageInput input, const Augmentation& augmentation, int threads);
+  ImageLoader(const ImageLoader&) = delete;
+  ImageLoader& operator=(const ImageLoader&) = delete;
+
+  const ImageSet& images() const { return images_; }
+
+  /// Starts on a batch, unless it has. Only the last two are kept, and an error waits until the batch is taken.
+  void start(const Batch& batch);
+  /// Waits until a batch is ready to be taken, and throws what taking it would.
+  void wait(const Batch& batch);
+  /// Values of [samples, height, width, channels]. They are the same whether or not the batch was started.
+  std::vector<float> take(const Batch& batch);
+
+ private:
+  struct Job {
+    Batch batch;
+    std::vector<float> values;
+    std::vector<std::future<void>> workers;  // Last, so that they end before what they use.
+  };
+
+  std::list<Job>::iterator find_or_start(const Batch& batch);
+
+  ImageSet images_;
+  models::ImageInput input_;
+  Augmentation augmentation_;
+  int threads_;
+  std::list<Job> jobs_;  // Last, likewise.
+};
+
+}  // namespace fsdp::trainer

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "data/sample.h"
+#include "data/shared_bytes.h"
+
+namespace fsdp::trainer {
+
+/// Samples of uneven lengths, usually mapped from the cache. Each is stored as an int32 count and that many
+/// MarkedTokens. A cheap handle.
+class Records {
+ public:
+  /// Adds a sample to what will be the constructor's bytes.
+  static void append(std::string& bytes, const Sample& sample);
+  /// Adds a note on how the samples were read, which is cached with them. It is stored with its count inverted.
+  static void append_note(std::string& bytes, std::string note);
+  static Records join(std::span<const Records> parts, std::string name);
+  /// `name` is for messages.
+  Records(SharedBytes bytes, std::string name);
+
+  const std::string& name() const { return name_; }
+  int64_t size() const { return std::ssize(index_->records); }
+  std::span<const MarkedToken> operator[](int64_t record) const { return index_->records[record]; }
+  /// The notes of one file's records. They may be padded with spaces.
+  const std::vector<std::string_view>& notes() const { return index_->notes; }
+  /// What a model can learn from with `length` inputs: its tokens up to the last target among the first length + 1.
+  std::span<const MarkedToken> cut(int64_t record, int64_t length) const;
+
+  Records select(const std::function<bool(int64_t record)>& wanted, std::string name) const;
+
+  /// Says how many records lose targets to `length`, and how many have none. Empty if there are no such.
+  std::string describe_losses(int64_t length) const;
+
+ private:
+  struct Index {
+    std::vector<SharedBytes> files;
+    std::vector<std::span<const MarkedToken>> records;
+    std::vector<std::string_view> notes;
+  };
+
+  Records(Index index, std::string name);
+
+  std::shared_ptr<const Index> index_;
+  std::string name_;
+};
+
+}  // namespace fsdp::trainer
