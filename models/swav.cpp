@@ -50,7 +50,7 @@ void SwavHead::normalize_prototypes(nn::ShardedContext& context) const {
   require(prototypes_->weight.binding().has_value(), "the prototypes have no values yet. Shard the model first");
   const FullParameters whole = nn::summon_full_params(prototypes_, context);
   const Tensor& weight = whole[prototypes_->weight.spec().name];
-  kernels::copy(context.backend(), weight, nn::l2_normalize({context, weight}).value());
+  kernels::copy(context.backend(), weight, value_of(nn::l2_normalize(make_variable(context, weight))));
 }
 
 void SwavHead::drop_prototype_gradients(nn::ShardedContext& context) const {

@@ -103,20 +103,21 @@ Variable record(Tensor result, std::initializer_list<std::reference_wrapper<cons
   }
   context.allocator().note_operation();
   if (!context.grad_enabled() || std::ranges::none_of(inputs, &Variable::requires_grad))
-    return {context, std::move(result)};
+    return make_variable(context, std::move(result));
 
   auto node = std::make_shared<Node>(result.shape(), result.dtype());
-  if (context.allocator().replaying()) return {context, std::move(result), std::move(node)};  // The first graph serves.
+  // A recomputation only refills tensors: backward still runs through the graph of the first forward pass.
+  if (context.allocator().replaying()) return make_variable(context, std::move(result), std::move(node));
   node->operation_ = context.next_operation();
   node->inputs_.reserve(inputs.size());
-  for (const Variable& input : inputs) node->inputs_.push_back(input.node());
+  for (const Variable& input : inputs) node->inputs_.push_back(node_of(input));
   node->backward_ = std::move(backward);
   node->scope_ = context.scope();
-  return {context, std::move(result), std::move(node)};
+  return make_variable(context, std::move(result), std::move(node));
 }
 
 void Variable::backward(float factor) const {
-  require(value().numel() == 1, "backward starts from a scalar, not from shape {}. Sum it first", shape());
+  require(shape().numel() == 1, "backward starts from a scalar, not from shape {}. Sum it first", shape());
   require(requires_grad(),
           "backward found nothing to differentiate: every parameter is frozen, or NoGrad was in force");
   require(context().scope() == nullptr, "backward was called inside a module's forward. Call it after that returns");

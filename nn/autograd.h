@@ -11,6 +11,22 @@
 
 namespace fsdp::nn {
 
+/// The private parts of a variable. Use them through the three functions below.
+struct VariableAccess {
+  static Variable make(Context& context, Tensor value, std::shared_ptr<Node> node);
+  static const Tensor& value(const Variable& x);
+  static const std::shared_ptr<Node>& node(const Variable& x) { return x.node_; }
+};
+
+/// Wraps a tensor without copying it. Without a node, the variable is a constant.
+inline Variable make_variable(Context& context, Tensor value, std::shared_ptr<Node> node = nullptr) {
+  return VariableAccess::make(context, std::move(value), std::move(node));
+}
+/// An undefined variable has an undefined tensor.
+inline const Tensor& value_of(const Variable& x) { return VariableAccess::value(x); }
+/// The node that receives x's gradient, or null if x needs none.
+inline const std::shared_ptr<Node>& node_of(const Variable& x) { return VariableAccess::node(x); }
+
 /// What an operation's backward function works with. Inputs are numbered as they were given to record().
 class Gradients {
  public:

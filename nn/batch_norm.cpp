@@ -10,8 +10,6 @@ namespace {
 /// Not from the allocator: recomputation does not make these again.
 Tensor floats(Context& context, int64_t numel) { return Tensor::empty(context.device(), {numel}, DType::kFloat32); }
 
-const Tensor& value_of(const Variable& buffer) { return buffer.value(); }
-
 void check_input(const Module& layer, const Variable& x, const Variable& weight) {
   if (x.shape().dims() >= 2 && x.shape().columns() == weight.shape().numel()) return;
   fail("batch norm '{}' needs a batch with {} channels, which come last, but got shape {}", layer.name(),
@@ -21,7 +19,7 @@ void check_input(const Module& layer, const Variable& x, const Variable& weight)
 Tensor fixed_statistics(Context& context, const Variable& mean, const Variable& variance, float epsilon) {
   return context.allocator().keep([&] {
     Tensor statistics = floats(context, kernels::statistics_numel(mean.shape().numel()));
-    kernels::fixed_statistics(context.backend(), statistics, mean.value(), variance.value(), epsilon);
+    kernels::fixed_statistics(context.backend(), statistics, value_of(mean), value_of(variance), epsilon);
     return statistics;
   });
 }
@@ -35,9 +33,9 @@ struct Batch {
 Variable normalize(const Variable& x, const Tensor& statistics, const Variable& weight, const Variable& bias,
                    std::optional<Batch> batch = {}) {
   Tensor y = x.context().empty(x.shape(), x.dtype());
-  kernels::batch_norm(x.context().backend(), y, x.value(), statistics, weight.value(), bias.value());
+  kernels::batch_norm(x.context().backend(), y, value_of(x), statistics, value_of(weight), value_of(bias));
   const bool needs_sums = batch || weight.requires_grad() || bias.requires_grad();
-  auto backward = [input = needs_sums ? x.value() : Tensor(), w = weight.value(), statistics,
+  auto backward = [input = needs_sums ? value_of(x) : Tensor(), w = value_of(weight), statistics,
                    batch = std::move(batch)](const Gradients& d) {
     const int64_t channels = w.numel();
     Tensor sums;
@@ -85,7 +83,7 @@ Tensor BatchNorm::batch_statistics(const Variable& x) const {
   Context& context = x.context();
   const int64_t channels = x.shape().columns();
   const Tensor moments = floats(context, kernels::moments_numel(channels));
-  kernels::channel_moments(context.backend(), moments, x.value());
+  kernels::channel_moments(context.backend(), moments, value_of(x));
   Tensor statistics = floats(context, kernels::statistics_numel(channels));
   kernels::merge_moments(
       context.backend(), statistics,

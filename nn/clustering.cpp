@@ -15,7 +15,8 @@ Variable l2_normalize(const Variable& x) {
   const auto width = static_cast<float>(x.shape().columns());
   const Tensor weight = context.empty({x.shape().columns()}, DType::kFloat32);
   kernels::fill(context.backend(), weight, 1 / std::sqrt(width));
-  const Variable y = rms_norm(cast(x, DType::kFloat32), {context, weight}, kLeastLength * kLeastLength / width);
+  const Variable y =
+      rms_norm(cast(x, DType::kFloat32), make_variable(context, weight), kLeastLength * kLeastLength / width);
   return context.autocast() ? y : cast(y, x.dtype());
 }
 
@@ -30,7 +31,7 @@ Variable log_sinkhorn(const Variable& scores, float epsilon, int iterations, con
     Tensor log_q = Tensor::empty(context.device(), scores.shape(), DType::kFloat32);
     const Tensor own_weight = Tensor::empty(context.device(), {scores.shape().columns()}, DType::kFloat32);
     const Tensor weight = Tensor::empty(context.device(), own_weight.shape(), DType::kFloat32);
-    kernels::scale(backend, log_q, scores.value(), 1 / epsilon);
+    kernels::scale(backend, log_q, value_of(scores), 1 / epsilon);
     if (iterations == 0) kernels::log_softmax(backend, log_q, log_q, 1);
     for (int i = 0; i < iterations; ++i) {
       kernels::log_sum_exp_columns(backend, own_weight, log_q);
@@ -39,7 +40,7 @@ Variable log_sinkhorn(const Variable& scores, float epsilon, int iterations, con
     }
     return log_q;
   };
-  return {context, context.allocator().keep(assign)};
+  return make_variable(context, context.allocator().keep(assign));
 }
 
 Variable soft_cross_entropy_sum(const Variable& logits, const Variable& log_targets, float temperature) {
@@ -49,10 +50,10 @@ Variable soft_cross_entropy_sum(const Variable& logits, const Variable& log_targ
   const Tensor log_p = context.empty(wide.shape(), DType::kFloat32);
   const Tensor losses = context.empty({wide.shape().rows()}, DType::kFloat32);
   Tensor total = context.empty({}, DType::kFloat32);
-  kernels::log_softmax(context.backend(), log_p, wide.value(), 1 / temperature);
-  kernels::soft_cross_entropy(context.backend(), losses, log_p, log_targets.value());
+  kernels::log_softmax(context.backend(), log_p, value_of(wide), 1 / temperature);
+  kernels::soft_cross_entropy(context.backend(), losses, log_p, value_of(log_targets));
   kernels::total(context.backend(), total, losses);
-  return record(std::move(total), {wide}, [log_p, log_q = log_targets.value(), temperature](const Gradients& d) {
+  return record(std::move(total), {wide}, [log_p, log_q = value_of(log_targets), temperature](const Gradients& d) {
     kernels::soft_cross_entropy_backward(d.backend, d.of(0), d.of_output, log_p, log_q, 1 / temperature);
   });
 }

@@ -161,11 +161,11 @@ UnitId add_unit(const Module& module, ShardedContext& context, const ShardOption
     const ParameterId id = engine.parameters(unit)[i];
     const Tensor value = engine.parameter(id);
     auto node = engine.spec(id).trainable ? std::make_shared<ParameterNode>(engine, id, value) : nullptr;
-    parameters[i].bind({unit, id, Variable(context, value, std::move(node))});
+    parameters[i].bind({unit, id, make_variable(context, value, std::move(node))});
   }
   for (size_t i = 0; i < buffers.size(); ++i) {
     const BufferId id = engine.buffers(unit)[i];
-    buffers[i].bind({id, Variable(context, engine.buffers()[static_cast<size_t>(id)].values)});
+    buffers[i].bind({id, make_variable(context, engine.buffers()[static_cast<size_t>(id)].values)});
   }
   return unit;
 }

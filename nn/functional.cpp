@@ -23,7 +23,7 @@ Tensor total_of(const Variable& x, const Tensor& terms) {
 /// y = x * factor, in `dtype`.
 Variable scaled(const Variable& x, float factor, DType dtype) {
   Tensor y = x.context().empty(x.shape(), dtype);
-  kernels::scale(backend_of(x), y, x.value(), factor);
+  kernels::scale(backend_of(x), y, value_of(x), factor);
   return record(std::move(y), {x},
                 [factor](const Gradients& d) { kernels::scale(d.backend, d.of(0), d.of_output, factor); });
 }
@@ -38,7 +38,7 @@ Variable operator+(const Variable& a, const Variable& b) {
     return first + cast(b, DType::kFloat32);
   }
   Tensor y = empty_like(a);
-  kernels::add(backend_of(a), y, a.value(), b.value());
+  kernels::add(backend_of(a), y, value_of(a), value_of(b));
   return record(std::move(y), {a, b}, [broadcast = a.shape() != b.shape()](const Gradients& d) {
     if (!broadcast) {
       d.give(1, d.of_output);
@@ -54,12 +54,12 @@ Variable operator*(const Variable& x, float factor) { return scaled(x, factor, x
 Variable cast(const Variable& x, DType dtype) { return x.dtype() == dtype ? x : scaled(x, 1, dtype); }
 
 Variable reshape(const Variable& x, const Shape& shape) {
-  return record(x.value().reshape(shape), {x},
+  return record(value_of(x).reshape(shape), {x},
                 [before = x.shape()](const Gradients& d) { d.give(0, d.of_output.reshape(before)); });
 }
 
 Variable slice(const Variable& x, int64_t first, int64_t count) {
-  return record(x.value().slice(first, count), {x}, [first, count](const Gradients& d) {
+  return record(value_of(x).slice(first, count), {x}, [first, count](const Gradients& d) {
     const kernels::Output whole = d.of(0);
     if (whole.write == kernels::Write::kOverwrite && count < whole.tensor.shape()[0])
       kernels::zero(d.backend, whole.tensor);
@@ -75,8 +75,8 @@ Variable concatenate(const Variable& a, const Variable& b) {
   const int64_t first = a.shape()[0];
   const int64_t second = b.shape()[0];
   Tensor y = a.context().empty(a.shape().with(0, first + second), a.dtype());
-  kernels::copy(backend_of(a), y.slice(0, first), a.value());
-  kernels::copy(backend_of(a), y.slice(first, second), b.value());
+  kernels::copy(backend_of(a), y.slice(0, first), value_of(a));
+  kernels::copy(backend_of(a), y.slice(first, second), value_of(b));
   return record(std::move(y), {a, b}, [first, second](const Gradients& d) {
     d.give(0, d.of_output.slice(0, first));
     d.give(1, d.of_output.slice(first, second));
@@ -85,7 +85,7 @@ Variable concatenate(const Variable& a, const Variable& b) {
 
 Variable sum(const Variable& x) {
   const Variable terms = cast(x, DType::kFloat32);
-  const Variable total = record(total_of(x, terms.value()), {terms}, [shape = x.shape()](const Gradients& d) {
+  const Variable total = record(total_of(x, value_of(terms)), {terms}, [shape = x.shape()](const Gradients& d) {
     Tensor spread = d.context.empty(shape, DType::kFloat32);
     kernels::fill(d.backend, spread, 1);
     kernels::scale(d.backend, spread, spread, 1, d.of_output);
@@ -96,9 +96,9 @@ Variable sum(const Variable& x) {
 
 Variable activate(const Variable& x, Activation activation) {
   const Tensor y = empty_like(x);
-  kernels::activate(backend_of(x), y, x.value(), activation);
+  kernels::activate(backend_of(x), y, value_of(x), activation);
   // ReLU's slope can be read off its result, which the next layer keeps anyway.
-  return record(y, {x}, [saved = activation == Activation::kRelu ? y : x.value(), activation](const Gradients& d) {
+  return record(y, {x}, [saved = activation == Activation::kRelu ? y : value_of(x), activation](const Gradients& d) {
     kernels::activate_backward(d.backend, d.of(0), d.of_output, saved, activation);
   });
 }
@@ -108,13 +108,14 @@ Variable dropout(const Variable& x, float probability) {
   require(x.shape().dims() >= 2, "dropout needs a batch of features, not shape {}", x.shape());
   const kernels::DropoutMask mask = x.context().next_mask(probability, x.shape().with(0, 1).rows());
   Tensor y = empty_like(x);
-  kernels::dropout(backend_of(x), y, x.value(), mask);
+  kernels::dropout(backend_of(x), y, value_of(x), mask);
   return record(std::move(y), {x},
                 [mask](const Gradients& d) { kernels::dropout(d.backend, d.of(0), d.of_output, mask); });
 }
 
 Variable layer_norm(const Variable& x, const Variable& weight, const Variable& bias, float epsilon) {
-  require(!weight.requires_grad() || weight.node() != bias.node(), "layer_norm needs a weight and a bias that differ");
+  require(!weight.requires_grad() || node_of(weight) != node_of(bias),
+          "layer_norm needs a weight and a bias that differ");
   if (x.context().autocast()) {
     const Autocast off(x.context(), std::nullopt);
     const std::array wide{cast(x, DType::kFloat32), cast_if_defined(weight, DType::kFloat32),
@@ -123,17 +124,17 @@ Variable layer_norm(const Variable& x, const Variable& weight, const Variable& b
   }
   Tensor y = empty_like(x);
   const Tensor statistics = floats(x, {x.shape().rows(), 2});
-  kernels::layer_norm(backend_of(x), y, statistics, x.value(), weight.value(), bias.value(), epsilon);
+  kernels::layer_norm(backend_of(x), y, statistics, value_of(x), value_of(weight), value_of(bias), epsilon);
   return record(std::move(y), {x, weight, bias},
-                [input = x.value(), w = weight.value(), statistics](const Gradients& d) {
+                [input = value_of(x), w = value_of(weight), statistics](const Gradients& d) {
                   kernels::layer_norm_backward(d.backend, d.of(0), d.of(1), d.of(2), d.of_output, input, statistics, w);
                 });
 }
 
 Variable embedding(const Variable& ids, const Variable& table, std::optional<int32_t> padding) {
   Tensor y = ids.context().empty(ids.shape().append(table.shape().columns()), table.dtype());
-  kernels::embedding(backend_of(ids), y, table.value(), ids.value());
-  return record(std::move(y), {table, ids}, [rows = ids.value(), skipped = padding.value_or(-1)](const Gradients& d) {
+  kernels::embedding(backend_of(ids), y, value_of(table), value_of(ids));
+  return record(std::move(y), {table, ids}, [rows = value_of(ids), skipped = padding.value_or(-1)](const Gradients& d) {
     kernels::embedding_backward(d.backend, d.of(0), d.of_output, rows, skipped);
   });
 }
@@ -148,8 +149,8 @@ Variable causal_attention(const Variable& qkv, int64_t heads, float dropout) {
   const auto mask = dropout == 0 ? kernels::DropoutMask() : qkv.context().next_mask(dropout, heads * shape[1]);
   const Tensor y = qkv.context().empty(shape.with(2, shape[2] / 3), qkv.dtype());
   const Tensor log_sum_exp = floats(qkv, {shape[0], heads, shape[1]});
-  kernels::attention(backend_of(qkv), y, log_sum_exp, qkv.value(), mask);
-  return record(y, {qkv}, [input = qkv.value(), y, log_sum_exp, mask](const Gradients& d) {
+  kernels::attention(backend_of(qkv), y, log_sum_exp, value_of(qkv), mask);
+  return record(y, {qkv}, [input = value_of(qkv), y, log_sum_exp, mask](const Gradients& d) {
     Tensor dqkv = d.context.empty(input.shape(), input.dtype());
     kernels::attention_backward(d.backend, dqkv, d.of_output, y, log_sum_exp, input, mask);
     d.give(0, std::move(dqkv));
@@ -159,8 +160,8 @@ Variable causal_attention(const Variable& qkv, int64_t heads, float dropout) {
 Variable cross_entropy_sum(const Variable& logits, const Variable& targets) {
   const Tensor losses = floats(logits, {logits.shape().rows()});
   const Tensor log_sum_exp = floats(logits, losses.shape());
-  kernels::cross_entropy(backend_of(logits), losses, log_sum_exp, logits.value(), targets.value());
-  auto backward = [input = logits.value(), classes = targets.value(), log_sum_exp](const Gradients& d) {
+  kernels::cross_entropy(backend_of(logits), losses, log_sum_exp, value_of(logits), value_of(targets));
+  auto backward = [input = value_of(logits), classes = value_of(targets), log_sum_exp](const Gradients& d) {
     // Logits are a language model's largest activation: overwrite them if nobody else can look.
     Tensor dlogits = input.unique() ? input : d.context.empty(input.shape(), input.dtype());
     kernels::cross_entropy_backward(d.backend, dlogits, d.of_output, input, log_sum_exp, classes);
@@ -174,8 +175,8 @@ Variable squared_error_sum(const Variable& x, const Variable& target) {
     return squared_error_sum(x, cast(target, DType::kFloat32));
   }
   const Tensor losses = floats(x, {x.shape().rows()});
-  kernels::squared_error(backend_of(x), losses, x.value(), target.value());
-  return record(total_of(x, losses), {x}, [input = x.value(), wanted = target.value()](const Gradients& d) {
+  kernels::squared_error(backend_of(x), losses, value_of(x), value_of(target));
+  return record(total_of(x, losses), {x}, [input = value_of(x), wanted = value_of(target)](const Gradients& d) {
     kernels::squared_error_backward(d.backend, d.of(0), d.of_output, input, wanted);
   });
 }

@@ -215,15 +215,15 @@ Variable HaloConv2d::forward(const Variable& x) const {
   Context& context = x.context();
   if (!context.allocator().replaying()) check_slice(x);
   const Weighted in = Weighted::cast("conv2d", x, weight, {});
-  const Tensor& input = in.x.value();
+  const Tensor& input = value_of(in.x);
   Tensor y = context.empty(kernels::convolved_shape(x.shape(), in.weight.shape(), options_), input.dtype());
   SplitConvolution call(group_, options_, name());
-  call.forward(context, y, input, passing_cast(context, in.weight.value(), input.dtype()));
+  call.forward(context, y, input, passing_cast(context, value_of(in.weight), input.dtype()));
 
   // The input is needed only for the weight's gradient.
   return record(std::move(y), {in.x, in.weight},
                 [call = std::move(call), saved = in.weight.requires_grad() ? input : Tensor(),
-                 w = in.weight.value()](const Gradients& d) { call.backward(d, saved, w); });
+                 w = value_of(in.weight)](const Gradients& d) { call.backward(d, saved, w); });
 }
 
 void HaloConv2d::check_slice(const Variable& x) const {

@@ -42,13 +42,14 @@ struct Projection {
     Context& context = in.x.context();
     Tensor y = empty_result();
     epilogue.transpose_b = out_in;
-    epilogue.bias = passing_cast(context, in.bias.value(), y.dtype());
-    kernels::matmul(context.backend(), y, in.x.value(), passing_cast(context, in.weight.value(), y.dtype()), epilogue);
+    epilogue.bias = passing_cast(context, value_of(in.bias), y.dtype());
+    kernels::matmul(context.backend(), y, value_of(in.x), passing_cast(context, value_of(in.weight), y.dtype()),
+                    epilogue);
     return y;
   }
 
   ProjectionBackward backward() const {
-    return {in.weight.requires_grad() ? in.x.value() : Tensor(), in.weight.value(), out_in};
+    return {in.weight.requires_grad() ? value_of(in.x) : Tensor(), value_of(in.weight), out_in};
   }
 
   Variable apply() const { return record(forward(), {in.x, in.weight, in.bias}, backward()); }
@@ -68,7 +69,7 @@ Variable linear_add(const Variable& residual, const Variable& x, const Variable&
   const Projection p(x, weight, bias, layout);
   // Under Autocast the residual stream may be wider than the product.
   if (residual.dtype() != p.in.x.dtype() || residual.shape() != p.shape()) return residual + p.apply();
-  return record(p.forward({.residual = residual.value()}), {p.in.x, p.in.weight, p.in.bias, residual},
+  return record(p.forward({.residual = value_of(residual)}), {p.in.x, p.in.weight, p.in.bias, residual},
                 [backward = p.backward()](const Gradients& d) {
                   backward(d);
                   d.give(3, d.of_output);

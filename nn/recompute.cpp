@@ -28,7 +28,8 @@ class RecomputeScope final : public Scope {
   void run_first(Call& call, bool offload_inputs) {
     if (offload_inputs) {
       parked_ = std::make_shared<ParkedTensors>(context_);
-      call.visit_inputs([&](Variable& input) { input = {context_, parked_->add(input.value()), input.node()}; });
+      call.visit_inputs(
+          [&](Variable& input) { input = make_variable(context_, parked_->add(value_of(input)), node_of(input)); });
     }
     again_ = call.clone();
     if (again_ == nullptr) {
@@ -40,7 +41,7 @@ class RecomputeScope final : public Scope {
     const ActivationAllocator::Recording recording(context_.allocator());
     rest_(call);
     std::vector<const Storage*> results;
-    call.visit_outputs([&](const Variable& output) { results.push_back(&output.value().storage()); });
+    call.visit_outputs([&](const Variable& output) { results.push_back(&value_of(output).storage()); });
     dropped_ = recording.drop(results);
     if (parked_) parked_->park(results);
   }

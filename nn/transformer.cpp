@@ -19,10 +19,11 @@ Variable rms_norm(const Variable& x, const Variable& weight, float epsilon) {
   }
   Tensor y = context.empty(x.shape(), x.dtype());
   const Tensor inverse_rms = context.empty({x.shape().rows()}, DType::kFloat32);
-  kernels::rms_norm(context.backend(), y, inverse_rms, x.value(), weight.value(), epsilon);
-  return record(std::move(y), {x, weight}, [input = x.value(), w = weight.value(), inverse_rms](const Gradients& d) {
-    kernels::rms_norm_backward(d.backend, d.of(0), d.of(1), d.of_output, input, inverse_rms, w);
-  });
+  kernels::rms_norm(context.backend(), y, inverse_rms, value_of(x), value_of(weight), epsilon);
+  return record(std::move(y), {x, weight},
+                [input = value_of(x), w = value_of(weight), inverse_rms](const Gradients& d) {
+                  kernels::rms_norm_backward(d.backend, d.of(0), d.of(1), d.of_output, input, inverse_rms, w);
+                });
 }
 
 Variable swiglu(const Variable& gate, const Variable& up) {
@@ -31,8 +32,8 @@ Variable swiglu(const Variable& gate, const Variable& up) {
     return swiglu(wide[0], wide[1]);
   }
   Tensor y = gate.context().empty(gate.shape(), gate.dtype());
-  kernels::swiglu(gate.context().backend(), y, gate.value(), up.value());
-  return record(std::move(y), {gate, up}, [g = gate.value(), u = up.value()](const Gradients& d) {
+  kernels::swiglu(gate.context().backend(), y, value_of(gate), value_of(up));
+  return record(std::move(y), {gate, up}, [g = value_of(gate), u = value_of(up)](const Gradients& d) {
     Tensor dgate = d.context.empty(g.shape(), g.dtype());
     Tensor dup = d.context.empty(u.shape(), u.dtype());
     kernels::swiglu_backward(d.backend, dgate, dup, d.of_output, g, u);
@@ -59,7 +60,7 @@ Variable rotary_attention(const Variable& q, const Variable& k, const Variable& 
   const Tensor qkv = context.empty(shape.with(2, shape[2] + 2 * k.shape().columns()), q.dtype());
   const Tensor y = context.empty(shape, q.dtype());
   const Tensor log_sum_exp = context.empty({shape[0], heads, shape[1]}, DType::kFloat32);
-  kernels::rope(context.backend(), qkv, q.value(), k.value(), v.value(), angles);
+  kernels::rope(context.backend(), qkv, value_of(q), value_of(k), value_of(v), angles);
   kernels::attention(context.backend(), y, log_sum_exp, qkv, mask);
 
   auto backward = [qkv, y, log_sum_exp, mask, angles, keys = k.shape()](const Gradients& d) {

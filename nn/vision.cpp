@@ -16,11 +16,12 @@ Variable conv2d(const Variable& x, const Variable& weight, const Variable& bias,
   const Weighted in = Weighted::cast("conv2d", x, weight, bias);
   const DType dtype = in.x.dtype();
   Tensor y = context.empty(shape, dtype);
-  kernels::convolution(context.backend(), y, in.x.value(), passing_cast(context, in.weight.value(), dtype), options);
-  if (bias.defined()) kernels::add(context.backend(), y, y, passing_cast(context, in.bias.value(), dtype));
+  kernels::convolution(context.backend(), y, value_of(in.x), passing_cast(context, value_of(in.weight), dtype),
+                       options);
+  if (bias.defined()) kernels::add(context.backend(), y, y, passing_cast(context, value_of(in.bias), dtype));
 
   // The input is needed only for the weight's gradient.
-  auto backward = [input = weight.requires_grad() ? in.x.value() : Tensor(), w = in.weight.value(),
+  auto backward = [input = weight.requires_grad() ? value_of(in.x) : Tensor(), w = value_of(in.weight),
                    options](const Gradients& d) {
     const Tensor& dy = d.of_output;
     if (d.wanted(0))
@@ -35,7 +36,7 @@ Variable max_pool2d(const Variable& x, const PoolWindow& window) {
   Context& context = x.context();
   Tensor y = context.empty(kernels::pooled_shape(x.shape(), window), x.dtype());
   const Tensor winners = context.empty(y.shape(), DType::kBFloat16);
-  kernels::max_pool(context.backend(), y, winners, x.value(), window);
+  kernels::max_pool(context.backend(), y, winners, value_of(x), window);
   return record(std::move(y), {x}, [winners, window](const Gradients& d) {
     kernels::max_pool_backward(d.backend, d.of(0), d.of_output, winners, window);
   });
@@ -43,7 +44,7 @@ Variable max_pool2d(const Variable& x, const PoolWindow& window) {
 
 Variable avg_pool2d(const Variable& x, const PoolWindow& window) {
   Tensor y = x.context().empty(kernels::pooled_shape(x.shape(), window), x.dtype());
-  kernels::average_pool(x.context().backend(), y, x.value(), window);
+  kernels::average_pool(x.context().backend(), y, value_of(x), window);
   return record(std::move(y), {x}, [window](const Gradients& d) {
     kernels::average_pool_backward(d.backend, d.of(0), d.of_output, window);
   });
@@ -58,8 +59,8 @@ Variable global_avg_pool(const Variable& x) {
 Variable gate_channels(const Variable& x, const Variable& gate) {
   if (gate.dtype() != x.dtype()) return gate_channels(x, cast(gate, x.dtype()));
   Tensor y = x.context().empty(x.shape(), x.dtype());
-  kernels::gate_channels(x.context().backend(), y, x.value(), gate.value());
-  return record(std::move(y), {x, gate}, [input = x.value(), logits = gate.value()](const Gradients& d) {
+  kernels::gate_channels(x.context().backend(), y, value_of(x), value_of(gate));
+  return record(std::move(y), {x, gate}, [input = value_of(x), logits = value_of(gate)](const Gradients& d) {
     Tensor dx = d.context.empty(input.shape(), input.dtype());
     Tensor dgate = d.context.empty(logits.shape(), logits.dtype());
     kernels::gate_channels_backward(d.backend, dx, dgate, d.of_output, input, logits);

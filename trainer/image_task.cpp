@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "nn/autograd.h"
 #include "runtime/check.h"
 
 namespace fsdp::trainer {
@@ -24,7 +25,7 @@ nn::Variable ClassifierTask::loss(nn::Context& context, const Batch& batch) cons
 Task::Score ClassifierTask::score(nn::Context& context, const Batch& batch) const {
   const std::vector<int32_t> wanted = labels(batch);
   const nn::Variable scores = logits(context, batch);
-  const std::vector<float> values = to_host<float>(context.device(), nn::cast(scores, DType::kFloat32).value());
+  const std::vector<float> values = to_host<float>(context.device(), value_of(nn::cast(scores, DType::kFloat32)));
   const int64_t classes = scores.shape().columns();
   int64_t correct = 0;
   for (int64_t i = 0; i < batch.size(); ++i) {
@@ -78,7 +79,7 @@ std::string ImageTask::describe_samples() const {
 }
 
 nn::Variable BlankImageTask::pixels(nn::Context& context, const Batch& /*batch*/, const Shape& shape) const {
-  return {context, Tensor::empty(context.device(), shape, DType::kFloat32)};
+  return make_variable(context, Tensor::empty(context.device(), shape, DType::kFloat32));
 }
 
 }  // namespace fsdp::trainer

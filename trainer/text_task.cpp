@@ -5,6 +5,7 @@
 
 #include "collectives/agreement.h"
 #include "fsdp/nn/functional.h"
+#include "nn/autograd.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 
@@ -33,7 +34,7 @@ nn::Variable TextTask::loss_of(const nn::Variable& tokens, const nn::Variable& t
 
 nn::Variable BlankTextTask::loss(nn::Context& context, const Batch& batch) const {
   const auto unwritten = [&] {
-    return nn::Variable(context, Tensor::empty(context.device(), {batch.size(), length_}, DType::kInt32));
+    return make_variable(context, Tensor::empty(context.device(), {batch.size(), length_}, DType::kInt32));
   };
   const nn::Variable tokens = unwritten();
   return loss_of(tokens, unwritten());

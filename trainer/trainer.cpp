@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "collectives/agreement.h"
+#include "nn/autograd.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
@@ -117,7 +118,7 @@ void Trainer::update(StepMetrics& metrics, int64_t count) {
     engine.set_sync(round + 1 < rounds ? Sync::kShardGroup : Sync::kAll);
     context_.seed_dropout(dropout_key, batch.position - samples_taken_);
     const nn::Variable loss = task_.loss(context_, batch);
-    kernels::add_exactly(engine.backend(), total_loss, loss.value());
+    kernels::add_exactly(engine.backend(), total_loss, value_of(loss));
     loss.backward(static_cast<float>(scale / targets));
   }
   engine.all_reduce(total_loss, "loss");
@@ -164,7 +165,7 @@ Evaluation evaluate(nn::ShardedContext& context, const Task& task, int64_t micro
   for (int64_t round = 0; round < ceil_div(task.samples(), engine.host().size() * micro_batch); ++round) {
     task.expect(batch_in(round + 1));
     const Task::Score score = score_or_keep_step(batch_in(round));
-    kernels::add_exactly(engine.backend(), total_loss, score.loss.value());
+    kernels::add_exactly(engine.backend(), total_loss, value_of(score.loss));
     if (score.correct) correct = correct.value_or(0) + *score.correct;
   }
   if (const auto first = first_complaint(engine.host(), bad_data, "evaluated")) throw BadData(first->text);

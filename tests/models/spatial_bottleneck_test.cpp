@@ -67,7 +67,7 @@ class Share {
   Tensor take(const std::vector<float>& whole, nn::Context& context, DType dtype) const {
     std::vector<float> part(shape.numel());
     for (int64_t i = 0; i < shape[0]; ++i) std::copy_n(&whole[first_ + i * stride_], run_, &part[i * run_]);
-    return nn::cast({context, part, shape}, dtype).value();
+    return value_of(nn::cast({context, part, shape}, dtype));
   }
 
   void put(const nn::Variable& values, std::vector<float>& whole) const {
@@ -111,7 +111,7 @@ Result solve(const Problem& problem, const Data& data, int ranks, int group_size
 
     const Share input(problem.input(), rank, group_size);
     const Share output(problem.output(), rank, group_size);
-    const nn::Variable x = nn::Variable::leaf({context, input.take(data.x, context, problem.dtype)});
+    const nn::Variable x = nn::Variable::leaf(make_variable(context, input.take(data.x, context, problem.dtype)));
     const nn::Autocast autocast(context, problem.autocast);
     const nn::Variable y = block(x);
     backward_from(y, output.take(data.dy, context, y.dtype()));
@@ -322,7 +322,7 @@ TEST(HaloConv2d, WideWindowsInGroupsNeedNeitherGradient) {
       nn::fully_shard(layer, context);
       const Share input(shape, rank, 2);
       const Tensor slice = input.take(images, context, DType::kFloat32);
-      const nn::Variable x = frozen ? nn::Variable::leaf({context, slice}) : nn::Variable(context, slice);
+      const nn::Variable x = frozen ? nn::Variable::leaf(make_variable(context, slice)) : make_variable(context, slice);
       backward_from(layer(x), Share({1, 6, 2, 2}, rank, 2).take(dy, context, DType::kFloat32));
       if (frozen) input.put(x.grad(), dx);
       const std::pair states{full_state(context.engine()), full_state(context.engine(), Contents::kGradients)};
@@ -403,8 +403,8 @@ TEST(HostHaloConv2d, ConvolvesItsSliceWhileTheHalosTravel) {
     const auto layer = nn::make<nn::HaloConv2d>(4, 4, 3, group);
     nn::fully_shard(layer, context);
 
-    const Tensor slice = some_images(context, 8).value();
-    const nn::Variable y = layer(nn::Variable::leaf({context, slice}));
+    const Tensor slice = value_of(some_images(context, 8));
+    const nn::Variable y = layer(nn::Variable::leaf(make_variable(context, slice)));
     EXPECT_EQ(std::exchange(log, {}), (Log{"exchange", "exchange", "convolve 8", "wait", "convolve 3"}));
     backward_from(y, slice);
     EXPECT_EQ(log, (Log{"exchange", "exchange", "convolve 8", "convolve 8", "convolve 3", "wait", "convolve 3"}));

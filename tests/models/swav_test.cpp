@@ -100,8 +100,8 @@ void expect_loss(const std::vector<int64_t>& counts, const SwavLossOptions& opti
       }
     }
     // Sinkhorn's exponents are fp32, and up to 1 / epsilon.
-    EXPECT_TRUE(all_close(nn::Variable(context, scores.grad().value()).to_vector(), samples.of(slopes, options.crops),
-                          1e-4 + rounding, 1e-6 / options.epsilon));
+    EXPECT_TRUE(all_close(scores.grad().to_vector(), samples.of(slopes, options.crops), 1e-4 + rounding,
+                          1e-6 / options.epsilon));
   });
 }
 
@@ -310,13 +310,12 @@ void expect_unsharded_step(const Pretraining& run, const History& history, const
   const auto model = nn::make<Swav>(run.trunk, run.head);
   for (const nn::Parameter& parameter : model->parameters()) {
     const ParameterSpec spec = parameter.spec();
-    parameter.bind(
-        {{}, {}, nn::Variable::leaf({context, to_device(context.device(), step.before.at(spec.name), spec.shape)})});
+    parameter.bind({{}, {}, nn::Variable::leaf({context, step.before.at(spec.name), spec.shape})});
   }
   for (const nn::Buffer& buffer : model->buffers()) {
     const Tensor values = context.empty(buffer.spec().shape, buffer.spec().dtype);
     kernels::zero(*backend, values);
-    buffer.bind({{}, {context, values}});
+    buffer.bind({{}, make_variable(context, values)});
   }
 
   std::vector<nn::Variable> by_rank;
@@ -337,9 +336,7 @@ void expect_unsharded_step(const Pretraining& run, const History& history, const
     const std::string name = parameter.spec().name;
     const std::vector<float>& gradient = step.gradients.at(name);
     // Sinkhorn sums in another order, and its exponents of up to 1 / epsilon make that 1e-5 of an assignment.
-    EXPECT_TRUE(exact::close_at_scale(
-        gradient, nn::Variable(context, parameter.binding()->variable.grad().value()).to_vector(), 1e-4, 1e-4))
-        << name;
+    EXPECT_TRUE(exact::close_at_scale(gradient, parameter.binding()->variable.grad().to_vector(), 1e-4, 1e-4)) << name;
     const bool frozen = name == "head.prototypes.weight" && step.number < Pretraining::kFrozenSteps;
     std::vector<double> moved(step.before.at(name).begin(), step.before.at(name).end());
     for (size_t i = 0; i < moved.size() && !frozen; ++i) moved[i] -= Pretraining::kRate * gradient[i];

@@ -19,7 +19,7 @@ class Autograd : public testing::Test {
   Context& context() { return context_; }
 
   Variable leaf(const std::vector<float>& values, const Shape& shape) {
-    return Variable::leaf({context_, to_device(context_.device(), values, shape)});
+    return Variable::leaf({context_, values, shape});
   }
 
   std::vector<float> read(const Tensor& tensor) { return to_host<float>(context_.device(), tensor); }
@@ -49,7 +49,7 @@ class Autograd : public testing::Test {
         moved[i] = leaf(point, shapes[i]);
         return static_cast<double>(loss_at(moved).item());
       };
-      const std::vector<float> grad = read(inputs[i].grad().value());
+      const std::vector<float> grad = read(value_of(inputs[i].grad()));
       const double slope = std::inner_product(grad.begin(), grad.end(), direction.begin(), 0.0);
       // The difference's error is the step squared, and a few roundings of the loss over the step.
       const double tolerance = 2e-3 * std::abs(slope) + 3e-7 * loss.item() / kStep;
@@ -131,13 +131,13 @@ TEST_F(Autograd, LeavesAccumulateOverPasses) {
   const Variable x = leaf({1, -2}, {1, 2});
   sum(x * 3).backward();
   sum(relu(x)).backward(0.5F);
-  EXPECT_EQ(read(x.grad().value()), (std::vector<float>{3.5F, 3}));
+  EXPECT_EQ(read(value_of(x.grad())), (std::vector<float>{3.5F, 3}));
 }
 
 TEST_F(Autograd, LogitsThatTheCallerHoldsSurviveBackward) {
   const Variable logits = leaf({1, 2, 3}, {1, 3}) * 1;
   cross_entropy_sum(logits, Variable(context(), std::vector<int32_t>{0}, {1})).backward();
-  EXPECT_EQ(read(logits.value()), (std::vector<float>{1, 2, 3}));
+  EXPECT_EQ(read(value_of(logits)), (std::vector<float>{1, 2, 3}));
 }
 
 TEST_F(Autograd, AnEmptyBatchHasNoLossAndZeroGradients) {
@@ -146,12 +146,12 @@ TEST_F(Autograd, AnEmptyBatchHasNoLossAndZeroGradients) {
   const Variable loss = sum(dropout(causal_attention(linear(x, weight), 2, 0.5F), 0.5F));
   loss.backward();
   EXPECT_EQ(loss.item(), 0);
-  EXPECT_EQ(read(weight.grad().value()), std::vector<float>(18, 0));
+  EXPECT_EQ(read(value_of(weight.grad())), std::vector<float>(18, 0));
 }
 
 TEST_F(Autograd, ActivationsAreFreedByBackwardAndNeverKeptUnderNoGrad) {
   const Variable x = leaf(std::vector<float>(4096, 1), {64, 64});
-  const auto live = [&] { return context().device().pool(Use::kActivations).stats().live_bytes / x.value().bytes(); };
+  const auto live = [&] { return context().device().pool(Use::kActivations).stats().live_bytes / value_of(x).bytes(); };
   const auto forward = [&] { return sum(gelu(gelu(gelu(x)))); };
   {
     const NoGrad no_grad(context());
@@ -170,7 +170,7 @@ TEST_F(Autograd, AVeryLongGraphCanBeDropped) {
   Variable y = x;
   for (int i = 0; i < 200'000; ++i) y = reshape(y, {1});
   y = {};
-  EXPECT_EQ(x.node().use_count(), 1);
+  EXPECT_EQ(node_of(x).use_count(), 1);
 }
 
 TEST_F(Autograd, MisuseIsRefusedWithItsRemedy) {
@@ -179,7 +179,7 @@ TEST_F(Autograd, MisuseIsRefusedWithItsRemedy) {
   loss.backward();
   EXPECT_TRUE(fails_with([&] { loss.backward(); }, {"Run forward again"}));
   EXPECT_TRUE(fails_with([&] { x.backward(); }, {"scalar", "[1, 2]"}));
-  EXPECT_TRUE(fails_with([&] { Variable(context(), x.value().flatten().slice(0, 1)).backward(); }, {"frozen"}));
+  EXPECT_TRUE(fails_with([&] { make_variable(context(), value_of(x).flatten().slice(0, 1)).backward(); }, {"frozen"}));
   EXPECT_TRUE(fails_with([&] { linear(x, leaf({1, 2, 3}, {1, 3})); }, {"linear", "[1, 3]", "[1, 2]"}));
   EXPECT_TRUE(fails_with([&] { dropout(x, 1); }, {"probability"}));
   EXPECT_TRUE(fails_with([&] { make<Linear>(2, 2, LinearOptions{.bias = false})(x); }, {"'weight'", "fully_shard"}));

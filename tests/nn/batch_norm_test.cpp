@@ -85,7 +85,7 @@ struct Repeated : Module {
 
 int64_t batches_tracked(const BatchNorm& norm) {
   const Variable& count = norm.num_batches_tracked;
-  return to_host<int64_t>(count.context().device(), count.value()).front();
+  return to_host<int64_t>(count.context().device(), value_of(count)).front();
 }
 
 /// One forward and backward pass of a layer in fp32.
@@ -146,7 +146,7 @@ Outcome solve(const Problem& problem, const Rank& rank) {
   EXPECT_EQ(own_calls(), exchanges);
   outcome.y = y.to_vector();
   const Floats mean_after_forward = Variable(net->norm->running_mean).to_vector();
-  backward_from(y, dy.value());
+  backward_from(y, value_of(dy));
   EXPECT_EQ(own_calls(), exchanges);
   EXPECT_EQ(batches_tracked(*net->norm), problem.calls);
 
@@ -296,7 +296,7 @@ void expect_to_keep_only_the_output(const Shape& shape) {
     const Variable x = Variable::leaf(Batch{context, rank.index()}.floats(shape));
     const int64_t before = rank.device().total_stats().live_bytes;
     const Variable y = norm(x);
-    EXPECT_LT(100 * (rank.device().total_stats().live_bytes - before), 101 * y.value().bytes());
+    EXPECT_LT(100 * (rank.device().total_stats().live_bytes - before), 101 * value_of(y).bytes());
   });
 }
 
@@ -354,7 +354,7 @@ TEST(SyncBatchNorm, DropoutAfterItIsRecomputedWithTheSameMask) {
       if (checkpointed) checkpoint_activations(net, context);
       fully_shard(net, context);
       const Floats values = rank.index() == 0 ? Floats{0, 1, 2, -1} : Floats{3, 0.5, 1, 1.5};
-      const Variable x = Variable::leaf({context, to_device(rank.device(), values, {4, 1})});
+      const Variable x = Variable::leaf({context, values, {4, 1}});
       const Variable loss = sum(net(x));
       EXPECT_FLOAT_EQ(Variable(norm->running_mean).to_vector()[0], 0.1);
       loss.backward();
@@ -394,7 +394,7 @@ TEST(FrozenBatchNorm, IsAConstantAffineMapWithoutEpsilon) {
     for (const auto& [name, entry] : state) entry.values.values<float>()[0] = values.at(name);
     load_state_dict(context.engine(), state);
 
-    const Variable x = Variable::leaf({context, to_device(rank.device(), Floats{1, 2}, {2, 1})});
+    const Variable x = Variable::leaf({context, Floats{1, 2}, {2, 1}});
     const Variable y = norm(x);
     EXPECT_TRUE(all_close(y.to_vector(), Doubles{7, 307}, 1e-6, 0));
     sum(y).backward();

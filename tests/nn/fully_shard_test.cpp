@@ -139,14 +139,14 @@ TEST(FullyShard, AnExceptionInForwardOrBackwardLeavesNothingGathered) {
 
     Variable forward(const Variable& x, Phase when) const {
       if (when == Phase::kForward) throw Error("in forward");
-      return layer(record(x.value(), {x}, [](const Gradients& /*d*/) { throw Error("in backward"); }));
+      return layer(record(value_of(x), {x}, [](const Gradients& /*d*/) { throw Error("in backward"); }));
     }
   };
   run_ranks(2, [](const Rank& rank) {
     ShardedContext context(rank.backend, rank.communicator);
     const auto faulty = make<Faulty>();
     fully_shard(faulty, context, {.reshard_after_forward = true});
-    const Variable x = Variable::leaf({context, to_device(rank.device(), std::vector<float>{1, 2}, {1, 2})});
+    const Variable x = Variable::leaf({context, std::vector<float>{1, 2}, {1, 2}});
     EXPECT_TRUE(fails_with([&] { faulty(x, Phase::kForward); }, {"in forward"}));
     EXPECT_TRUE(fails_with([&] { sum(faulty(x, Phase::kBackward)).backward(); }, {"in backward"}));
     context.engine().zero_grad();

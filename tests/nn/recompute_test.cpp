@@ -38,15 +38,15 @@ TEST(Recompute, KeepsOnlyInputsAndResultsAndReplaysMasksAndAutocast) {
     }
     if (mode > 0) {
       const bool parked = mode == 2 && device_under_test() != DeviceChoice::kCpu;
-      EXPECT_EQ(live_activations(context) - before, (parked ? 1 : 3) * x.value().bytes());
+      EXPECT_EQ(live_activations(context) - before, (parked ? 1 : 3) * value_of(x).bytes());
     }
     const uint64_t masks = context.mode().masks_drawn;
     sum(y).backward();
     EXPECT_EQ(runs, mode > 0 ? 6 : 3);
     EXPECT_EQ(context.mode().masks_drawn, masks);
     EXPECT_FALSE(context.autocast());
-    gradients.push_back(read_floats(*backend, x.grad().value()));
-    gradients.push_back(read_floats(*backend, weight.grad().value()));
+    gradients.push_back(read_floats(*backend, value_of(x.grad())));
+    gradients.push_back(read_floats(*backend, value_of(weight.grad())));
     {
       const NoGrad no_grad(context);
       EXPECT_FALSE(block(x).requires_grad());
@@ -81,7 +81,7 @@ TEST(Recompute, ServesTwoBackwardPassesFromTwoResults) {
     });
     if (checkpointed) checkpoint_activations(block, context, {.offload_inputs = true});
     for (const Variable& result : block(x)) sum(result).backward();
-    gradients.push_back(read_floats(*backend, x.grad().value()));
+    gradients.push_back(read_floats(*backend, value_of(x.grad())));
   }
   EXPECT_TRUE(same_bits(gradients[1], gradients[0]));
 }

@@ -49,16 +49,18 @@ class Reference {
     const DType written = precision.reduce == precision.parameters ? precision.reduce : DType::kFloat32;
     for (const nn::Parameter& parameter : model_.root->parameters()) {
       const ParameterSpec spec = parameter.spec();
-      const Tensor value = nn::cast({context_, weights.at(spec.name), spec.shape}, precision.parameters).value();
+      const Tensor value = value_of(nn::cast({context_, weights.at(spec.name), spec.shape}, precision.parameters));
       parameter.bind(
-          {{}, {}, {context_, value, spec.trainable ? std::make_shared<nn::Node>(spec.shape, written) : nullptr}});
+          {{},
+           {},
+           make_variable(context_, value, spec.trainable ? std::make_shared<nn::Node>(spec.shape, written) : nullptr)});
     }
     const bool widened = precision.parameters == DType::kFloat32 && training_.autocast;
     const DType inputs = training_.shard.inputs.value_or(widened ? training_.inputs : precision.parameters);
     const Variable loss = run_forward(model_, {context_, batch.rank, batch.step, batch.micro_batch, inputs}, training_);
     loss.backward(training_.loss_scale);
     for (const nn::Parameter& parameter : model_.root->parameters()) {
-      const Tensor gradient = parameter.binding()->variable.grad().value();
+      const Tensor gradient = value_of(parameter.binding()->variable.grad());
       const std::string name = parameter.spec().name;
       if (!gradient.defined() || training_.dropped.contains(name)) continue;
       const std::vector<float> values = read_floats(context_.backend(), gradient);

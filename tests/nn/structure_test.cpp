@@ -284,13 +284,13 @@ TEST(Structure, ASecondRootTakesOverAShardedModule) {
           optimizer.step();
           optimizer.zero_grad();
         }
-        const std::vector<float> before = read_floats(rank.backend, root(x).value());  // A forward without backward.
+        const std::vector<float> before = read_floats(rank.backend, value_of(root(x)));  // A forward without backward.
         const std::vector<int64_t> sizes = shard_sizes(context.engine());
         const State weights = full_state(context.engine());
 
         root = chain(chain(inner));
         fully_shard(root, context, options);
-        EXPECT_TRUE(same_bits(read_floats(rank.backend, root(x).value()), before));
+        EXPECT_TRUE(same_bits(read_floats(rank.backend, value_of(root(x))), before));
         EXPECT_EQ(shard_sizes(context.engine()), sizes);
         EXPECT_EQ(full_state(context.engine()).at("0.0.weight"), weights.at("0.weight"));
         sum(root(x)).backward();
@@ -305,7 +305,7 @@ TEST(Structure, ASecondRootTakesOverAShardedModule) {
 struct Probe : Module {
   Variable forward(const Variable& x) const {
     note();
-    return record(x.value(), {x}, [this](const Gradients& d) {
+    return record(value_of(x), {x}, [this](const Gradients& d) {
       note();
       d.give(0, d.of_output);
     });

@@ -22,7 +22,7 @@ class Transformer : public testing::Test {
     Inputs inputs;
     for (const Shape& shape : shapes) {
       const std::vector<float> values = test::random_floats(shape.numel(), inputs.size(), 0.7F);
-      inputs.push_back(Variable::leaf({context_, to_device(context_.device(), values, shape)}));
+      inputs.push_back(Variable::leaf({context_, values, shape}));
     }
     const auto loss_at = [&](const Inputs& at) {
       context_.seed_dropout(3, 0);
@@ -35,7 +35,7 @@ class Transformer : public testing::Test {
     constexpr float kStep = 0x1p-7F;
     for (size_t i = 0; i < shapes.size(); ++i) {
       const auto moved_by = [&](int64_t element, float step) {
-        std::vector<float> point = read(inputs[i].value());
+        std::vector<float> point = read(value_of(inputs[i]));
         point[element] += step;
         Inputs moved = inputs;
         moved[i] = Variable(context_, point, shapes[i]);
@@ -46,7 +46,7 @@ class Transformer : public testing::Test {
         slopes[at] = (moved_by(at, kStep) - moved_by(at, -kStep)) / (2 * kStep);
       }
       // The difference's error is the step squared, and a few roundings of a loss below 16 over the step.
-      EXPECT_TRUE(test::all_close(read(inputs[i].grad().value()), slopes, 1e-3, 5e-4)) << "input " << i;
+      EXPECT_TRUE(test::all_close(read(value_of(inputs[i].grad())), slopes, 1e-3, 5e-4)) << "input " << i;
     }
   }
 
@@ -88,12 +88,12 @@ TEST_F(Transformer, AutocastNormalisesInFp32AndAttendsInItsOwnDtype) {
   const Variable weight(context(), test::random_floats(4, 2), {4});
   const Variable half = cast(x, DType::kBFloat16);
   const Tensor angles = RotaryAngles({0.9}).first(context().device(), 3);
-  const auto values = [&](const Variable& y) { return read(cast(y, DType::kFloat32).value()); };
+  const auto values = [&](const Variable& y) { return read(value_of(cast(y, DType::kFloat32))); };
   const std::vector<float> normal = values(rms_norm(cast(half, DType::kFloat32), weight, 1e-2F));
   const std::vector<float> mixed = values(rotary_attention(half, half, half, angles));
 
   const Autocast autocast(context(), DType::kBFloat16);
-  EXPECT_EQ(read(rms_norm(half, weight, 1e-2F).value()), normal);
+  EXPECT_EQ(read(value_of(rms_norm(half, weight, 1e-2F))), normal);
   EXPECT_EQ(values(rotary_attention(x, half, x, angles)), mixed);
   EXPECT_EQ(values(swiglu(half, x)), values(swiglu(cast(half, DType::kFloat32), x)));
 }

@@ -113,7 +113,7 @@ TEST(UnevenRanks, ThoseThatRunOutOfBatchesKeepTheOthersCompany) {
     for (size_t next = 0; engine.any_rank(next < samples.size()); ++next) {
       const bool left = next < samples.size();
       const Variable loss = sum(net(Batch{context, 0, left ? samples[next] : 0}.floats({left ? 1 : 0, 3})));
-      kernels::add_exactly(rank.backend, total, loss.value());
+      kernels::add_exactly(rank.backend, total, value_of(loss));
       if (training) loss.backward();
     }
     engine.all_reduce(total, "metric");

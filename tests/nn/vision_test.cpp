@@ -103,7 +103,7 @@ Model multi_forward(const std::vector<bool>& on, const ShardOptions& root_option
     // The reference has plain batch norm on both ranks' images. Each turn has one rank's loss and half the gradient.
     const std::vector<Variable> both = losses_of(net, batch, 0, 2);
     const Variable mean = (both[0] + both[1]) * 0.5F;
-    return record(both[batch.rank].value(), {mean}, [](const Gradients& d) { d.give(0, d.of_output); });
+    return record(value_of(both[batch.rank]), {mean}, [](const Gradients& d) { d.give(0, d.of_output); });
   };
   return {net.shared(), shard, loss};
 }

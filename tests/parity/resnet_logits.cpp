@@ -6,6 +6,7 @@
 #include "models/image_config.h"
 #include "models/model_source.h"
 #include "models/resnet.h"
+#include "nn/autograd.h"
 #include "tests/support/ranks.h"
 
 namespace fsdp {
@@ -27,7 +28,7 @@ void write_logits(const test::Rank& rank, const std::string& name, const Path& f
   std::vector<float> images(shape.numel());
   reader.read("images", 0, Tensor::borrow(images));
   const nn::NoGrad no_grad(context);
-  const std::vector logits = to_host<float>(context.device(), model(nn::Variable(context, images, shape)).value());
+  const std::vector logits = to_host<float>(context.device(), value_of(model(nn::Variable(context, images, shape))));
   write_file(to, {reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float)});
 }
 

@@ -5,6 +5,7 @@
 #include "data/text_encoding.h"
 #include "data/tokenizer/unicode.h"
 #include "fsdp/nn/functional.h"
+#include "nn/autograd.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
 #include "trainer/commands/text_model.h"
@@ -30,8 +31,9 @@ std::vector<float> next_logits(nn::Context& context, const nn::Handle<models::La
   const int64_t length = std::min(std::ssize(tokens), model->context());
   const nn::Variable logits = model(nn::Variable(context, tokens.last(length), {1, length}));
   const int64_t vocabulary = model->vocabulary();
-  const nn::Variable last(context, logits.value().flatten().slice((length - 1) * vocabulary, vocabulary));
-  return to_host<float>(context.device(), nn::cast(last, DType::kFloat32).value());
+  const nn::Variable last =
+      make_variable(context, value_of(logits).flatten().slice((length - 1) * vocabulary, vocabulary));
+  return to_host<float>(context.device(), value_of(nn::cast(last, DType::kFloat32)));
 }
 
 std::vector<int32_t> encode_prompt(const std::string& prompt, const Tokenizer& tokenizer, int64_t vocabulary) {

@@ -38,12 +38,9 @@ class Variable {
   /// Adds the gradients of `factor` times this scalar to the parameters and leaves, and frees the graph.
   void backward(float factor = 1) const;
 
-  // For the library. Without a node, a variable is a constant.
-  Variable(Context& context, Tensor value, std::shared_ptr<Node> node = nullptr);
-  const Tensor& value() const;
-  const std::shared_ptr<Node>& node() const { return node_; }
-
  private:
+  friend struct VariableAccess;
+
   Context* context_ = nullptr;
   std::shared_ptr<const Tensor> value_;
   std::shared_ptr<Node> node_;
