@@ -24,8 +24,8 @@ Variable run_forward(const Model& model, const Batch& batch, const Training& tra
 Variable first_value(nn::Context& context, BufferSpec spec, DType floating) {
   spec.values.resize(spec.shape.numel(), spec.values.empty() ? 0 : spec.values.front());
   const auto as = [&]<class T>(T /*type*/) {
-    return Variable(context,
-                    to_device(context.device(), std::vector<T>(spec.values.begin(), spec.values.end()), spec.shape));
+    return make_variable(
+        context, to_device(context.device(), std::vector<T>(spec.values.begin(), spec.values.end()), spec.shape));
   };
   if (spec.dtype == DType::kFloat32) return nn::cast(as(float()), floating);
   return spec.dtype == DType::kInt32 ? as(int32_t()) : as(int64_t());
