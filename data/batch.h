@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// What one rank takes in one forward pass.
 struct Batch {
@@ -14,4 +14,4 @@ struct Batch {
   int64_t position = 0;          // How many samples of the run come before the first, on all ranks together.
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -10,7 +10,7 @@
 #include "runtime/format.h"
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 JsonLinesEncoding::Chats find_chat_format(ModelTokenizer& model, const std::tm& today) {
@@ -123,4 +123,4 @@ std::pair<Data, Data> hold_out(const Data& data, double fraction, uint64_t seed)
           records.select([&](int64_t record) -> bool { return held[record]; }, held_name)};
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

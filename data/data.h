@@ -9,7 +9,7 @@
 #include "data/token_stream.h"
 #include "data/tokenizer/model_tokenizer.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 using Data = std::variant<TokenStream, Records>;
 
@@ -34,4 +34,4 @@ OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, 
 /// samples are too alike to be parted, or records that `seed` chooses.
 std::pair<Data, Data> hold_out(const Data& data, double fraction, uint64_t seed);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

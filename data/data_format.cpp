@@ -8,7 +8,7 @@
 #include "data/tokenizer/unicode.h"
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 using Pieces = std::vector<std::string_view>;
@@ -122,4 +122,4 @@ DataFormat recognise_text(std::string_view text, const Path& path) {
   return DataFormat::kText;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -8,7 +8,7 @@
 
 #include "io/file.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 enum class DataFormat : uint8_t { kText, kJsonLines, kUInt16, kUInt32, kInt64 };
 
@@ -26,4 +26,4 @@ bool holds_tokens(std::string_view bytes, const Path& path);
 /// must not be trained on by mistake.
 DataFormat recognise_text(std::string_view text, const Path& path);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -12,7 +12,7 @@
 #include "runtime/format.h"
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 constexpr size_t kMaxLineBytes = size_t{16} << 20;
@@ -131,4 +131,4 @@ Sample JsonLinesEncoding::encode_completion(const std::string& prompt, std::stri
   return sample;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -6,7 +6,7 @@
 #include "data/records.h"
 #include "data/token_cache.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// JSON Lines, as the bytes of Records. Each line holds a text, a prompt and its completion, or a chat.
 class JsonLinesEncoding final : public Encoding {
@@ -36,4 +36,4 @@ class JsonLinesEncoding final : public Encoding {
   Chats chats_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

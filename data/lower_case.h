@@ -2,7 +2,7 @@
 
 #include <string>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// For files' names. Only ASCII letters change.
 inline std::string lower_case(std::string text) {
@@ -12,4 +12,4 @@ inline std::string lower_case(std::string text) {
   return text;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

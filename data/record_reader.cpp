@@ -8,7 +8,7 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 using Keys = std::initializer_list<const char*>;
@@ -226,4 +226,4 @@ RecordContents read_record(const Json& record, std::string_view chat_template) {
   return contents;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -8,7 +8,7 @@
 #include "data/chat/chat_format.h"
 #include "io/json.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// A record's contents, before they are tokenized.
 struct RecordContents {
@@ -25,4 +25,4 @@ struct RecordContents {
 /// `chat_template` is the source of the model's template, which tells which other keys of a chat have an effect.
 RecordContents read_record(const Json& record, std::string_view chat_template);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -5,7 +5,7 @@
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 static_assert(sizeof(MarkedToken) == sizeof(int32_t));
 
@@ -88,4 +88,4 @@ std::string Records::describe_losses(int64_t length) const {
       useless == 0 ? "" : fmt::format(", and {} are left with no target, and skipped", useless), longest);
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -6,7 +6,7 @@
 #include "data/sample.h"
 #include "data/shared_bytes.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Samples of uneven lengths, usually mapped from the cache. Each is stored as an int32 count and that many
 /// MarkedTokens. A cheap handle.
@@ -46,4 +46,4 @@ class Records {
   std::string name_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

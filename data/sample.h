@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// A token, and whether the model learns to predict it. Cached records hold these as they are.
 class MarkedToken {
@@ -31,4 +31,4 @@ struct Sample {
   std::vector<MarkedToken> tokens;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

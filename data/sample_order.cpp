@@ -6,7 +6,7 @@
 
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 /// A Feistel network: a bijection on numbers of 2 * half_bits bits, whatever its round function is.
@@ -41,4 +41,4 @@ int64_t share_of(int64_t samples, double share) {
   return static_cast<int64_t>(std::ceil(static_cast<double>(samples) * share * (1 - kRoundingError)));
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

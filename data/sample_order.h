@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Which sample comes at each position of an endless run of epochs. It holds no table and no state, so every rank can
 /// ask about any position at once, for data of any size.
@@ -22,4 +22,4 @@ class SampleOrder {
 /// `share` times `samples`, rounded up. A product that is whole in decimal, such as 0.07 times 100, is not raised.
 int64_t share_of(int64_t samples, double share);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

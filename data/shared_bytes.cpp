@@ -8,7 +8,7 @@
 
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Follows the file itself, and not its name: renaming another file over it leaves the mapped bytes as they are.
 struct SharedBytes::Watched {
@@ -48,4 +48,4 @@ void SharedBytes::require_unchanged() const {
           watched_->path.string());
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

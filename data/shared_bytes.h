@@ -7,7 +7,7 @@
 
 #include "io/file.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Bytes that nothing here changes, in a mapped file or on the heap. A cheap handle.
 class SharedBytes {
@@ -53,4 +53,4 @@ class SharedBytes {
   std::shared_ptr<const Watched> watched_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -7,7 +7,7 @@
 #include "runtime/format.h"
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 size_t add_prefix_once(std::vector<int32_t>& tokens, const Tokenizer& tokenizer) {
   const std::vector<int32_t>& prefix = tokenizer.prefix();
@@ -49,4 +49,4 @@ std::string TextEncoding::encode(const TextFile& file, size_t begin, size_t end)
   return bytes;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -3,7 +3,7 @@
 #include "data/token_cache.h"
 #include "data/tokenizer/tokenizer.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Puts the tokenizer's prefix, such as a beginning-of-text token, before tokens that do not start with it already.
 /// Returns how many tokens it added.
@@ -26,4 +26,4 @@ class TextEncoding final : public Encoding {
   const Tokenizer& tokenizer_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -5,7 +5,7 @@
 #include "io/text.h"
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 TextFile TextFile::decode(const SharedBytes& bytes, const Path& path) {
   refuse_packed_file(bytes.text(), path);
@@ -27,4 +27,4 @@ std::string TextFile::place(size_t offset) const {
   return fmt::format("{}, line {}", name, std::ranges::count(text().substr(0, offset), '\n') + 1);
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

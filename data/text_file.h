@@ -4,7 +4,7 @@
 
 #include "data/shared_bytes.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// A text of any size, mapped as UTF-8 with line feeds.
 struct TextFile {
@@ -20,4 +20,4 @@ struct TextFile {
   std::string conversion;  // For the log: " in UTF-16LE", or nothing if the bytes were used as they are.
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -16,7 +16,7 @@
 #include "runtime/format.h"
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -189,4 +189,4 @@ SharedBytes encode_cached(const TextFile& file, const Encoding& encoding, Commun
   return *entry;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

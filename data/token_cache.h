@@ -4,7 +4,7 @@
 #include "data/text_file.h"
 #include "runtime/log.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Turns text into tokens, piece by piece. Threads call encode() at the same time.
 class Encoding {
@@ -41,4 +41,4 @@ Path default_cache_folder();
 SharedBytes encode_cached(const TextFile& file, const Encoding& encoding, Communicator& ranks,
                           const CacheOptions& options);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

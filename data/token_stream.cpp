@@ -8,7 +8,7 @@
 #include "runtime/check.h"
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 /// llm.c's header is 256 int32s, of which these are the first.
@@ -166,4 +166,4 @@ void TokenStream::check(int64_t first, int64_t count, int64_t vocabulary) const 
   }
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -7,7 +7,7 @@
 
 #include "data/shared_bytes.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// A sequence of tokens of 1, 2, 4 or 8 bytes each, from one file or from several end to end. A cheap handle.
 class TokenStream {
@@ -55,4 +55,4 @@ class TokenStream {
   std::string name_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -13,16 +13,16 @@ PlannableTask::StandIns ClassifierTask::stand_ins() const {
   };
 }
 
-nn::Variable ClassifierTask::logits(nn::Context& context, const Batch& batch) const {
+nn::Variable ClassifierTask::logits(nn::Context& context, const data::Batch& batch) const {
   return model_(pixels(context, batch, {batch.size(), input_.height, input_.width, input_.channels}));
 }
 
-nn::Variable ClassifierTask::loss(nn::Context& context, const Batch& batch) const {
+nn::Variable ClassifierTask::loss(nn::Context& context, const data::Batch& batch) const {
   const nn::Variable wanted(context, labels(batch), {batch.size()});
   return nn::cross_entropy_sum(logits(context, batch), wanted);
 }
 
-Task::Score ClassifierTask::score(nn::Context& context, const Batch& batch) const {
+Task::Score ClassifierTask::score(nn::Context& context, const data::Batch& batch) const {
   const std::vector<int32_t> wanted = labels(batch);
   const nn::Variable scores = logits(context, batch);
   const std::vector<float> values = to_host<float>(context.device(), value_of(nn::cast(scores, DType::kFloat32)));
@@ -48,7 +48,7 @@ void ClassifierTask::check_training_round(int64_t samples) const {
           input_.width, input_.height, model_->stride());
 }
 
-nn::Variable ImageTask::pixels(nn::Context& context, const Batch& batch, const Shape& shape) const {
+nn::Variable ImageTask::pixels(nn::Context& context, const data::Batch& batch, const Shape& shape) const {
   const Span span(context.device().timeline(), context.device().compute(), "batch", {Activity::kData});
   std::vector<float> values;
   try {
@@ -59,7 +59,7 @@ nn::Variable ImageTask::pixels(nn::Context& context, const Batch& batch, const S
   return {context, values, shape};
 }
 
-void ImageTask::fetch(const Batch& batch) const {
+void ImageTask::fetch(const data::Batch& batch) const {
   try {
     loader_.wait(batch);
   } catch (const Error& error) {
@@ -67,7 +67,7 @@ void ImageTask::fetch(const Batch& batch) const {
   }
 }
 
-std::vector<int32_t> ImageTask::labels(const Batch& batch) const {
+std::vector<int32_t> ImageTask::labels(const data::Batch& batch) const {
   std::vector<int32_t> found(batch.size());
   std::ranges::transform(batch.samples, found.begin(), [&](int64_t i) { return loader_.images().entries[i].label; });
   return found;
@@ -78,7 +78,7 @@ std::string ImageTask::describe_samples() const {
                      input().height, input().channels == 1 ? "grey" : "RGB");
 }
 
-nn::Variable BlankImageTask::pixels(nn::Context& context, const Batch& /*batch*/, const Shape& shape) const {
+nn::Variable BlankImageTask::pixels(nn::Context& context, const data::Batch& /*batch*/, const Shape& shape) const {
   return make_variable(context, Tensor::empty(context.device(), shape, DType::kFloat32));
 }
 

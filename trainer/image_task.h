@@ -13,8 +13,8 @@ class ClassifierTask : public PlannableTask {
   StandIns stand_ins() const final;
   int64_t targets(int64_t /*sample*/) const final { return 1; }
   int64_t length() const final { return 1; }
-  nn::Variable loss(nn::Context& context, const Batch& batch) const final;
-  Score score(nn::Context& context, const Batch& batch) const final;
+  nn::Variable loss(nn::Context& context, const data::Batch& batch) const final;
+  Score score(nn::Context& context, const data::Batch& batch) const final;
 
   std::string_view target_noun() const final { return "images"; }
   int64_t usual_micro_batch() const final;
@@ -26,11 +26,11 @@ class ClassifierTask : public PlannableTask {
       : model_(std::move(model)), input_(input) {}
 
   const models::ImageInput& input() const { return input_; }
-  virtual nn::Variable pixels(nn::Context& context, const Batch& batch, const Shape& shape) const = 0;
-  virtual std::vector<int32_t> labels(const Batch& batch) const = 0;
+  virtual nn::Variable pixels(nn::Context& context, const data::Batch& batch, const Shape& shape) const = 0;
+  virtual std::vector<int32_t> labels(const data::Batch& batch) const = 0;
 
  private:
-  nn::Variable logits(nn::Context& context, const Batch& batch) const;
+  nn::Variable logits(nn::Context& context, const data::Batch& batch) const;
 
   nn::Handle<models::ResNet> model_;
   models::ImageInput input_;
@@ -39,21 +39,21 @@ class ClassifierTask : public PlannableTask {
 class ImageTask final : public ClassifierTask {
  public:
   /// The images' labels are the model's. `threads` decode them.
-  ImageTask(nn::Handle<models::ResNet> model, ImageSet images, const models::ImageInput& input,
-            const Augmentation& augmentation, int threads)
+  ImageTask(nn::Handle<models::ResNet> model, data::ImageSet images, const models::ImageInput& input,
+            const data::Augmentation& augmentation, int threads)
       : ClassifierTask(std::move(model), input), loader_(std::move(images), input, augmentation, threads) {}
 
   int64_t samples() const override { return std::ssize(loader_.images().entries); }
-  void expect(const Batch& batch) const override { loader_.start(batch); }
+  void expect(const data::Batch& batch) const override { loader_.start(batch); }
   bool may_meet_bad_data() const override { return true; }
-  void fetch(const Batch& batch) const override;
+  void fetch(const data::Batch& batch) const override;
   std::string describe_samples() const override;
 
  private:
-  nn::Variable pixels(nn::Context& context, const Batch& batch, const Shape& shape) const override;
-  std::vector<int32_t> labels(const Batch& batch) const override;
+  nn::Variable pixels(nn::Context& context, const data::Batch& batch, const Shape& shape) const override;
+  std::vector<int32_t> labels(const data::Batch& batch) const override;
 
-  mutable ImageLoader loader_;
+  mutable data::ImageLoader loader_;
 };
 
 /// Its pixels are never written, so it is for a dry run alone.
@@ -65,8 +65,8 @@ class BlankImageTask final : public ClassifierTask {
   int64_t samples() const override { return samples_; }
 
  private:
-  nn::Variable pixels(nn::Context& context, const Batch& batch, const Shape& shape) const override;
-  std::vector<int32_t> labels(const Batch& batch) const override { return std::vector<int32_t>(batch.size()); }
+  nn::Variable pixels(nn::Context& context, const data::Batch& batch, const Shape& shape) const override;
+  std::vector<int32_t> labels(const data::Batch& batch) const override { return std::vector<int32_t>(batch.size()); }
 
   int64_t samples_;
 };

@@ -25,7 +25,7 @@ PlannableTask::StandIns RandomRegressionTask::stand_ins() const {
   };
 }
 
-nn::Variable RandomRegressionTask::loss(nn::Context& context, const Batch& batch) const {
+nn::Variable RandomRegressionTask::loss(nn::Context& context, const data::Batch& batch) const {
   const auto rows_of = [&](const std::vector<float>& table, int64_t columns) {
     return collate<float>(context, batch, columns, [&](int64_t sample, std::span<float> row) {
       std::copy_n(table.begin() + sample * columns, columns, row.begin());

@@ -17,7 +17,7 @@ class RandomRegressionTask final : public PlannableTask {
   int64_t samples() const override { return std::ssize(targets_) / shape_.outputs; }
   int64_t targets(int64_t /*sample*/) const override { return shape_.outputs; }
   int64_t length() const override { return 1; }
-  nn::Variable loss(nn::Context& context, const Batch& batch) const override;
+  nn::Variable loss(nn::Context& context, const data::Batch& batch) const override;
 
  private:
   nn::Handle<models::Mlp> model_;

@@ -32,21 +32,21 @@ class Task {
 
   /// Runs forward on these samples, of which there may be none, and returns the sum of their targets' losses.
   /// Shapes depend on `batch` alone, so that its result is the same on whichever rank it lands.
-  virtual nn::Variable loss(nn::Context& context, const Batch& batch) const = 0;
+  virtual nn::Variable loss(nn::Context& context, const data::Batch& batch) const = 0;
 
   struct Score {
     nn::Variable loss;
     std::optional<int64_t> correct;  // How many targets were the likeliest, if the task has an accuracy.
   };
   /// The same for evaluation.
-  virtual Score score(nn::Context& context, const Batch& batch) const { return {loss(context, batch)}; }
+  virtual Score score(nn::Context& context, const data::Batch& batch) const { return {loss(context, batch)}; }
   /// Says which batch follows the next one, so that its data can be made ready meanwhile. It may never be asked for.
-  virtual void expect(const Batch& /*batch*/) const {}
+  virtual void expect(const data::Batch& /*batch*/) const {}
 
   /// Whether samples are first read as they are needed, so that training may meet one that is damaged.
   virtual bool may_meet_bad_data() const { return false; }
   /// If so, this waits until the batch has been read, and throws BadData if it cannot be.
-  virtual void fetch(const Batch& /*batch*/) const {}
+  virtual void fetch(const data::Batch& /*batch*/) const {}
 
   /// For the log: what targets are, in the plural, and "47 samples of up to 17 tokens".
   virtual std::string_view target_noun() const { return "tokens"; }
@@ -78,7 +78,7 @@ class PlannableTask : public Task {
 
 /// A matrix with a row for each sample, which `read(sample, row)` fills.
 template <class T, class Read>
-nn::Variable collate(nn::Context& context, const Batch& batch, int64_t columns, const Read& read) {
+nn::Variable collate(nn::Context& context, const data::Batch& batch, int64_t columns, const Read& read) {
   const Span span(context.device().timeline(), context.device().compute(), "batch", {Activity::kData});
   std::vector<T> values(batch.size() * columns);
   for (int64_t row = 0; row < batch.size(); ++row) {

@@ -22,7 +22,7 @@ PlannableTask::StandIns TextTask::stand_ins() const {
   };
 }
 
-nn::Variable TextTask::loss_on(nn::Context& context, const Batch& batch, int64_t columns, const Read& inputs,
+nn::Variable TextTask::loss_on(nn::Context& context, const data::Batch& batch, int64_t columns, const Read& inputs,
                                const Read& targets) const {
   const nn::Variable tokens = collate<int32_t>(context, batch, columns, inputs);
   return loss_of(tokens, collate<int32_t>(context, batch, columns, targets));
@@ -32,7 +32,7 @@ nn::Variable TextTask::loss_of(const nn::Variable& tokens, const nn::Variable& t
   return nn::cross_entropy_sum(model_(tokens), targets);
 }
 
-nn::Variable BlankTextTask::loss(nn::Context& context, const Batch& batch) const {
+nn::Variable BlankTextTask::loss(nn::Context& context, const data::Batch& batch) const {
   const auto unwritten = [&] {
     return make_variable(context, Tensor::empty(context.device(), {batch.size(), length_}, DType::kInt32));
   };
@@ -40,7 +40,8 @@ nn::Variable BlankTextTask::loss(nn::Context& context, const Batch& batch) const
   return loss_of(tokens, unwritten());
 }
 
-NextTokenTask::NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length, Tail tail)
+NextTokenTask::NextTokenTask(nn::Handle<models::LanguageModel> model, data::TokenStream tokens, int64_t length,
+                             Tail tail)
     : TextTask(std::move(model), length), tokens_(std::move(tokens)), length_(std::min(length, tokens_.size() - 1)) {
   require(length_ > 0, "{} is too short: a sample needs two tokens, and it has {}. Give it more data", tokens_.name(),
           tokens_.size());
@@ -51,7 +52,7 @@ int64_t NextTokenTask::targets(int64_t sample) const {
   return std::min(length_, tokens_.size() - 1 - sample * length_);
 }
 
-void NextTokenTask::fetch(const Batch& batch) const {
+void NextTokenTask::fetch(const data::Batch& batch) const {
   if (std::ranges::all_of(batch.samples, [&](int64_t sample) { return fetched_.contains(sample); })) return;
   fetched_.clear();
   for (const int64_t sample : batch.samples) {
@@ -65,7 +66,7 @@ void NextTokenTask::fetch(const Batch& batch) const {
   }
 }
 
-nn::Variable NextTokenTask::loss(nn::Context& context, const Batch& batch) const {
+nn::Variable NextTokenTask::loss(nn::Context& context, const data::Batch& batch) const {
   const auto shifted_by = [&](int64_t shift, int32_t padding) {
     return [this, shift, padding](int64_t sample, std::span<int32_t> row) {
       std::ranges::fill(row, padding);
@@ -85,14 +86,15 @@ void NextTokenTask::check_tokens(Communicator& ranks) const {
   ranks.barrier("tokens checked");
 }
 
-RecordTask::RecordTask(nn::Handle<models::LanguageModel> model, const Records& records, int64_t length)
+RecordTask::RecordTask(nn::Handle<models::LanguageModel> model, const data::Records& records, int64_t length)
     : TextTask(std::move(model), length),
       records_(records.select([&](int64_t record) { return !records.cut(record, length).empty(); }, records.name())) {
   require(records.size() > 0, "{} has no records. Give it more data", records_.name());
   const int64_t vocabulary = model_->vocabulary();
   for (int64_t sample = 0; sample < samples(); ++sample) {
     const std::span tokens = records_.cut(sample, length);
-    const auto outside = std::ranges::find_if(tokens, [&](MarkedToken token) { return token.id() >= vocabulary; });
+    const auto outside =
+        std::ranges::find_if(tokens, [&](data::MarkedToken token) { return token.id() >= vocabulary; });
     if (outside != tokens.end()) {
       fail("token {} in {} is outside the model's vocabulary of {}. Use a tokenizer that fits the model", outside->id(),
            records_.name(), vocabulary);
@@ -120,10 +122,10 @@ int64_t RecordTask::mean_longest(int64_t samples) const {
 }
 
 int64_t RecordTask::targets(int64_t sample) const {
-  return std::ranges::count_if(records_.cut(sample, length_), &MarkedToken::is_target);
+  return std::ranges::count_if(records_.cut(sample, length_), &data::MarkedToken::is_target);
 }
 
-nn::Variable RecordTask::loss(nn::Context& context, const Batch& batch) const {
+nn::Variable RecordTask::loss(nn::Context& context, const data::Batch& batch) const {
   // Few shapes mean few plans for the libraries to make. Attention is causal, so padding at the end affects nothing.
   constexpr int64_t kColumnStep = 32;
   int64_t longest = 1;

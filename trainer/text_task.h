@@ -22,7 +22,7 @@ class TextTask : public PlannableTask {
 
   /// Fills a sample's row, which starts as zeros.
   using Read = std::function<void(int64_t sample, std::span<int32_t> row)>;
-  nn::Variable loss_on(nn::Context& context, const Batch& batch, int64_t columns, const Read& inputs,
+  nn::Variable loss_on(nn::Context& context, const data::Batch& batch, int64_t columns, const Read& inputs,
                        const Read& targets) const;
   nn::Variable loss_of(const nn::Variable& tokens, const nn::Variable& targets) const;
 
@@ -38,7 +38,7 @@ class BlankTextTask final : public TextTask {
   int64_t samples() const override { return samples_; }
   int64_t targets(int64_t /*sample*/) const override { return length_; }
   int64_t length() const override { return length_; }
-  nn::Variable loss(nn::Context& context, const Batch& batch) const override;
+  nn::Variable loss(nn::Context& context, const data::Batch& batch) const override;
 
  private:
   int64_t samples_, length_;
@@ -51,22 +51,22 @@ class NextTokenTask final : public TextTask {
   /// What becomes of the tokens after the last whole sample. Evaluation pads them, so that it scores every target.
   enum class Tail : uint8_t { kDropped, kPadded };
 
-  NextTokenTask(nn::Handle<models::LanguageModel> model, TokenStream tokens, int64_t length,
+  NextTokenTask(nn::Handle<models::LanguageModel> model, data::TokenStream tokens, int64_t length,
                 Tail tail = Tail::kDropped);
 
   int64_t samples() const override { return samples_; }
   int64_t targets(int64_t sample) const override;
   int64_t length() const override { return length_; }
-  nn::Variable loss(nn::Context& context, const Batch& batch) const override;
+  nn::Variable loss(nn::Context& context, const data::Batch& batch) const override;
   bool may_meet_bad_data() const override { return tokens_.may_change(); }
-  void fetch(const Batch& batch) const override;
+  void fetch(const data::Batch& batch) const override;
 
   /// Makes sure that all ranks have the same data, and looks for tokens outside the vocabulary, each rank in its own
   /// part. In a file too long for that to be quick, the rest are checked as they are used.
   void check_tokens(Communicator& ranks) const;
 
  private:
-  TokenStream tokens_;
+  data::TokenStream tokens_;
   int64_t length_;
   int64_t samples_;
   // The tokens of each sample of the latest batch. What fetch() has read cannot fail when loss() needs it.
@@ -78,17 +78,17 @@ class NextTokenTask final : public TextTask {
 class RecordTask final : public TextTask {
  public:
   /// Throws if a token is outside the vocabulary, or if there are no targets at all.
-  RecordTask(nn::Handle<models::LanguageModel> model, const Records& records, int64_t length);
+  RecordTask(nn::Handle<models::LanguageModel> model, const data::Records& records, int64_t length);
 
   int64_t samples() const override { return records_.size(); }
   int64_t targets(int64_t sample) const override;
   bool shapes_vary() const override { return true; }
   int64_t mean_longest(int64_t samples) const override;
   int64_t length() const override { return length_; }
-  nn::Variable loss(nn::Context& context, const Batch& batch) const override;
+  nn::Variable loss(nn::Context& context, const data::Batch& batch) const override;
 
  private:
-  Records records_;
+  data::Records records_;
   int64_t length_ = 0;
 };
 

@@ -27,16 +27,16 @@ std::vector<ParameterGroup> split_by_decay(const Engine& engine, const UpdateRul
 
 /// Deals out the `count` samples from `start` on, and returns this rank's micro-batch in round `round`. A rank that has
 /// run out gets an empty one.
-Batch deal(const Communicator& ranks, const SampleOrder& order, int64_t start, int64_t count, int64_t micro_batch,
-           int64_t round) {
+data::Batch deal(const Communicator& ranks, const data::SampleOrder& order, int64_t start, int64_t count,
+                 int64_t micro_batch, int64_t round) {
   const int64_t first = std::min((round * ranks.size() + ranks.rank()) * micro_batch, count);
-  Batch batch{std::vector<int64_t>(std::min(micro_batch, count - first)), start + first};
+  data::Batch batch{std::vector<int64_t>(std::min(micro_batch, count - first)), start + first};
   for (int64_t i = 0; i < batch.size(); ++i) batch.samples[i] = order[batch.position + i];
   return batch;
 }
 
 /// All ranks hear of a damaged sample before any begins its forward pass, so they stay in step and can still save.
-void fetch_together(nn::ShardedContext& context, const Task& task, const Batch& batch) {
+void fetch_together(nn::ShardedContext& context, const Task& task, const data::Batch& batch) {
   if (!task.may_meet_bad_data()) return;
   std::optional<std::string> bad_data;
   try {
@@ -112,7 +112,7 @@ void Trainer::update(StepMetrics& metrics, int64_t count) {
   task_.model().train();
   const Tensor total_loss = kernels::make_exact_total(engine.backend());
   for (int64_t round = 0; round < rounds; ++round) {
-    const Batch batch = batch_in(round);
+    const data::Batch batch = batch_in(round);
     task_.expect(batch_in(round + 1));
     fetch_together(context_, task_, batch);
     engine.set_sync(round + 1 < rounds ? Sync::kShardGroup : Sync::kAll);
@@ -153,7 +153,7 @@ Evaluation evaluate(nn::ShardedContext& context, const Task& task, int64_t micro
     return deal(engine.host(), {task.samples(), std::nullopt}, 0, task.samples(), micro_batch, round);
   };
   std::optional<std::string> bad_data;
-  const auto score_or_keep_step = [&](const Batch& batch) {
+  const auto score_or_keep_step = [&](const data::Batch& batch) {
     try {
       return task.score(context, batch);
     } catch (const BadData& error) {

@@ -72,7 +72,7 @@ class Trainer {
   nn::ShardedContext& context_;
   const Task& task_;
   TrainSettings settings_;
-  SampleOrder order_;
+  data::SampleOrder order_;
   Optimizer optimizer_;
   std::optional<LossScaler> scaler_;
   int64_t samples_taken_ = 0;

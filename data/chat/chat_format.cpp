@@ -8,7 +8,7 @@
 #include "runtime/format.h"
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 constexpr std::array<ChatFormat::Markers, 2> kFormats{
@@ -120,4 +120,4 @@ Sample ChatFormat::encode(std::vector<Message> chat, const Options& options) con
   return sample;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -9,7 +9,7 @@
 #include "data/sample.h"
 #include "data/tokenizer/tokenizer.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 struct ChatTemplate {
   std::string source;
@@ -56,4 +56,4 @@ class ChatFormat {
   uint64_t key_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

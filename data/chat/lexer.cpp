@@ -8,7 +8,7 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 
-namespace fsdp::trainer::jinja {
+namespace fsdp::data::jinja {
 namespace {
 
 using Kind = Lexeme::Kind;
@@ -145,4 +145,4 @@ std::vector<Lexeme> lex(std::string_view source) {
   return Lexer(lines).run();
 }
 
-}  // namespace fsdp::trainer::jinja
+}  // namespace fsdp::data::jinja

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace fsdp::trainer::jinja {
+namespace fsdp::data::jinja {
 
 struct Lexeme {
   enum class Kind : uint8_t {
@@ -24,4 +24,4 @@ struct Lexeme {
 /// The last lexeme is kEnd.
 std::vector<Lexeme> lex(std::string_view source);
 
-}  // namespace fsdp::trainer::jinja
+}  // namespace fsdp::data::jinja

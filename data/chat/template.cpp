@@ -8,7 +8,7 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 
-namespace fsdp::trainer::jinja {
+namespace fsdp::data::jinja {
 
 struct Rendering {
   std::vector<Dict> scopes;  // Each turn of a loop has its own.
@@ -379,4 +379,4 @@ std::string Template::render(Dict variables, const std::tm& today) const {
   return std::move(state.output);
 }
 
-}  // namespace fsdp::trainer::jinja
+}  // namespace fsdp::data::jinja

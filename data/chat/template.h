@@ -8,7 +8,7 @@
 
 #include "data/chat/value.h"
 
-namespace fsdp::trainer::jinja {
+namespace fsdp::data::jinja {
 
 inline constexpr size_t kMaxTemplateBytes = size_t{64} << 10;
 
@@ -26,4 +26,4 @@ class Template {
   std::function<void(Rendering&)> body_;
 };
 
-}  // namespace fsdp::trainer::jinja
+}  // namespace fsdp::data::jinja

@@ -6,7 +6,7 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 
-namespace fsdp::trainer::jinja {
+namespace fsdp::data::jinja {
 namespace {
 
 Value calculate(std::string_view operation, int64_t left, int64_t right) {
@@ -129,4 +129,4 @@ bool Value::contains(const Value& item) const {
   return std::ranges::any_of(list(), [&](const Value& each) { return each.equals(item); });
 }
 
-}  // namespace fsdp::trainer::jinja
+}  // namespace fsdp::data::jinja

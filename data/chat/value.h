@@ -10,7 +10,7 @@
 #include <variant>
 #include <vector>
 
-namespace fsdp::trainer::jinja {
+namespace fsdp::data::jinja {
 
 inline constexpr size_t kMaxTextBytes = size_t{32} << 20;
 
@@ -61,4 +61,4 @@ class Value {
       data_;
 };
 
-}  // namespace fsdp::trainer::jinja
+}  // namespace fsdp::data::jinja

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// The unsigned number in up to four bytes.
 inline int64_t big_endian(std::string_view bytes) {
@@ -12,4 +12,4 @@ inline int64_t big_endian(std::string_view bytes) {
   return value;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -12,7 +12,7 @@
 #include "runtime/format.h"
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 constexpr size_t kMaxClasses = 50'000;  // Their names fit a config.json, however long they are.
@@ -150,4 +150,4 @@ ImageSet open_class_folders(const Path& folder, const Logger& log) {
   return set;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

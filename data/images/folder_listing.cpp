@@ -5,7 +5,7 @@
 
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 namespace fs = std::filesystem;
 
@@ -27,4 +27,4 @@ bool is_folder(const fs::directory_entry& entry) {
   return entry.is_directory(unreadable);
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -6,7 +6,7 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 constexpr int64_t kMaxBytes = int64_t{1} << 40;
@@ -102,4 +102,4 @@ IdxFile IdxFile::open(const Path& path) {
   return {header.shape, SharedBytes::adopt(std::move(contents)).slice(header.bytes())};
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

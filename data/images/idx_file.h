@@ -4,7 +4,7 @@
 
 #include "data/shared_bytes.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// An array of bytes in MNIST's format.
 struct IdxFile {
@@ -15,4 +15,4 @@ struct IdxFile {
   SharedBytes values;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -7,7 +7,7 @@
 #include "data/lower_case.h"
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 /// The same for copies that are gzipped or not, and for train-images.idx3-ubyte, as some unpackers name it.
@@ -65,4 +65,4 @@ std::optional<ImageSet> open_idx_folder(const Path& folder, Split split) {
   return set;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

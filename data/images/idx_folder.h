@@ -2,7 +2,7 @@
 
 #include "data/images/image_set.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 enum class Split : uint8_t { kTraining, kTest };
 
@@ -10,4 +10,4 @@ enum class Split : uint8_t { kTraining, kTest };
 /// Classes are named by their numbers.
 std::optional<ImageSet> open_idx_folder(const Path& folder, Split split);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -2,7 +2,7 @@
 
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 void ImageShape::check(std::string_view origin) const {
   constexpr int64_t kMaxSide = int64_t{1} << 15;
@@ -15,4 +15,4 @@ void ImageShape::check(std::string_view origin) const {
           channels);
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -5,7 +5,7 @@
 
 #include "data/shared_bytes.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 struct ImageShape {
   int64_t numel() const { return height * width * channels; }
@@ -23,4 +23,4 @@ struct Image {
   SharedBytes pixels;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -5,7 +5,7 @@
 #include "data/images/idx_folder.h"
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 using OpenImages = std::function<std::optional<ImageSet>()>;
@@ -45,4 +45,4 @@ ImageSet open_evaluation_images(const Path& folder, Communicator& ranks, const L
   return images ? std::move(*images) : open_training_images(folder, ranks, log);
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

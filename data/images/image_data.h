@@ -6,7 +6,7 @@
 #include "data/images/image_set.h"
 #include "runtime/log.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 ImageSet open_training_images(const Path& folder, Communicator& ranks, const Logger& log);
 
@@ -16,4 +16,4 @@ std::optional<ImageSet> open_test_images(const Path& folder, Communicator& ranks
 /// Those, or else all that the folder has.
 ImageSet open_evaluation_images(const Path& folder, Communicator& ranks, const Logger& log);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

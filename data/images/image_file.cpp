@@ -13,7 +13,7 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 constexpr int64_t kMaxFileBytes = int64_t{256} << 20;
@@ -187,4 +187,4 @@ Image ImageFile::decode_with_stb() const {
   return {shape_, SharedBytes::adopt(std::move(decoded))};
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -4,7 +4,7 @@
 
 #include "data/images/image.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// A JPEG, PNG, WebP or BMP file, known by its contents and not by its name. Errors name it.
 class ImageFile {
@@ -32,4 +32,4 @@ class ImageFile {
   std::string exif_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 ImageLoader::ImageLoader(ImageSet images, models::ImageInput input, const Augmentation& augmentation, int threads)
     : images_(std::move(images)), input_(std::move(input)), augmentation_(augmentation), threads_(threads) {}
@@ -43,4 +43,4 @@ std::list<ImageLoader::Job>::iterator ImageLoader::find_or_start(const Batch& ba
   return job;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

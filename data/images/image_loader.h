@@ -7,7 +7,7 @@
 #include "data/images/image_set.h"
 #include "data/images/preprocess.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Decodes and preprocesses batches on threads of its own, while the model works on an earlier one.
 class ImageLoader {
@@ -41,4 +41,4 @@ class ImageLoader {
   std::list<Job> jobs_;  // Last, likewise.
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -7,7 +7,7 @@
 #include "runtime/check.h"
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 class PackedStore final : public ImageStore {
@@ -80,4 +80,4 @@ std::optional<std::string> ImageSet::relabel(const std::vector<std::string>& nam
   return {};
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

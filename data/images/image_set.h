@@ -6,7 +6,7 @@
 
 #include "data/images/image.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Where images lie. Any thread may read them.
 class ImageStore {
@@ -45,4 +45,4 @@ struct ImageSet {
   std::shared_ptr<const ImageStore> store;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

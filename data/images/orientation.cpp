@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <string>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 int read_orientation(std::string_view exif) {
   constexpr std::string_view kHeader{"Exif\0\0", 6};  // libexif needs it, and only JPEG is sure to have it.
@@ -42,4 +42,4 @@ Image upright(const Image& stored, int orientation) {
   return {shape, SharedBytes::adopt(std::move(pixels))};
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -3,7 +3,7 @@
 
 #include "data/images/image.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Returns the orientation, from 1 to 8, in the contents of an EXIF block. It is 1 if the block does not give one.
 int read_orientation(std::string_view exif);
@@ -11,4 +11,4 @@ int read_orientation(std::string_view exif);
 /// Returns the image as a viewer shows it.
 Image upright(const Image& stored, int orientation);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -7,7 +7,7 @@
 #include "data/images/resize.h"
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 /// The least size with the image's proportions that covers the input and its margin.
@@ -75,4 +75,4 @@ void preprocess(const Image& image, const models::ImageInput& input, const Varia
   }
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -3,7 +3,7 @@
 #include "data/images/image.h"
 #include "models/image_config.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// How one look at an image differs from the usual, which is at its centre.
 struct Variation {
@@ -24,4 +24,4 @@ struct Augmentation {
 void preprocess(const Image& image, const models::ImageInput& input, const Variation& variation,
                 std::span<float> values);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

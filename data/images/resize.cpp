@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <new>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 /// Along one side: the pixels that an output can depend on, and where among them the output starts and ends.
@@ -70,4 +70,4 @@ Image resize_part(const Image& image, int64_t height, int64_t width, const Recta
   return {to, SharedBytes::adopt(std::move(pixels))};
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -2,7 +2,7 @@
 
 #include "data/images/image.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 struct Rectangle {
   int64_t top = 0;
@@ -14,4 +14,4 @@ struct Rectangle {
 /// The `part` of what the image would be at `height` by `width`. Shrinking averages, as it does in Pillow.
 Image resize_part(const Image& image, int64_t height, int64_t width, const Rectangle& part, bool bicubic);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

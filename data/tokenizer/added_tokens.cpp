@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 AddedTokens::AddedTokens(const std::vector<Token>& tokens) {
   for (const Token& token : tokens) {
@@ -25,4 +25,4 @@ std::optional<AddedTokens::Found> AddedTokens::find(std::string_view text) const
   return {};
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -6,7 +6,7 @@
 
 #include "data/tokenizer/spec.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Finds the tokens, such as <|endoftext|>, that stand whole wherever a text spells them. It refers to their strings.
 class AddedTokens {
@@ -25,4 +25,4 @@ class AddedTokens {
   std::array<std::vector<size_t>, kByteTokens> sizes_by_first_byte_;  // Descending.
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

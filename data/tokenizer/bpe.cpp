@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 constexpr int32_t kNone = -1;
@@ -88,4 +88,4 @@ void Bpe::merge(std::string_view word, std::vector<int32_t>& tokens) const {
   for (int32_t at = 0; at != end; at = symbols[at].next) tokens.push_back(symbols[at].id);
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -5,7 +5,7 @@
 
 #include "data/tokenizer/spec.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Byte-pair encoding of single words. It refers to the spec's strings, so that must outlive it.
 class Bpe {
@@ -30,4 +30,4 @@ class Bpe {
   std::unordered_map<std::string_view, int32_t> whole_words_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

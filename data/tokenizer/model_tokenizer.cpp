@@ -11,7 +11,7 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -224,4 +224,4 @@ std::vector<int32_t> ModelTokenizer::configured_stop_tokens() const {
   return stops;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

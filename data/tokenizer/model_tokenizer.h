@@ -8,7 +8,7 @@
 #include "models/model_source.h"
 #include "runtime/log.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// How a model reads text, from the files beside its weights. A model without a tokenizer reads bytes. Files are parsed
 /// only when they are needed, so that one which is unsupported still goes into the export of a run on token files.
@@ -51,4 +51,4 @@ class ModelTokenizer {
   std::unique_ptr<const Tokenizer> tokenizer_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -9,7 +9,7 @@
 
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 std::string reason(int error) {
@@ -60,4 +60,4 @@ std::optional<Matcher::Match> Matcher::find(std::string_view text, size_t from) 
   return Match{offsets[0], offsets[1]};
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

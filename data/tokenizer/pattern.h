@@ -7,7 +7,7 @@
 struct pcre2_real_code_8;
 struct pcre2_real_match_data_8;
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// A compiled regular expression over UTF-8, in which \s is Unicode's White_Space. Threads may share it.
 class Pattern {
@@ -35,4 +35,4 @@ class Matcher {
   std::unique_ptr<pcre2_real_match_data_8, void (*)(pcre2_real_match_data_8*)> data_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

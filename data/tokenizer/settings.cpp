@@ -8,7 +8,7 @@
 
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 constexpr const char* kTokensById = "added_tokens_decoder";
@@ -111,4 +111,4 @@ std::unique_ptr<const Tokenizer> make_tokenizer(std::string_view json, const Jso
   return std::make_unique<const Tokenizer>(file.dump(), fmt::format("{}, with the tokens declared beside it,", origin));
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

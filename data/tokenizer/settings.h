@@ -9,7 +9,7 @@
 #include "data/tokenizer/tokenizer.h"
 #include "io/json.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Returns the spellings of eos_token and the like, by those names.
 std::map<std::string, std::string> named_tokens(const Json& settings, const Json& special);
@@ -24,4 +24,4 @@ void refuse_other_tokenizing(const Json& settings, std::string_view origin);
 /// Returns the tokenizer of a tokenizer.json, with those of the `declared` tokens added that the file lacks.
 std::unique_ptr<const Tokenizer> make_tokenizer(std::string_view json, const Json& declared, std::string_view origin);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -13,7 +13,7 @@
 #include "runtime/check.h"
 #include "runtime/format.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 // Only these patterns are accepted. Another might mean something else to PCRE2 than to Hugging Face's engine, or match
@@ -261,4 +261,4 @@ std::string byte_tokenizer_json() {
   return file.dump(2) + "\n";
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 inline constexpr int32_t kByteTokens = 256;
 inline constexpr int32_t kMaxVocabulary = 1 << 22;
@@ -39,4 +39,4 @@ TokenizerSpec parse_tokenizer_json(std::string_view text, std::string_view origi
 /// The tokenizer.json whose ids are the bytes of the text.
 std::string byte_tokenizer_json();
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

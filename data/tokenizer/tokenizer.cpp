@@ -6,7 +6,7 @@
 #include "runtime/check.h"
 #include "runtime/hash.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 /// Every accepted pattern ends a word before this match, and none looks behind or, from there, ahead: it is a space
@@ -105,4 +105,4 @@ size_t Tokenizer::next_cut(std::string_view text, size_t from) const {
   return text.size();
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -6,7 +6,7 @@
 #include "data/tokenizer/bpe.h"
 #include "data/tokenizer/pattern.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// Byte-level BPE that gives the ids of Hugging Face's tokenizers library. Threads may share it.
 class Tokenizer {
@@ -48,4 +48,4 @@ class Tokenizer {
   bool is_bytes_;
 };
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -9,7 +9,7 @@
 
 #include "runtime/check.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 const utf8proc_uint8_t* bytes_of(std::string_view text) {
@@ -106,4 +106,4 @@ std::string_view strip_right(std::string_view text) {
   return text;
 }
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

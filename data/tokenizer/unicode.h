@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 
 /// The offset of the first byte that is not part of a UTF-8 character, or npos. The other functions need valid text.
 size_t find_invalid_utf8(std::string_view text);
@@ -22,4 +22,4 @@ std::string to_nfc(std::string_view text);
 std::string_view strip_left(std::string_view text);
 std::string_view strip_right(std::string_view text);
 
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

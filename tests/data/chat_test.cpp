@@ -2,7 +2,7 @@
 #include "tests/data/small_tokenizer.h"
 #include "tests/support/expect.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 using jinja::Value;
@@ -95,4 +95,4 @@ TEST(HostChatFormat, RefusesOtherFormats) {
 }
 
 }  // namespace
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

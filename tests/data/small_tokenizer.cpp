@@ -7,9 +7,9 @@
 namespace fsdp::test {
 
 std::string small_tokenizer(std::string_view patch) {
-  auto file = nlohmann::json::parse(trainer::byte_tokenizer_json());
+  auto file = nlohmann::json::parse(data::byte_tokenizer_json());
   file["pre_tokenizer"]["use_regex"] = true;
-  int id = trainer::kByteTokens;
+  int id = data::kByteTokens;
   for (std::string merge : {"b c", "a b", "a a", "Ġ a", "Ċ Ċ", ". Ċ", "1 2", "' s", "Ã ©", "ab c"}) {
     file["model"]["merges"].push_back(merge);
     file["model"]["vocab"][merge.erase(merge.find(' '), 1)] = id++;

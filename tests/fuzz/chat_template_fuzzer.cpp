@@ -2,7 +2,7 @@
 #include "tests/fuzz/harness.h"
 
 void fsdp::test::fuzz(std::string_view input) {
-  using namespace trainer;
+  using namespace data;
   static const Tokenizer tokenizer(byte_tokenizer_json(), "bytes");
   const ChatFormat format({std::string(input), "input", {{"bos_token", "<s>"}}}, tokenizer, {});
   const Sample sample = format.encode({{{"role", "system"}, {"content", " naïve\n"}},

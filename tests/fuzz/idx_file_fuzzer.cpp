@@ -2,7 +2,7 @@
 #include "tests/fuzz/harness.h"
 
 void fsdp::test::fuzz(std::string_view input) {
-  const auto file = trainer::IdxFile::open(file_with(input));
+  const auto file = data::IdxFile::open(file_with(input));
   insist(!file.shape.empty() && file.shape.size() <= 4, "there are one to four dimensions");
   size_t numel = 1;
   for (const int64_t size : file.shape) numel *= size;

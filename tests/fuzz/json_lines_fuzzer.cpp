@@ -4,7 +4,7 @@
 #include "tests/fuzz/harness.h"
 
 void fsdp::test::fuzz(std::string_view input) {
-  using namespace trainer;
+  using namespace data;
   constexpr const char* kTemplate =
       "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>{% endfor %}";
   static const Tokenizer tokenizer(byte_tokenizer_json(), "bytes");

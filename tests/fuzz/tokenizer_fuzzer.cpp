@@ -5,7 +5,7 @@
 void fsdp::test::fuzz(std::string_view input) {
   const std::string_view json = input.substr(0, input.find('\n'));
   const std::string_view text = input.substr(json.size());
-  const trainer::Tokenizer tokenizer(json, "input");
+  const data::Tokenizer tokenizer(json, "input");
   const std::vector<int32_t> whole = tokenizer.encode(text);
   for (const int32_t token : whole) insist(!tokenizer.decode(token).empty(), "every token has bytes");
   if (tokenizer.is_bytes()) return;

@@ -1,12 +1,7 @@
-fsdp_add_test_library(test_image_files image_files.cpp)
-target_link_libraries(test_image_files PRIVATE fsdp::stb ZLIB::ZLIB)
-
 fsdp_add_suite(trainer
-  SOURCES data_test.cpp image_data_test.cpp metrics_log_test.cpp text_data_test.cpp
-    tokenizer_test.cpp trainer_test.cpp
-  LINK fsdp::trainer gpt2_reference small_tokenizer test_image_files test_ranks)
+  SOURCES metrics_log_test.cpp trainer_test.cpp
+  LINK fsdp::trainer gpt2_reference test_ranks)
 
-add_subdirectory(../fuzz fuzz)
 add_subdirectory(../parity parity)
 
 # Runs the executable, directly and under mpirun.

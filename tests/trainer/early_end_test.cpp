@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "sharding/checkpoint/series.h"
+#include "tests/data/image_files.h"
 #include "tests/trainer/command.h"
-#include "tests/trainer/image_files.h"
 
 namespace fsdp::test {
 namespace {

@@ -2,8 +2,8 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include "tests/data/image_files.h"
 #include "tests/trainer/command.h"
-#include "tests/trainer/image_files.h"
 
 namespace fsdp::test {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <random>
 
-#include "tests/trainer/image_files.h"
+#include "tests/data/image_files.h"
 
 namespace fsdp::test {
 namespace {

@@ -25,7 +25,7 @@ std::vector<int32_t> data() { return test::random_ids(kSamples * kLength + 3, kM
 NextTokenTask make_task(nn::ShardedContext& context, const models::Gpt2Options& options, Precision precision = {}) {
   const auto model = models::make_gpt2(options);
   model->shard(context, {precision});
-  return {model, TokenStream(data(), "data"), kLength};
+  return {model, data::TokenStream(data(), "data"), kLength};
 }
 
 /// The mean over `count` samples from `first` on, wrapping at the end.
@@ -132,10 +132,10 @@ TEST_P(TrainerOnRanks, RecordsOfUnevenLengthsGiveTheRightLossAndTheBitsOfOneRank
   std::string bytes;
   for (const auto& [prompt, size] : sizes) {
     const std::vector<int32_t> tokens = ids(size);
-    Sample sample;
+    data::Sample sample;
     sample.add_context(std::span(tokens).first(prompt));
     sample.add_targets(std::span(tokens).subspan(prompt));
-    Records::append(bytes, sample);
+    data::Records::append(bytes, sample);
   }
 
   const auto train = [&](int ranks) {
@@ -144,7 +144,7 @@ TEST_P(TrainerOnRanks, RecordsOfUnevenLengthsGiveTheRightLossAndTheBitsOfOneRank
       nn::ShardedContext context(rank.backend, rank.communicator, kEngine);
       const auto model = models::make_gpt2(options);
       model->shard(context, {});
-      const RecordTask task(model, {SharedBytes::adopt(bytes), "records"}, options.context);
+      const RecordTask task(model, {data::SharedBytes::adopt(bytes), "records"}, options.context);
       Trainer trainer(context, task, {.steps = 3, .global_batch = 5, .micro_batch = 2, .rule = AdamW{}});
       for (int64_t step = 1; step <= 3; ++step) trainer.step(step);
       const double loss = evaluate(context, task, 2).loss;
@@ -176,7 +176,7 @@ class UnevenTask final : public Task {
   int64_t samples() const override { return std::ssize(lists_); }
   int64_t targets(int64_t sample) const override { return std::ssize(lists_[sample]); }
   int64_t length() const override { return 9; }
-  nn::Variable loss(nn::Context& context, const Batch& batch) const override {
+  nn::Variable loss(nn::Context& context, const data::Batch& batch) const override {
     std::vector<float> wanted;
     for (const int64_t sample : batch.samples)
       wanted.insert(wanted.end(), lists_[sample].begin(), lists_[sample].end());
@@ -235,6 +235,17 @@ TEST(Trainer, StopsAtTheFirstStepThatDiverges) {
     for (int64_t step = 1; step <= 9; ++step) trainer.step(step);
   };
   EXPECT_TRUE(test::fails_with([&] { test::run_ranks(2, body); }, {"step 2", "NaN", "--lr"}));
+}
+
+TEST(HostSchedule, WarmsUpThenFollowsHalfACosine) {
+  const Schedule cosine{.lr = 1, .min_lr = 0.2, .warmup_steps = 4};
+  EXPECT_DOUBLE_EQ(cosine.rate(1, 10), 0.25);
+  EXPECT_DOUBLE_EQ(cosine.rate(4, 10), 1);
+  EXPECT_DOUBLE_EQ(cosine.rate(5, 10), 1);
+  EXPECT_DOUBLE_EQ(cosine.rate(8, 10), 0.6);
+  EXPECT_DOUBLE_EQ(cosine.rate(9, 10), 0.4);
+  EXPECT_DOUBLE_EQ(Schedule{.lr = 3}.rate(1, 1), 3);
+  EXPECT_DOUBLE_EQ((Schedule{.kind = Schedule::Kind::kConstant, .lr = 3}.rate(7, 9)), 3);
 }
 
 }  // namespace

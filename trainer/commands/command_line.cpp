@@ -67,8 +67,8 @@ void add_inference_dtype_option(OptionParser& parser, std::optional<DType>& dtyp
 template <class Options>
 void add_data_options(OptionParser& parser, Options& options, const char* help) {
   parser.repeated("--data", "PATH", options.data, help);
-  parser.choice<DataFormat>("--format", options.format, {kDataFormats.begin(), kDataFormats.end()},
-                            "How to read the data files (default: as their contents suggest)");
+  parser.choice<data::DataFormat>("--format", options.format, {data::kDataFormats.begin(), data::kDataFormats.end()},
+                                  "How to read the data files (default: as their contents suggest)");
 }
 
 void add_image_size_option(OptionParser& parser, ImageOptions& options) {

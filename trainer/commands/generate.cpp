@@ -36,11 +36,11 @@ std::vector<float> next_logits(nn::Context& context, const nn::Handle<models::La
   return to_host<float>(context.device(), value_of(nn::cast(last, DType::kFloat32)));
 }
 
-std::vector<int32_t> encode_prompt(const std::string& prompt, const Tokenizer& tokenizer, int64_t vocabulary) {
-  require(tokenizer.is_bytes() || find_invalid_utf8(prompt) == std::string::npos,
+std::vector<int32_t> encode_prompt(const std::string& prompt, const data::Tokenizer& tokenizer, int64_t vocabulary) {
+  require(tokenizer.is_bytes() || data::find_invalid_utf8(prompt) == std::string::npos,
           "--prompt is not valid UTF-8. Set the terminal to that");
   std::vector<int32_t> tokens = tokenizer.encode(prompt);
-  add_prefix_once(tokens, tokenizer);
+  data::add_prefix_once(tokens, tokenizer);
   require(!tokens.empty(), "the tokenizer drops all of --prompt. Give another");
   require(std::ranges::max(tokens) < vocabulary,
           "the prompt has the token {}, which is outside the model's vocabulary of {}. Leave that part out",
@@ -54,7 +54,7 @@ void run(const GenerateOptions& options, MpiJob& job) {
   Rank rank(job, options.job);
   TextModel declared(models::ModelSource::find(options.model), rank.log());
   warn_of_trained_namesake(declared.source, rank.log());
-  const Tokenizer& tokenizer = declared.text.tokenizer();
+  const data::Tokenizer& tokenizer = declared.text.tokenizer();
   const std::vector<int32_t> stops = declared.text.stop_tokens();
   const auto is_stop = [&](int32_t token) { return std::ranges::find(stops, token) != stops.end(); };
   // A model's vocabulary is often padded beyond its tokenizer's.

@@ -19,7 +19,7 @@ void refuse_text_options(std::optional<int64_t> seq_len, std::optional<float> dr
   require(dropout.value_or(0) == 0, "a ResNet has no dropout. Leave out --dropout");
 }
 
-const std::string& only_folder(const std::vector<std::string>& paths, std::optional<DataFormat> format) {
+const std::string& only_folder(const std::vector<std::string>& paths, std::optional<data::DataFormat> format) {
   require(!format, "--format has no effect on images. Leave it out");
   require(paths.size() == 1, "an image model reads one folder, and both {} and {} are given. Merge them into one",
           paths.front(), paths.back());
@@ -27,7 +27,7 @@ const std::string& only_folder(const std::vector<std::string>& paths, std::optio
 }
 
 /// For a model that starts afresh, and whose config does not say.
-models::ImageInput input_for(const ImageSet& images, const models::ResNetOptions& model) {
+models::ImageInput input_for(const data::ImageSet& images, const models::ResNetOptions& model) {
   if (const auto shape = images.store ? images.store->shape() : std::nullopt)
     return models::ImageInput::whole(shape->channels, shape->height, shape->width);
   const int64_t side = model.small_images ? 32 : 224;
@@ -39,7 +39,7 @@ models::ImageInput input_for(const ImageSet& images, const models::ResNetOptions
 std::vector<std::string> in_timms_order(std::vector<std::string> names) {
   constexpr std::string_view kDigits = "0123456789";
   const auto sort_key = [&](const std::string& name) {
-    const std::string lower = lower_case(name);
+    const std::string lower = data::lower_case(name);
     std::vector<std::pair<size_t, std::string>> parts;  // A number comes with its length, which is compared first.
     for (std::string_view rest = lower; !rest.empty();) {
       const std::string_view text = rest.substr(0, rest.find_first_of(kDigits));
@@ -72,31 +72,33 @@ ImageModel::ImageModel(models::ModelSource from)
 Tasks ImageModel::open_for_training(const TrainOptions& options, const Rank& rank, const RunState* saved) {
   refuse_text_options(options.step.seq_len, options.step.dropout);
   resumes_ = saved != nullptr;
-  ImageSet training = open_training_images(only_folder(options.data, options.format), rank.host(), rank.log());
+  data::ImageSet training =
+      data::open_training_images(only_folder(options.data, options.format), rank.host(), rank.log());
   if (rank.host().rank() == 0) data_identity_ = training.identity();
   // A head without names keeps the order that its run began with. If the classes differ, the data's identity does too.
   if (config_.class_names.empty() && !source.weights.empty() && config_.classes == std::ssize(training.classes)) {
     const std::vector<std::string> earlier = saved != nullptr ? classes_of(*saved) : std::vector<std::string>();
     config_.class_names = earlier.size() == training.classes.size() ? earlier : in_timms_order(training.classes);
   }
-  std::optional<ImageSet> validation;
+  std::optional<data::ImageSet> validation;
   if (!options.val_data.empty()) {
-    validation = open_evaluation_images(only_folder(options.val_data, options.format), rank.host(), rank.log());
+    validation = data::open_evaluation_images(only_folder(options.val_data, options.format), rank.host(), rank.log());
   } else if (options.val_fraction > 0) {
     std::tie(training, validation) = training.hold_out(options.val_fraction);
   } else {
-    validation = open_test_images(options.data.front(), rank.host());
+    validation = data::open_test_images(options.data.front(), rank.host());
   }
 
   Tasks tasks{train_on(std::move(training), options.step, rank)};
   if (!validation) return tasks;
   match_classes(*validation);
   tasks.validation =
-      std::make_unique<ImageTask>(model_, std::move(*validation), *config_.input, Augmentation(), rank.threads());
+      std::make_unique<ImageTask>(model_, std::move(*validation), *config_.input, data::Augmentation(), rank.threads());
   return tasks;
 }
 
-std::unique_ptr<PlannableTask> ImageModel::train_on(ImageSet images, const StepOptions& options, const Rank& rank) {
+std::unique_ptr<PlannableTask> ImageModel::train_on(data::ImageSet images, const StepOptions& options,
+                                                    const Rank& rank) {
   refuse_text_options(options.seq_len, options.dropout);
   require(images.classes.size() > 1,
           "{} has just one class, {}, so there is nothing to tell apart. Give the folder that has two or more",
@@ -112,18 +114,19 @@ std::unique_ptr<PlannableTask> ImageModel::train_on(ImageSet images, const StepO
   adopt_classes(images);
   declare(images, options.images, left_out);
 
-  const Augmentation augmentation{.crop = options.images.random_crop,
-                                  .flip = options.images.random_flip,
-                                  .key = derive_key(options.seed, "augmentation")};
+  const data::Augmentation augmentation{.crop = options.images.random_crop,
+                                        .flip = options.images.random_flip,
+                                        .key = derive_key(options.seed, "augmentation")};
   return std::make_unique<ImageTask>(model_, std::move(images), *config_.input, augmentation, rank.threads());
 }
 
 std::unique_ptr<Task> ImageModel::open_for_evaluation(const EvalOptions& options, const Rank& rank) {
   refuse_text_options(options.seq_len);
-  ImageSet images = open_evaluation_images(only_folder(options.data, options.format), rank.host(), rank.log());
+  data::ImageSet images =
+      data::open_evaluation_images(only_folder(options.data, options.format), rank.host(), rank.log());
   source.weights.empty() ? adopt_classes(images) : match_classes(images);
   declare(images, options.images, {});
-  return std::make_unique<ImageTask>(model_, std::move(images), *config_.input, Augmentation(), rank.threads());
+  return std::make_unique<ImageTask>(model_, std::move(images), *config_.input, data::Augmentation(), rank.threads());
 }
 
 std::unique_ptr<PlannableTask> ImageModel::open_blank(const StepOptions& options, int64_t samples) {
@@ -132,12 +135,12 @@ std::unique_ptr<PlannableTask> ImageModel::open_blank(const StepOptions& options
   return std::make_unique<BlankImageTask>(model_, *config_.input, samples);
 }
 
-void ImageModel::adopt_classes(const ImageSet& images) {
+void ImageModel::adopt_classes(const data::ImageSet& images) {
   config_.classes = std::ssize(images.classes);
   config_.class_names = images.classes;
 }
 
-void ImageModel::match_classes(ImageSet& images) const {
+void ImageModel::match_classes(data::ImageSet& images) const {
   if (config_.class_names.empty()) {
     require(config_.classes == std::ssize(images.classes),
             "{} has {} classes, but the model has {}. Train it on this data first, which gives it a new head, or "
@@ -152,7 +155,8 @@ void ImageModel::match_classes(ImageSet& images) const {
   }
 }
 
-void ImageModel::declare(const ImageSet& images, const ImageOptions& options, const WeightFiles::Names& left_out) {
+void ImageModel::declare(const data::ImageSet& images, const ImageOptions& options,
+                         const WeightFiles::Names& left_out) {
   models::ResNetOptions shape = *models::find_resnet(config_.architecture);
   if (!config_.input) config_.input = source.weights.empty() ? input_for(images, shape) : models::ImageInput();
   models::ImageInput& input = *config_.input;

@@ -19,14 +19,14 @@ class ImageModel final : public DeclaredModel {
   RunState describe(const TrainOptions& options, const Task& training) const override;
 
   /// Declares the model for these images, with a new head unless it has their classes.
-  std::unique_ptr<PlannableTask> train_on(ImageSet images, const StepOptions& options, const Rank& rank);
+  std::unique_ptr<PlannableTask> train_on(data::ImageSet images, const StepOptions& options, const Rank& rank);
 
  private:
   /// Takes the classes of `images` in place of the config's.
-  void adopt_classes(const ImageSet& images);
+  void adopt_classes(const data::ImageSet& images);
   /// Gives `images` the model's labels, or throws.
-  void match_classes(ImageSet& images) const;
-  void declare(const ImageSet& images, const ImageOptions& options, const WeightFiles::Names& left_out);
+  void match_classes(data::ImageSet& images) const;
+  void declare(const data::ImageSet& images, const ImageOptions& options, const WeightFiles::Names& left_out);
 
   models::ImageConfig config_;
   nn::Handle<models::ResNet> model_;

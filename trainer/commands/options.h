@@ -75,7 +75,7 @@ struct TrainOptions {
   StepOptions step;
   std::string model, out;
   std::vector<std::string> data, val_data;
-  std::optional<DataFormat> format;
+  std::optional<data::DataFormat> format;
   double val_fraction = 0;
   std::optional<int64_t> steps;
   double epochs = 1;
@@ -113,7 +113,7 @@ struct EvalOptions {
   JobOptions job;
   std::string model;
   std::vector<std::string> data;
-  std::optional<DataFormat> format;
+  std::optional<data::DataFormat> format;
   std::optional<int64_t> micro_batch, seq_len;
   std::optional<DType> param_dtype;
   ImageOptions images;
@@ -133,7 +133,7 @@ struct TokenizeOptions {
   JobOptions job;
   std::string model;
   std::vector<std::string> data;
-  std::optional<DataFormat> format;
+  std::optional<data::DataFormat> format;
   bool json = false;
 };
 

@@ -145,7 +145,7 @@ TrainSettings choose_settings(const TrainOptions& options, const models::ModelSo
                               int ranks, int64_t steps, int64_t samples) {
   constexpr int64_t kDefaultGlobalBatch = 16;
   TrainSettings settings = make_settings(options.step, ranks, kDefaultGlobalBatch, task.usual_micro_batch());
-  const int64_t samples_left = share_of(task.samples(), options.epochs) - samples;
+  const int64_t samples_left = data::share_of(task.samples(), options.epochs) - samples;
   const int64_t rest = samples_left % settings.global_batch;
   settings.steps = options.steps.value_or(steps + samples_left / settings.global_batch + (rest > 0 ? 1 : 0));
   if (!options.steps && rest > 0) settings.last_batch = rest;

@@ -30,9 +30,9 @@ std::tm agree_on_date(Communicator& host) {
 }
 
 /// A checkpoint that names no format is from when records and carriage returns were read in other ways.
-void warn_of_other_reading(const RunState& saved, const OpenedData& now, double val_fraction, const Logger& log) {
+void warn_of_other_reading(const RunState& saved, const data::OpenedData& now, double val_fraction, const Logger& log) {
   if (saved.fixed.contains("format")) return;
-  if (std::holds_alternative<Records>(now.data)) {
+  if (std::holds_alternative<data::Records>(now.data)) {
     log.warn(fmt::format(
         "the checkpoint is from a release that read records differently, so the run may not go on with the same "
         "samples. {}See CHANGELOG.md",
@@ -65,7 +65,7 @@ TextModel::TextModel(models::ModelSource from, const Logger& log, std::optional<
 Tasks TextModel::open_for_training(const TrainOptions& options, const Rank& rank, const RunState* saved) {
   refuse_image_options(options.step.images, options.model);
   if (saved != nullptr) today_ = saved->today;
-  const OpenedData all = open_data(options.data, options.format, rank);
+  const data::OpenedData all = open_data(options.data, options.format, rank);
   data_identity_ = all.identity;
   data_formats_ = all.formats;
   std::optional<int64_t> length = options.step.seq_len;
@@ -74,18 +74,20 @@ Tasks TextModel::open_for_training(const TrainOptions& options, const Rank& rank
     if (const auto found = saved->fixed.find("seq-len"); found != saved->fixed.end()) {
       // The saved length is that of the longest record, which may have a token more or fewer if it was read otherwise.
       const int64_t before = std::strtoll(found->second.c_str(), nullptr, 10);
-      const bool reread = !saved->fixed.contains("format") && std::holds_alternative<Records>(all.data);
+      const bool reread = !saved->fixed.contains("format") && std::holds_alternative<data::Records>(all.data);
       if (!length || *length == before || (reread && *length > before)) length = resumed_length_ = before;
     }
   }
   using enum NextTokenTask::Tail;
-  const auto training_on = [&](const Data& data) { return make_task(data, rank, length, kDropped); };
-  const auto validation_on = [&](const Data& data) { return make_task(data, rank, options.step.seq_len, kPadded); };
+  const auto training_on = [&](const data::Data& data) { return make_task(data, rank, length, kDropped); };
+  const auto validation_on = [&](const data::Data& data) {
+    return make_task(data, rank, options.step.seq_len, kPadded);
+  };
   if (!options.val_data.empty()) {
     return {training_on(all.data), validation_on(open_data(options.val_data, options.format, rank).data)};
   }
   if (options.val_fraction == 0) return {training_on(all.data)};
-  const auto [kept, held_out] = hold_out(all.data, options.val_fraction, options.step.seed);
+  const auto [kept, held_out] = data::hold_out(all.data, options.val_fraction, options.step.seed);
   return {training_on(kept), validation_on(held_out)};
 }
 
@@ -111,8 +113,8 @@ RunState TextModel::describe(const TrainOptions& options, const Task& training) 
   return state;
 }
 
-OpenedData TextModel::open_data(const std::vector<std::string>& paths, std::optional<DataFormat> format,
-                                const Rank& rank) {
+data::OpenedData TextModel::open_data(const std::vector<std::string>& paths, std::optional<data::DataFormat> format,
+                                      const Rank& rank) {
   for (const std::string& path : paths) {
     std::error_code unreadable;  // Opening it gives the reason.
     require(!std::filesystem::is_directory(path, unreadable),
@@ -120,21 +122,23 @@ OpenedData TextModel::open_data(const std::vector<std::string>& paths, std::opti
             "such as resnet18",
             path);
   }
-  const CacheOptions cache{
-      .folder = default_cache_folder(), .threads = rank.threads(), .writes = rank.first_on_host(), .log = rank.log()};
+  const data::CacheOptions cache{.folder = data::default_cache_folder(),
+                                 .threads = rank.threads(),
+                                 .writes = rank.first_on_host(),
+                                 .log = rank.log()};
   if (!today_) today_ = agree_on_date(rank.host());
-  return trainer::open_data(paths, text, rank.host(), {format, *today_, cache});
+  return data::open_data(paths, text, rank.host(), {format, *today_, cache});
 }
 
-std::unique_ptr<PlannableTask> TextModel::make_task(const Data& data, const Rank& rank, std::optional<int64_t> length,
-                                                    NextTokenTask::Tail tail) const {
-  if (const auto* records = std::get_if<Records>(&data)) {
+std::unique_ptr<PlannableTask> TextModel::make_task(const data::Data& data, const Rank& rank,
+                                                    std::optional<int64_t> length, NextTokenTask::Tail tail) const {
+  if (const auto* records = std::get_if<data::Records>(&data)) {
     const int64_t limit = length.value_or(model->context());
     auto task = std::make_unique<RecordTask>(model, *records, limit);
     if (const std::string losses = records->describe_losses(limit); !losses.empty()) rank.log().warn(losses);
     return task;
   }
-  auto task = std::make_unique<NextTokenTask>(model, std::get<TokenStream>(data),
+  auto task = std::make_unique<NextTokenTask>(model, std::get<data::TokenStream>(data),
                                               length.value_or(default_stream_length()), tail);
   task->check_tokens(rank.host());
   return task;

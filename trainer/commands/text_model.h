@@ -19,16 +19,17 @@ class TextModel final : public DeclaredModel {
   RunState describe(const TrainOptions& options, const Task& training) const override;
 
   /// Tokenizes the files if need be. Collective.
-  OpenedData open_data(const std::vector<std::string>& paths, std::optional<DataFormat> format, const Rank& rank);
+  data::OpenedData open_data(const std::vector<std::string>& paths, std::optional<data::DataFormat> format,
+                             const Rank& rank);
 
   nn::Handle<models::LanguageModel> model;
-  ModelTokenizer text;
+  data::ModelTokenizer text;
 
  private:
   /// A stream can be cut anywhere, so it gets no more than most machines can train on, whatever the model's context.
   int64_t default_stream_length() const { return std::min<int64_t>(model->context(), 1024); }
   /// Checks the data against the model, and between the ranks. Warns if `length` cuts records short.
-  std::unique_ptr<PlannableTask> make_task(const Data& data, const Rank& rank, std::optional<int64_t> length,
+  std::unique_ptr<PlannableTask> make_task(const data::Data& data, const Rank& rank, std::optional<int64_t> length,
                                            NextTokenTask::Tail tail) const;
 
   std::string data_identity_, data_formats_;  // Those of the training data, on rank 0.

@@ -30,7 +30,7 @@ std::vector<int32_t> draw_tokens(int64_t count, int64_t vocabulary, uint64_t key
 std::unique_ptr<PlannableTask> make_text_task(const TextModel& declared, int64_t length, uint64_t seed) {
   const int64_t count = kSamples * std::min(length, declared.model->context()) + 1;
   return std::make_unique<NextTokenTask>(
-      declared.model, TokenStream(draw_tokens(count, declared.model->vocabulary(), seed), "random data"), length);
+      declared.model, data::TokenStream(draw_tokens(count, declared.model->vocabulary(), seed), "random data"), length);
 }
 
 /// A chat has 32 to 1023 inputs, and short chats are the commonest. benchmarks/torch_bench.py has the same formula.
@@ -45,23 +45,24 @@ std::unique_ptr<PlannableTask> make_chat_task(const TextModel& declared, int64_t
   for (int64_t number = 0; number < kSamples; ++number) {
     const std::vector<int32_t> tokens =
         draw_tokens(std::min(chat_length(number), length) + 1, declared.model->vocabulary(), derive_key(seed, number));
-    Sample chat;
+    data::Sample chat;
     chat.add_context(std::span(tokens).first(tokens.size() / 2));
     chat.add_targets(std::span(tokens).subspan(tokens.size() / 2));
-    Records::append(bytes, chat);
+    data::Records::append(bytes, chat);
   }
-  return std::make_unique<RecordTask>(declared.model, Records(SharedBytes::adopt(std::move(bytes)), "random chats"),
-                                      length);
+  return std::make_unique<RecordTask>(
+      declared.model, data::Records(data::SharedBytes::adopt(std::move(bytes)), "random chats"), length);
 }
 
 std::unique_ptr<PlannableTask> make_image_task(const Workload& workload, const StepOptions& options, const Rank& rank) {
   constexpr int32_t kClasses = 10;
   constexpr int64_t kDistinctImages = 64;
   const int64_t side = options.images.size.value_or(workload.size);
-  const ImageShape shape{side, side, 3};
+  const data::ImageShape shape{side, side, 3};
   std::vector<uint64_t> noise(kDistinctImages * shape.numel() / sizeof(uint64_t));
   for (size_t i = 0; i < noise.size(); ++i) noise[i] = derive_key(options.seed, i);
-  ImageSet images{.name = "random data", .store = make_packed_store(shape, SharedBytes::adopt(std::move(noise)))};
+  data::ImageSet images{.name = "random data",
+                        .store = data::make_packed_store(shape, data::SharedBytes::adopt(std::move(noise)))};
   for (int32_t label = 0; label < kClasses; ++label) images.classes.push_back(std::to_string(label));
   for (int32_t i = 0; i < kSamples; ++i) images.entries.push_back({i % kDistinctImages, i % kClasses});
 

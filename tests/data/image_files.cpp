@@ -1,4 +1,4 @@
-#include "tests/trainer/image_files.h"
+#include "tests/data/image_files.h"
 
 #include <stb/stb_image_write.h>
 #define ZLIB_CONST

@@ -6,12 +6,12 @@
 #include "data/data.h"
 #include "data/text_encoding.h"
 #include "tests/data/small_tokenizer.h"
+#include "tests/data/token_files.h"
 #include "tests/support/expect.h"
 #include "tests/support/log_book.h"
 #include "tests/support/ranks.h"
-#include "tests/trainer/token_files.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -382,4 +382,4 @@ TEST_F(HostData, ACacheThatCannotBeWrittenIsDoneWithout) {
 }
 
 }  // namespace
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -4,7 +4,7 @@
 #include "tests/data/small_tokenizer.h"
 #include "tests/support/expect.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 using Tokens = std::vector<int32_t>;
@@ -115,4 +115,4 @@ TEST(HostTokenizer, RefusesByNameWhatItCouldOnlyApproximate) {
 }
 
 }  // namespace
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -1,14 +1,14 @@
+#include "data/token_stream.h"
+
 #include <algorithm>
 #include <numeric>
 #include <random>
 
 #include "data/sample_order.h"
-#include "data/token_stream.h"
+#include "tests/data/token_files.h"
 #include "tests/support/expect.h"
-#include "tests/trainer/token_files.h"
-#include "trainer/schedule.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 using Tokens = std::vector<int32_t>;
@@ -118,16 +118,5 @@ TEST(HostSampleOrder, ShufflesEvenlyAndDifferentlyForEachEpochAndKey) {
   for (const int count : counts) EXPECT_NEAR(count, 500, 100);  // 4.7 standard deviations.
 }
 
-TEST(HostSchedule, WarmsUpThenFollowsHalfACosine) {
-  const Schedule cosine{.lr = 1, .min_lr = 0.2, .warmup_steps = 4};
-  EXPECT_DOUBLE_EQ(cosine.rate(1, 10), 0.25);
-  EXPECT_DOUBLE_EQ(cosine.rate(4, 10), 1);
-  EXPECT_DOUBLE_EQ(cosine.rate(5, 10), 1);
-  EXPECT_DOUBLE_EQ(cosine.rate(8, 10), 0.6);
-  EXPECT_DOUBLE_EQ(cosine.rate(9, 10), 0.4);
-  EXPECT_DOUBLE_EQ(Schedule{.lr = 3}.rate(1, 1), 3);
-  EXPECT_DOUBLE_EQ((Schedule{.kind = Schedule::Kind::kConstant, .lr = 3}.rate(7, 9)), 3);
-}
-
 }  // namespace
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data

@@ -6,10 +6,10 @@
 #include "data/images/idx_folder.h"
 #include "data/images/image_file.h"
 #include "data/images/image_loader.h"
+#include "tests/data/image_files.h"
 #include "tests/support/expect.h"
-#include "tests/trainer/image_files.h"
 
-namespace fsdp::trainer {
+namespace fsdp::data {
 namespace {
 
 using models::ImageInput;
@@ -262,4 +262,4 @@ TEST_F(HostImages, ALoaderGivesTheSameValuesHoweverSamplesAreDealtOrAnnounced) {
 }
 
 }  // namespace
-}  // namespace fsdp::trainer
+}  // namespace fsdp::data
