@@ -1,7 +1,7 @@
 #include "models/llama.h"
 
 #include "fsdp/nn/layers.h"
-#include "nn/transformer.h"
+#include "fsdp/nn/transformer.h"
 #include "runtime/check.h"
 
 namespace fsdp::models {
@@ -14,7 +14,7 @@ class LlamaBlock : public nn::Module {
  public:
   explicit LlamaBlock(const LlamaOptions& options) : options_(options) {}
 
-  Variable forward(const Variable& input, const Tensor& angles) const {
+  Variable forward(const Variable& input, const nn::RopeAngles& angles) const {
     const Variable x = out_(attend(attention_norm_(input), angles), /*residual=*/input);
     return down_(expand(mlp_norm_(x)), /*residual=*/x);
   }
@@ -23,11 +23,11 @@ class LlamaBlock : public nn::Module {
   // Each projection is a statement of its own: the order of operations is that of the sums in backward, and compilers
   // differ in the order of arguments.
 
-  Variable attend(const Variable& x, const Tensor& angles) const {
-    const Variable q = query_(x);
-    const Variable k = key_(x);
+  Variable attend(const Variable& x, const nn::RopeAngles& angles) const {
+    const Variable q = nn::rope(query_(x), angles);
+    const Variable k = nn::rope(key_(x), angles);
     const Variable v = value_(x);
-    return nn::rotary_attention(q, k, v, angles, dropout_->probability());
+    return nn::attention(q, k, v, {.heads = options_.heads, .dropout = dropout_->probability()});
   }
 
   Variable expand(const Variable& x) const {
@@ -78,7 +78,7 @@ class Llama final : public LanguageModel {
     require(tokens.shape().dims() == 2 && tokens.shape()[1] <= context(),
             "{} takes tokens as [batch, length], with a length of at most {}, not {}", architecture(), context(),
             tokens.shape());
-    const Tensor angles = angles_.first(tokens.context().device(), tokens.shape()[1]);
+    const nn::RopeAngles angles = rope_.angles(tokens.context(), tokens.shape()[1]);
     Variable x = tokens_(tokens);
     for (const auto& block : blocks_) x = block(x, angles);
     return head_(norm_(x));
@@ -102,7 +102,8 @@ class Llama final : public LanguageModel {
   }
 
   LlamaOptions options_;
-  nn::RotaryAngles angles_{rope_frequencies(options_.rope, options_.head_size)};
+  nn::RopeTable rope_ =
+      nn::RopeTable::from_frequencies(options_.head_size, rope_frequencies(options_.rope, options_.head_size));
   Handle<nn::Embedding> tokens_ =
       add_module<nn::Embedding>("model.embed_tokens", options_.vocabulary, options_.width,
                                 Init::normal(options_.init_deviation), options_.padding_token);

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "fsdp/nn/functional.h"
+#include "fsdp/nn/transformer.h"
 #include "kernels/distributions.h"
-#include "nn/transformer.h"
 #include "runtime/check.h"
 
 namespace fsdp::nn {

@@ -13,6 +13,7 @@
 #include "fsdp/nn/layers.h"
 #include "fsdp/nn/modes.h"
 #include "fsdp/nn/recompute.h"
+#include "fsdp/nn/transformer.h"
 #include "fsdp/nn/vision.h"
 
 namespace fsdp::nn {

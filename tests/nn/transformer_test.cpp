@@ -1,4 +1,4 @@
-#include "nn/transformer.h"
+#include "fsdp/nn/transformer.h"
 
 #include <cmath>
 
@@ -64,44 +64,43 @@ TEST_F(Transformer, SwigluOfTwoInputsAndOfOne) {
 }
 
 TEST_F(Transformer, GroupedAttentionWithAndWithoutDropout) {
-  const Tensor angles = RotaryAngles({0.9}).first(context().device(), 3);
+  const RopeAngles angles = RopeTable::from_frequencies(2, {0.9}).angles(context(), 3);
   for (const float dropout : {0.0F, 0.3F}) {
-    expect_gradients({{1, 3, 8}, {1, 3, 4}, {1, 3, 4}},
-                     [&](const Inputs& x) { return rotary_attention(x[0], x[1], x[2], angles, dropout); });
+    expect_gradients({{1, 3, 8}, {1, 3, 4}, {1, 3, 4}}, [&](const Inputs& x) {
+      return attention(rope(x[0], angles), rope(x[1], angles), x[2], {.heads = 4, .dropout = dropout});
+    });
   }
 }
 
 TEST_F(Transformer, AnglesAreExactFarIntoAContextAndServeAShorterOneAfterwards) {
-  const RotaryAngles angles({1, 1e-3});
+  const RopeTable table(4, 1e6);
+  const Variable ones(context(), std::vector<float>{1, 1, 0, 0}, {1, 1, 4});
   for (const int64_t length : {3, 100'001, 2}) {
-    const std::vector<float> last = read(angles.first(context().device(), length).slice(length - 1, 1));
+    const std::vector<float> last = rope(ones, table.angles(context(), 1, length - 1)).to_vector();
     const auto position = static_cast<double>(length - 1);
     const std::vector expected{std::cos(position), std::cos(position / 1000), std::sin(position),
                                std::sin(position / 1000)};
     EXPECT_TRUE(test::all_close(last, expected, 0, 6e-8));
   }
-  EXPECT_EQ(angles.first(context().device(), 0).shape(), Shape({0, 4}));
 }
 
 TEST_F(Transformer, AutocastNormalisesInFp32AndAttendsInItsOwnDtype) {
   const Variable x(context(), test::random_floats(12, 1), {1, 3, 4});
   const Variable weight(context(), test::random_floats(4, 2), {4});
   const Variable half = cast(x, DType::kBFloat16);
-  const Tensor angles = RotaryAngles({0.9}).first(context().device(), 3);
   const auto values = [&](const Variable& y) { return read(value_of(cast(y, DType::kFloat32))); };
   const std::vector<float> normal = values(rms_norm(cast(half, DType::kFloat32), weight, 1e-2F));
-  const std::vector<float> mixed = values(rotary_attention(half, half, half, angles));
+  const std::vector<float> mixed = values(attention(half, half, half, {.heads = 2}));
 
   const Autocast autocast(context(), DType::kBFloat16);
   EXPECT_EQ(read(value_of(rms_norm(half, weight, 1e-2F))), normal);
-  EXPECT_EQ(values(rotary_attention(x, half, x, angles)), mixed);
+  EXPECT_EQ(values(attention(x, half, x, {.heads = 2})), mixed);
   EXPECT_EQ(values(swiglu(half, x)), values(swiglu(cast(half, DType::kFloat32), x)));
 }
 
 TEST_F(Transformer, AttentionNamesQueriesThatAreNotWholeHeads) {
   const Variable x(context(), std::vector<float>(6), {1, 2, 3});
-  const Tensor angles = RotaryAngles({1}).first(context().device(), 2);
-  EXPECT_TRUE(test::fails_with([&] { rotary_attention(x, x, x, angles); }, {"size 2", "[1, 2, 3]"}));
+  EXPECT_TRUE(test::fails_with([&] { attention(x, x, x, {.heads = 2}); }, {"2 heads", "[1, 2, 3]"}));
 }
 
 }  // namespace
