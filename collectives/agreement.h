@@ -17,16 +17,17 @@ std::string broadcast_text(Communicator& host, std::string text, int root, std::
 /// options or files would otherwise train on, to a wrong result.
 void require_agreement(Communicator& host, std::string_view what, const std::string& value);
 
+/// One rank's error message, as all ranks learn of it.
 struct Complaint {
   int rank;
   std::string text;
-  bool unanimous;  // Every rank had one, though perhaps another.
+  bool unanimous;  // Every rank had a complaint, though the texts may differ.
 
   /// The text, with the rank unless all had a complaint.
   std::string describe() const;
 };
 
-/// Every rank gets that of the lowest rank that has one.
+/// Returns, on every rank, the complaint of the lowest rank that has one, or nothing if no rank has.
 std::optional<Complaint> first_complaint(Communicator& host, const std::optional<std::string>& own,
                                          std::string_view label);
 

@@ -37,12 +37,12 @@ class Label {
   uint8_t size_ = 0;
 };
 
-/// Elements in the communicator's space. The address of none may be null.
+/// Elements in the communicator's space. The address may be null if there are no elements.
 struct Elements {
   std::byte* data = nullptr;
   int64_t numel = 0;
   DType dtype = DType::kUInt8;
-  /// Those that travel by other means, as between GPUs. They count only when ranks compare calls.
+  /// The elements that travel by other means, as between GPUs. They count only when ranks compare calls.
   int64_t numel_elsewhere = 0;
 
   int64_t bytes() const { return numel * size_of(dtype); }
@@ -56,16 +56,17 @@ struct Collective {
   Operation operation = Operation::kBarrier;
   Elements input;
   Elements output;
-  int root = Communicator::kNobody;  // Of a broadcast.
-  int to = Communicator::kNobody;    // The peers of send_receive. If one is this rank, both are, and the sizes agree.
+  int root = Communicator::kNobody;  // The rank that a broadcast comes from.
+  /// The peers of send_receive. If one is this rank, both are, and the sizes agree.
+  int to = Communicator::kNobody;
   int from = Communicator::kNobody;
   Reduction reduction = Reduction::kSum;
   ReduceScatterOptions scatter;
   Label label;
   /// Counts the communicator's calls from 1. Not every rank sees a send_receive, so it repeats the number before it.
-  uint64_t number = 0;
-  /// See Communicator::take_turns. 0 if it has none.
-  uint64_t turn = 0;
+  uint64_t call_number = 0;
+  /// The call's place among those of several communicators, or 0. See Communicator::share_sequence.
+  uint64_t sequence_number = 0;
 };
 
 }  // namespace fsdp

@@ -27,7 +27,7 @@ void require_disjoint(const Collective& collective) {
 
 bool is_reducible(DType dtype) { return dtype != DType::kInt16 && dtype != DType::kInt8 && dtype != DType::kBool; }
 
-/// To other ranks, by the usual algorithms.
+/// Returns how many bytes this rank sends to others, under the usual algorithms.
 int64_t sent_bytes(const Collective& collective, int rank, int ranks) {
   const int64_t bytes = collective.input.bytes();
   switch (collective.operation) {
@@ -114,7 +114,7 @@ void Communicator::barrier(std::string_view label) { submit({.operation = Operat
 
 Event Communicator::submit(Collective collective, std::string_view label) {
   collective.label = Label(label);
-  if (turns_ && collective.operation != Operation::kSendReceive) collective.turn = ++*turns_;
+  if (sequence_ && collective.operation != Operation::kSendReceive) collective.sequence_number = ++*sequence_;
   if (timeline_ == nullptr) return relay(*this, collective);
   const int64_t sent = sent_bytes(collective, rank_, size_);
   timeline_->sent_bytes += sent;
@@ -126,7 +126,7 @@ Event Communicator::submit(Collective collective, std::string_view label) {
     const Span span(*timeline_, stream(), fmt::format("{} {}", to_string(collective.operation), label), work);
     relay(*this, collective);
   }
-  return stream().record();  // After the span, by which a dry stream keeps time.
+  return stream().record();  // The event must follow the span, by which a dry stream keeps time.
 }
 
 void Communicator::report_to(Timeline& timeline, const char* name) {
@@ -136,7 +136,7 @@ void Communicator::report_to(Timeline& timeline, const char* name) {
 
 Event Communicator::relay(Communicator& to, Collective collective) {
   if (collective.operation != Operation::kSendReceive) ++to.calls_;
-  collective.number = to.calls_;
+  collective.call_number = to.calls_;
   to.enqueue(collective);
   return to.stream().record();
 }

@@ -42,20 +42,21 @@ class Communicator {
   /// False if the job lets the order of floating-point sums depend on its ranks, as GPUs do by default.
   virtual bool deterministic() const { return true; }
 
-  /// `full` gets each rank's `shard` in turn. The shard may be this rank's own part of it.
+  /// `full` gets each rank's `shard`, in rank order. The shard may be this rank's own part of it.
   Event all_gather(const Tensor& full, const Tensor& shard, std::string_view label = {});
   /// Rank r's fp32 `shard` gets the sum of part r of everyone's `full`, which travels as it is: fp32, bf16 or fp16.
   /// A sum that starts from zero starts from +0, so adding a rank's zeros never changes a bit.
   Event reduce_scatter(const Tensor& shard, const Tensor& full, const ReduceScatterOptions& options = {},
                        std::string_view label = {});
-  /// In place, on fp32, bf16, fp16, fp64, int32, int64 or uint8. A NaN on any rank is the maximum.
+  /// Reduces in place, in fp32, bf16, fp16, fp64, int32, int64 or uint8. A NaN on any rank is the maximum.
   Event all_reduce(const Tensor& values, Reduction reduction = Reduction::kSum, std::string_view label = {});
   Event broadcast(const Tensor& values, int root, std::string_view label = {});
   /// Part p of rank r's `sent` becomes part r of rank p's `received`.
   Event all_to_all(const Tensor& received, const Tensor& sent, std::string_view label = {});
 
-  /// Both at once, so that ranks in a ring do not wait for each other. Either peer may be kNobody. A small send may
-  /// finish before it is received; a difference then fails the receive, and the sender's next call that waits.
+  /// Sends and receives at once, so that ranks in a ring do not wait for each other. Either peer may be kNobody. A
+  /// small send may finish before it is received; a difference then fails the receive, and the sender's next call that
+  /// waits.
   Event send_receive(const Tensor& sent, int to, const Tensor& received, int from, std::string_view label = {});
   Event send(const Tensor& values, int to, std::string_view label = {}) {
     return send_receive(values, to, {}, kNobody, label);
@@ -75,34 +76,34 @@ class Communicator {
   virtual std::unique_ptr<Communicator> strided(int stride) { return split(rank_ % stride, rank_); }
   std::unique_ptr<Communicator> duplicate() { return consecutive(size_); }
 
-  /// Zeros that all ranks can read and write, or null on all of them unless they are on one node with room for that.
-  /// Blocks. A barrier orders what is written before it with what is read after it.
+  /// Returns zeroed memory that all ranks can read and write. All get null unless they are on one host with room for
+  /// it. Blocks. A barrier orders what is written before it with what is read after it.
   virtual std::shared_ptr<std::byte> share_memory(int64_t /*bytes*/) { return nullptr; }
 
-  /// Shows the calls from now on in a timeline, in the row `name`, which is a literal.
+  /// Shows the calls from now on in a timeline, in the row `name`, which must be a string literal.
   void report_to(Timeline& timeline, const char* name);
 
-  /// For communicators on which all ranks make their calls in one order, and from one thread at a time. Each call but
-  /// send_receive takes the next number from the count that they share, which starts from the same unique value on
-  /// every rank. Ranks that wait for each other in different communicators then fail in seconds, not at the timeout.
-  void take_turns(std::shared_ptr<uint64_t> count) { turns_ = std::move(count); }
+  /// Makes each call but send_receive take its sequence number from `count`, which several communicators share. All
+  /// ranks must call those communicators in one order, from one thread at a time, and start the count from the same
+  /// unique value. Ranks that wait for each other in different communicators then fail in seconds, not at the timeout.
+  void share_sequence(std::shared_ptr<uint64_t> count) { sequence_ = std::move(count); }
 
-  /// The same ranks, for tensors in host memory. A communicator for the CPU returns itself.
+  /// Returns a communicator of the same ranks, for tensors in host memory. A communicator for the CPU returns itself.
   virtual Communicator& host() = 0;
 
-  /// Gives up, for every communicator of the job: calls that wait, now or later, throw PeerError with `reason` on
+  /// Aborts every communicator of the job: calls that wait, now or later, throw PeerError with `reason` on
   /// the other ranks. Any thread may call it.
   virtual void abort(std::string_view reason) noexcept = 0;
   /// Says where an exception has arisen, as "in forward of unit h.0 at step 3". If that ends the job, the report of it
   /// starts with this. An empty `site` takes it back.
   virtual void note_failure(std::string_view site) noexcept { host().note_failure(site); }
-  /// Throws what a call would, if any rank has given up. Any thread may call it.
+  /// Throws what a call would, if any rank has aborted. Any thread may call it.
   virtual void throw_if_aborted() = 0;
 
  protected:
   Communicator(int rank, int size, Space space) : rank_(rank), size_(size), space_(space) {}
 
-  /// One call, checked and resolved to addresses. Defined in collective.h.
+  /// Enqueues one call, which has been checked and resolved to addresses. collective.h defines the type.
   virtual void enqueue(Collective collective) = 0;
   /// Makes such a call on another communicator of the same ranks.
   static Event relay(Communicator& to, Collective collective);
@@ -115,7 +116,7 @@ class Communicator {
   Space space_;
   Timeline* timeline_ = nullptr;
   uint64_t calls_ = 0;
-  std::shared_ptr<uint64_t> turns_;
+  std::shared_ptr<uint64_t> sequence_;
 };
 
 }  // namespace fsdp

@@ -55,7 +55,7 @@ class DryCommunicator final : public Communicator {
       case Operation::kAllGather: return bytes * hosts;
       case Operation::kReduceScatter: return bytes / size() * summers;
       case Operation::kAllReduce: return bytes / size() * (summers + hosts);
-      default: return 0;  // No step sends much by the others.
+      default: return 0;  // No step sends much by the other operations.
     }
   }
 
@@ -70,7 +70,7 @@ class DryCommunicator final : public Communicator {
   DryDevice& device_;
   DryRanks ranks_;
   std::unique_ptr<Stream> stream_;
-  std::unique_ptr<Communicator> host_;  // These two are a GPU's.
+  std::unique_ptr<Communicator> host_;  // Only a GPU's communicator has this and the staging.
   std::optional<NcclStaging> staging_;
 };
 

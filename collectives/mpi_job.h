@@ -13,18 +13,18 @@ namespace fsdp {
 struct Topology {
   int rank = 0;
   int size = 1;
-  int local_rank = 0;  // Among the ranks of its node.
+  int local_rank = 0;  // The rank's index on its host.
   int local_size = 1;
-  int cores = 1;          // That it may run on, divided by the most ranks that may run on any one of them. At least 1.
-  int allowed_cores = 1;  // That it may run on.
+  int cores = 1;          // The rank's share of the cores that it may run on. At least 1.
+  int allowed_cores = 1;  // All cores that the rank may run on, including shared ones.
 };
 
 /// How a job ended, as agreed by its ranks.
 struct Outcome {
-  bool failed = false;  // On any rank.
+  bool failed = false;  // Some rank has failed.
   bool report = false;  // This rank is the one to print `message`.
   bool stuck = false;   // Some rank did not answer: after printing, call kill().
-  std::string message;  // Its error's text or, if it had none, another rank's, or which rank never finished.
+  std::string message;  // This rank's error, or else another rank's, or else which rank never finished.
 };
 
 /// This process as a rank of the job that mpirun or srun started. A process that was started directly is a job of one
@@ -32,7 +32,7 @@ struct Outcome {
 class MpiJob {
  public:
   MpiJob();
-  /// The ranks of the caller's communicator, by the handle that MPI_Comm_c2f gives. Collective over those alone.
+  /// Joins the ranks of the caller's communicator, by the handle that MPI_Comm_c2f gives. Collective over those alone.
   explicit MpiJob(int communicator);
   MpiJob(const MpiJob&) = delete;
   MpiJob& operator=(const MpiJob&) = delete;
@@ -40,8 +40,8 @@ class MpiJob {
 
   const Topology& topology() const;
 
-  /// All ranks: over shared memory within a node, and MPI between nodes. Where shared memory is too small, it says so
-  /// in the log and uses MPI there too. Collective.
+  /// Connects all ranks, over shared memory within a host and over MPI between hosts. Where shared memory is too small,
+  /// it says so in the log and uses MPI there too. Collective.
   std::unique_ptr<Communicator> connect(const CommunicatorOptions& options);
 
   /// Every rank's last call, with the exception that ended its work or with null. An exception first releases the ranks
@@ -50,7 +50,7 @@ class MpiJob {
   /// job.
   Outcome conclude(const std::exception_ptr& error);
 
-  /// Ends every process of the job at once. For executables, when the outcome is stuck.
+  /// Ends every process of the job at once. An executable calls this when the outcome is stuck.
   [[noreturn]] void kill(int status);
 
  private:

@@ -6,8 +6,8 @@ namespace fsdp {
 namespace {
 
 Signature sign(const Collective& collective, const Elements& elements) {
-  return {.number = collective.number,
-          .turn = collective.turn,
+  return {.call_number = collective.call_number,
+          .sequence_number = collective.sequence_number,
           .numel = elements.numel + elements.numel_elsewhere,
           .root = collective.root,
           .operation = collective.operation,
@@ -28,7 +28,7 @@ std::string to_string(const Signature& signature) {
   const Operation operation = signature.operation;
   std::string text(to_string(operation));
   if (!signature.label.text().empty()) text += fmt::format(" '{}'", signature.label.text());
-  text += fmt::format(" ({}call {}", operation == Operation::kSendReceive ? "after " : "", signature.number);
+  text += fmt::format(" ({}call {}", operation == Operation::kSendReceive ? "after " : "", signature.call_number);
   if (operation != Operation::kBarrier) text += fmt::format(", {} x {}", signature.numel, signature.dtype);
   if (operation == Operation::kAllReduce) text += signature.reduction == Reduction::kSum ? ", sum" : ", max";
   if (operation == Operation::kBroadcast) text += fmt::format(", root {}", signature.root);
@@ -38,10 +38,11 @@ std::string to_string(const Signature& signature) {
 void fail_diverged(int rank, const Signature& signature, int peer, const Signature& peer_signature) {
   const std::string call = to_string(signature);
   const std::string peer_call = to_string(peer_signature);
-  if (call != peer_call || signature.turn == peer_signature.turn) fail_diverged(rank, call, peer, peer_call);
+  if (call != peer_call || signature.sequence_number == peer_signature.sequence_number)
+    fail_diverged(rank, call, peer, peer_call);
   const auto told_apart = [&](bool later) { return later ? call + " after other calls" : call; };
-  fail_diverged(rank, told_apart(signature.turn > peer_signature.turn), peer,
-                told_apart(signature.turn < peer_signature.turn));
+  fail_diverged(rank, told_apart(signature.sequence_number > peer_signature.sequence_number), peer,
+                told_apart(signature.sequence_number < peer_signature.sequence_number));
 }
 
 void fail_diverged(int rank, std::string_view call, int peer, std::string_view peer_call) {

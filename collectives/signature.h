@@ -8,10 +8,10 @@
 
 namespace fsdp {
 
-/// Travels between ranks as plain bytes.
+/// A signature describes one call, and travels between ranks as plain bytes.
 struct Signature {
-  uint64_t number = 0;
-  uint64_t turn = 0;
+  uint64_t call_number = 0;
+  uint64_t sequence_number = 0;
   int64_t numel = 0;
   int32_t root = Communicator::kNobody;
   Operation operation = Operation::kBarrier;
@@ -32,10 +32,10 @@ Signature expected_signature(const Collective& collective);
 /// "all_gather 'blocks.3' (call 12, 640 x bf16)".
 std::string to_string(const Signature& signature);
 
-/// Throws that the two differ, in the same words on either rank. Ranks are those of the job.
+/// Throws an error that says how two calls differ, in the same words on either rank. Ranks are those of the job.
 [[noreturn]] void fail_diverged(int rank, const Signature& signature, int peer, const Signature& peer_signature);
 
-/// Likewise for two calls as to_string shows them.
+/// Throws the same error for two calls as to_string shows them.
 [[noreturn]] void fail_diverged(int rank, std::string_view call, int peer, std::string_view peer_call);
 
 }  // namespace fsdp

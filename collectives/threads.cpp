@@ -25,9 +25,9 @@ class ThreadJob {
  public:
   static constexpr int64_t kWholeJob = 0;
 
-  explicit ThreadJob(int ranks) : board_(std::make_shared<NoticeBoard>(ranks)) {}
+  explicit ThreadJob(int ranks) : status_(std::make_shared<JobStatus>(ranks)) {}
 
-  const std::shared_ptr<NoticeBoard>& board() const { return board_; }
+  const std::shared_ptr<JobStatus>& status() const { return status_; }
   int64_t make_name() { return ++last_name_; }
 
   /// Links the members of a group, who all give the same name for it.
@@ -57,7 +57,7 @@ class ThreadJob {
     int claimants = 0;
   };
 
-  std::shared_ptr<NoticeBoard> board_;
+  std::shared_ptr<JobStatus> status_;
   std::atomic<int64_t> last_name_ = kWholeJob;
   std::mutex mutex_;
   std::map<int64_t, Claim> claims_;
@@ -65,7 +65,7 @@ class ThreadJob {
 
 class ThreadFabric final : public Fabric {
  public:
-  ThreadFabric(int rank, std::shared_ptr<ThreadJob> job) : Fabric(rank, job->board()), job_(std::move(job)) {}
+  ThreadFabric(int rank, std::shared_ptr<ThreadJob> job) : Fabric(rank, job->status()), job_(std::move(job)) {}
 
   Wiring connect(const Group& group, const Gather& gather, const CommunicatorOptions& /*options*/) override {
     return job_->connect(group, gather(job_->make_name()).at(group.members.front()));
@@ -102,7 +102,7 @@ void run_on_threads(int ranks, const std::function<void(Communicator&)>& body, c
     try {
       communicator = join_job(job, rank, ranks, options);
       body(*communicator);
-      communicator.reset();  // Its queued calls come before the notice that the rank has finished.
+      communicator.reset();  // Its queued calls come before the message that the rank has finished.
     } catch (...) {
       errors[rank] = std::current_exception();
     }
@@ -120,7 +120,7 @@ void run_on_threads(int ranks, const std::function<void(Communicator&)>& body, c
     }
   }
   threads.clear();
-  if (const int rank = job->board()->reporter(); rank != Communicator::kNobody) std::rethrow_exception(errors[rank]);
+  if (const int rank = job->status()->reporter(); rank != Communicator::kNobody) std::rethrow_exception(errors[rank]);
 }
 
 }  // namespace fsdp

@@ -48,9 +48,10 @@ void rename_entry(const Path& from, const Path& to) {
   fail("cannot rename {} to {}: {}", from.string(), to.string(), reason(error));
 }
 
-/// The rules of rename(2). An exchange lacks them, and would let a file displace a folder with all that is in it.
+/// Applies the rules of rename(2). An exchange lacks them, and would let a file displace a folder with all that is in
+/// it.
 void check_replaceable(const Path& from, const Path& to) {
-  std::error_code unreadable;  // Counts as missing.
+  std::error_code unreadable;  // An unreadable entry counts as missing.
   const auto source = std::filesystem::status(from, unreadable);
   const auto target = std::filesystem::status(to, unreadable);
   require(exists(source), "cannot rename {} to {}: it does not exist", from.string(), to.string());

@@ -31,8 +31,8 @@ class File {
   enum class Mode : uint8_t {
     kRead,       // An existing regular file.
     kUpdate,     // An existing file, to read and write.
-    kCreate,     // Made, or emptied if it exists.
-    kCreateNew,  // Made for this user alone. It must not exist.
+    kCreate,     // A file that is made, or emptied if it exists.
+    kCreateNew,  // A file that is made for this user alone, and must not exist.
   };
 
   File(Path path, Mode mode);
@@ -57,7 +57,7 @@ class File {
   bool in_memory() const;
   /// Returns once the contents are on the disk.
   void sync() const;
-  /// Takes a lock that lasts until this file is closed or the process ends. False if another holds it.
+  /// Takes a lock that lasts until this file is closed or the process ends. Returns false if another holds the lock.
   bool try_lock() const;
 
   /// Maps the whole file, shared, and writable unless it was opened to read.

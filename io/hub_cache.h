@@ -1,4 +1,4 @@
-// The cache that Hugging Face's libraries download into. It is only read.
+// The cache that Hugging Face's libraries download into. This code only reads it.
 #pragma once
 
 #include <optional>

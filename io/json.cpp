@@ -55,14 +55,14 @@ class Validator final : public nlohmann::json_sax<Json> {
   }
 
   std::string_view origin_;
-  bool one_line_;  // Then it may be any line of a file, and only the caller knows which.
+  bool one_line_;  // Such a text may be any line of a file, and only the caller knows which.
   std::vector<std::unordered_set<std::string>> keys_;
 };
 
 }  // namespace
 
 Json parse_json_object(std::string_view text, std::string_view origin) {
-  // The library would take it for the end, and ignore the rest.
+  // The parser would take a zero byte for the end, and ignore the rest.
   require(text.find('\0') == std::string_view::npos, "{} is not valid JSON: it has a zero byte", origin);
   Validator validator(origin, text.find('\n') == std::string_view::npos);
   Json::sax_parse(text, &validator);

@@ -196,7 +196,7 @@ Group ShardedContext::group(int size) {
   std::unique_ptr<Communicator> part = ranks_.consecutive(size);
   part->report_to(device().timeline(), "layers");
   // Smaller groups are free to make different calls from each other.
-  if (size == ranks_.size()) part->take_turns(engine_.groups().turns);
+  if (size == ranks_.size()) part->share_sequence(engine_.groups().sequence);
   return groups_[size] = Group(std::move(part));
 }
 

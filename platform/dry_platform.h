@@ -7,11 +7,11 @@
 namespace fsdp {
 
 struct DryJob {
-  /// As if `ranks` were spread evenly over `hosts` machines with this one's cores. Without `threads`, each rank has its
-  /// share of those.
+  /// Describes a job whose `ranks` are spread evenly over `hosts` machines with this machine's cores. Without
+  /// `threads`, each rank has its share of the cores.
   static DryJob on(Space space, int ranks, int hosts, std::optional<int> threads, bool deterministic);
 
-  /// The usual ones for its device.
+  /// Returns typical rates for the job's kind of device.
   Rates rates(bool half_precision) const;
 
   Space space = Space::kHost;

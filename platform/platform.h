@@ -14,8 +14,8 @@ enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 
 struct PlatformOptions {
   DeviceChoice device = DeviceChoice::kAuto;
-  int threads = 1;             // For the CPU's kernels.
-  int local_rank = 0;          // Among the ranks of this host: selects a GPU.
+  int threads = 1;             // The CPU's kernels use this many threads.
+  int local_rank = 0;          // The rank's index on its host, which selects a GPU.
   bool deterministic = false;  // Sum in rank order on GPUs too, as the CPU always does.
   CommunicatorOptions communication;
   /// The caller's cudaStream_t to compute on, where null is CUDA's default stream. Without it, the device has its own.
@@ -25,7 +25,7 @@ struct PlatformOptions {
 /// What the engine runs on.
 struct Platform {
   std::unique_ptr<Backend> backend;
-  std::unique_ptr<Communicator> communicator;  // For tensors on the back end's device.
+  std::unique_ptr<Communicator> communicator;  // It moves tensors on the back end's device.
 };
 
 /// Collectives get threads of their own if there is a network to hide, or if every rank has a core to spare, as it has
@@ -38,7 +38,7 @@ inline bool runs_in_background(int ranks, bool one_host, bool spare_cores) {
 /// rank has a GPU that it cannot use, or if kCuda cannot be had. Collective.
 DeviceChoice choose_device(Communicator& host, const PlatformOptions& options);
 
-/// Chooses as above. Collective over `host`, which must outlive the result.
+/// Chooses the device as choose_device does, and opens it. Collective over `host`, which must outlive the result.
 Platform open_platform(Communicator& host, const PlatformOptions& options);
 
 }  // namespace fsdp

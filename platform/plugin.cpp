@@ -16,7 +16,7 @@ std::filesystem::path find_plugin() {
   const char* chosen = std::getenv("FSDP_CUDA_PLUGIN");
   if (chosen != nullptr && *chosen != '\0') return std::filesystem::absolute(chosen);
 
-  // First, because loading CUDA's libraries is slow even where they have nothing to run on.
+  // This check comes first, because loading CUDA's libraries is slow even where they have nothing to run on.
   require(has_nvidia_driver(), "no NVIDIA driver is installed (libcuda.so.1 cannot be loaded)");
   Path path = module_path("libfsdp_cuda.so");
   require(std::filesystem::exists(path),
@@ -30,7 +30,7 @@ std::filesystem::path find_plugin() {
 
 const Plugin& load_cuda_plugin() {
   const std::filesystem::path path = find_plugin();
-  // Never closed: exceptions that it threw, and the threads of its libraries, outlive any object of ours.
+  // The module is never closed: exceptions that it threw, and the threads of its libraries, outlive any object of ours.
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (module == nullptr) {
     fail("the CUDA back end cannot be loaded ({}; add a missing library's folder to LD_LIBRARY_PATH, or build again)",

@@ -21,7 +21,7 @@ struct Plugin {
   /// Throws, saying why, if this rank has no GPU that it can use.
   void (*require_gpu)(int local_rank);
   std::unique_ptr<Backend> (*open_backend)(const PlatformOptions& options);
-  /// Collective. `backend` is one that open_backend made.
+  /// Connects the ranks' GPUs. Collective. `backend` is one that open_backend made.
   std::unique_ptr<Communicator> (*connect)(Backend& backend, Communicator& host, const PlatformOptions& options);
   /// How many GPUs this process sees, which may be none. Throws, saying why, if the driver cannot tell.
   int (*count_gpus)();

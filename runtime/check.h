@@ -1,4 +1,5 @@
-// Throwing with a formatted message. For source files only, so that headers stay free of fmt.
+// These functions throw an Error with a formatted message. Only source files include this, so that headers stay free of
+// fmt.
 #pragma once
 
 #include <fmt/core.h>

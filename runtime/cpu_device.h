@@ -6,7 +6,7 @@
 
 namespace fsdp {
 
-/// The host. Its compute stream is inline: kernels run on the calling thread and its OpenMP team.
+/// Returns the CPU as a device. Its compute stream is inline: kernels run on the calling thread and its OpenMP team.
 std::unique_ptr<Device> make_cpu_device();
 
 }  // namespace fsdp

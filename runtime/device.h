@@ -13,13 +13,13 @@ namespace fsdp {
 
 /// What memory is for. A device has a pool for each.
 enum class Use : uint8_t {
-  kParameters,   // This rank's shards.
-  kGradients,    // Their gradients.
-  kOptimizer,    // Their moments.
+  kParameters,   // This rank's shards of the weights.
+  kGradients,    // The gradients of those shards.
+  kOptimizer,    // The optimizer's state for those shards.
   kGathered,     // Whole units, while they compute.
   kReduce,       // Whole units' gradients, until they are reduced.
-  kActivations,  // Used on the compute stream only, so its blocks need no fences.
-  kWorkspace,    // Scratch space of kernels, likewise.
+  kActivations,  // Only the compute stream uses activations, so their blocks need no fences.
+  kWorkspace,    // The scratch space of kernels, which needs no fences either.
   kStaging,      // Where communicators receive what they then reduce.
   // These two are host memory on every device, and pinned where that speeds up copies.
   kOffloaded,  // What waits off the device for its next use.
@@ -39,16 +39,16 @@ class Device {
   virtual ~Device() = default;
 
   virtual std::string name() const = 0;
-  /// Among those of its kind that the process sees.
+  /// The device's index among those of its kind that the process sees.
   virtual int ordinal() const { return 0; }
 
   /// The stream that models compute on.
   virtual Stream& compute() = 0;
-  /// Another stream, which runs beside it.
+  /// Makes another stream, which runs beside the compute stream.
   virtual std::unique_ptr<Stream> make_stream() = 0;
-  /// One that runs on a thread of the host, whatever the device.
+  /// Makes a stream that runs on a thread of the host, whatever the device.
   virtual std::unique_ptr<Stream> make_host_stream();
-  /// True if it only goes through the motions: see DryDevice.
+  /// True for a DryDevice, which counts memory and time but runs nothing.
   virtual bool dry() const { return false; }
 
   /// Copies from the host on the compute stream. `from` may be reused as soon as this returns.
@@ -59,12 +59,12 @@ class Device {
   Space space() const { return pools_.front()->space(); }
   Pool& pool(Use use) const { return *pools_[static_cast<size_t>(use)]; }
 
-  /// The sum over the pools in its own space. Pools never shrink, so reserved_bytes is the most that the device has
-  /// held.
+  /// Sums the statistics of the pools in the device's own memory. Pools never shrink, so reserved_bytes is the most
+  /// that the device has held.
   PoolStats total_stats() const;
-  /// Bounds that. A request that would pass it throws OutOfMemory.
+  /// The limit on what those pools hold together. A request that would pass it throws OutOfMemory.
   Budget& budget() { return budget_; }
-  /// Host memory that is idle between steps, for the calling thread. The block is empty if there is none so large.
+  /// Lends the calling thread host memory that is idle between steps. The block is empty if there is none so large.
   Block borrow_idle(int64_t bytes);
 
   Timeline& timeline() { return timeline_; }

@@ -8,7 +8,7 @@
 
 namespace fsdp {
 
-/// The times, in seconds, at which what all streams share is next free.
+/// The times, in seconds, at which the resources that all streams share are next free.
 struct DryDevice::Clocks {
   Rates rates;
   double host = 0, link = 0, network = 0, disk = 0;
@@ -16,7 +16,7 @@ struct DryDevice::Clocks {
 
 namespace {
 
-/// Its addresses are valid in no process, so that using one crashes instead of reading something else.
+/// This allocator's addresses are valid in no process, so that using one crashes instead of reading something else.
 class DryAllocator final : public Allocator {
  public:
   /// With `readable_scalars`, the smallest segments are real zeros, since the host reads results from those.
@@ -46,9 +46,9 @@ class DryAllocator final : public Allocator {
 };
 
 /// A point in simulated time.
-class Moment final : public Event::State, public Stamp {
+class DryTime final : public Event::State, public Stamp {
  public:
-  Moment(std::shared_ptr<DryDevice::Clocks> clocks, double seconds) : clocks_(std::move(clocks)), seconds_(seconds) {}
+  DryTime(std::shared_ptr<DryDevice::Clocks> clocks, double seconds) : clocks_(std::move(clocks)), seconds_(seconds) {}
 
   double seconds() const { return seconds_; }
   bool ready() const override { return clocks_->host >= seconds_; }
@@ -56,7 +56,7 @@ class Moment final : public Event::State, public Stamp {
   int64_t nanoseconds() const override { return std::llround(std::min(seconds_, kLatest) * 1e9); }
 
  private:
-  static constexpr double kLatest = 9e9;  // That 64 bits of nanoseconds hold.
+  static constexpr double kLatest = 9e9;  // The most seconds that 64 bits of nanoseconds hold.
 
   std::shared_ptr<DryDevice::Clocks> clocks_;
   double seconds_;
@@ -68,11 +68,11 @@ class DryStream final : public Stream {
 
   DryStream(std::shared_ptr<DryDevice::Clocks> clocks, Runs runs) : clocks_(std::move(clocks)), runs_(runs) {}
 
-  Event record() override { return {std::make_shared<Moment>(clocks_, now()), *this, ++records_}; }
-  std::unique_ptr<Stamp> stamp() override { return std::make_unique<Moment>(clocks_, now()); }
+  Event record() override { return {std::make_shared<DryTime>(clocks_, now()), *this, ++records_}; }
+  std::unique_ptr<Stamp> stamp() override { return std::make_unique<DryTime>(clocks_, now()); }
 
   void wait(const Event& event) override {
-    if (const auto* moment = dynamic_cast<const Moment*>(event.state())) advance_to(moment->seconds());
+    if (const auto* time = dynamic_cast<const DryTime*>(event.state())) advance_to(time->seconds());
   }
 
   void call(std::function<void()> /*task*/) override {}

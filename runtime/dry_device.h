@@ -12,12 +12,12 @@ struct Rates {
 
   double flops = 1;
   double memory_bytes = 1;
-  double link_bytes = 1;     // That a rank sends within its host.
-  double network_bytes = 1;  // That it sends to other hosts.
-  double host_bytes = 20e9;  // Between a GPU and its host, and through the host's update of offloaded shards.
+  double link_bytes = 1;     // What a rank can send within its host.
+  double network_bytes = 1;  // What a rank can send to other hosts.
+  double host_bytes = 20e9;  // What passes between a GPU and its host, or through the host's update.
   double disk_bytes = 1e9;
-  double launch_seconds = 0;  // For each kernel.
-  double call_seconds = 0;    // For each collective.
+  double launch_seconds = 0;  // The fixed cost of a kernel.
+  double call_seconds = 0;    // The fixed cost of a collective.
 };
 
 /// A CPU or a GPU that is not there. Its pools hand out addresses with no memory behind them, and so count what the
@@ -33,16 +33,16 @@ class DryDevice final : public Device {
   Stream& compute() override { return *compute_; }
   std::unique_ptr<Stream> make_stream() override;
   std::unique_ptr<Stream> make_host_stream() override;
-  /// Holds the host up, as an inline stream does.
+  /// Makes a stream whose simulated work delays the host, as a real inline stream's does.
   std::unique_ptr<Stream> make_inline_stream();
   void upload(void* /*to*/, const void* /*from*/, int64_t /*bytes*/) override {}
   void download(void* to, const void* from, int64_t bytes) override;
 
-  /// Counts what a collective on `stream` sends to other hosts, and has it wait its turn for that.
+  /// Counts what a collective on `stream` sends to other hosts, and queues it behind other users of the network.
   void send_over_network(Stream& stream, int64_t bytes);
   int64_t network_bytes() const { return network_bytes_; }
 
-  /// Addresses for memory that is in no pool.
+  /// Returns addresses for memory that is in no pool.
   std::byte* invent_addresses(int64_t bytes);
 
   struct Clocks;

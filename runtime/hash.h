@@ -16,7 +16,7 @@ uint64_t derive_key(uint64_t key, uint64_t index);
 /// Checkpoints keep these, so the result never changes.
 std::string fingerprint(std::span<const std::byte> bytes);
 
-/// XXH3's 64 bits, as `xxhsum -H3` prints them.
+/// Returns XXH3's 64 bits, as `xxhsum -H3` prints them.
 uint64_t checksum(std::span<const std::byte> bytes);
 
 }  // namespace fsdp

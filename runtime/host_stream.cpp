@@ -98,7 +98,7 @@ class ThreadStream final : public HostStream {
       } catch (...) {
         failure = std::current_exception();
       }
-      task = nullptr;  // What it captured is gone before anyone sees it finished.
+      task = nullptr;  // What the task captured is gone before anyone sees it finished.
       {
         const std::scoped_lock lock(progress_->mutex);
         ++progress_->finished;

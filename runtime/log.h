@@ -11,17 +11,18 @@ namespace fsdp {
 class Logger {
  public:
   enum class Level : uint8_t { kInfo, kWarning, kError };
-  /// Takes a line without its end, from any thread.
+  /// A sink takes one line without its newline. Any thread may call it.
   using Sink = std::function<void(Level, const std::string&)>;
 
   Logger() = default;
-  /// Starts each line with the rank.
+  /// This logger starts each line with the rank.
   Logger(Sink sink, int rank) : sink_(std::move(sink)), rank_(rank) {}
 
-  /// Plain, time-stamped lines on standard error, which read the same in a terminal and in a file.
+  /// Returns a logger that writes plain, time-stamped lines to standard error, which read the same in a terminal and in
+  /// a file.
   static Logger standard_error(int rank);
 
-  /// This logger on rank 0 and a silent one elsewhere: for what every rank would say.
+  /// Returns this logger on rank 0 and a silent one elsewhere, for messages that every rank would write.
   Logger once() const { return rank_ == 0 ? *this : Logger(); }
 
   void info(std::string_view message) const { write(Level::kInfo, "", message); }

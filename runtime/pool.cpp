@@ -74,7 +74,7 @@ Pool::Ranges::iterator Pool::find_or_grow(int64_t bytes, Fit fit) {
   return found != free_.end() ? found : first_free(bytes);  // A poor fit is better than none.
 }
 
-/// From the start of a free range, or nothing from the end of the list.
+/// Cuts a block from the start of a free range. The block is empty if `range` is the end of the list.
 Block Pool::cut(Ranges::iterator range, int64_t bytes) {
   Block block;
   if (range == free_.end()) return block;

@@ -22,7 +22,7 @@ class Allocator {
  public:
   virtual ~Allocator() = default;
   virtual Space space() const = 0;
-  /// Memory aligned to Pool::kAlignment, or null if there is none left.
+  /// Returns memory aligned to Pool::kAlignment, or null if there is none left.
   virtual std::byte* allocate(int64_t bytes) = 0;
   virtual void deallocate(std::byte* data, int64_t bytes) noexcept = 0;
 };
@@ -35,7 +35,7 @@ class Budget {
   int64_t limit() const { return limit_; }
   void set_limit(int64_t bytes) { limit_ = bytes; }
   bool allows(int64_t bytes) const { return bytes <= limit_ - taken_; }
-  /// False, with nothing taken, past the limit.
+  /// Returns false, and takes nothing, if the bytes would pass the limit.
   bool take(int64_t bytes);
   void give_back(int64_t bytes) { taken_ -= bytes; }
 
@@ -60,7 +60,8 @@ class Block {
   std::byte* data() const { return range_.data; }
   int64_t bytes() const { return range_.bytes; }
 
-  /// Makes the next user of this memory wait for `last_use`. Needed whenever that user may be on another stream.
+  /// Makes the next user of this memory wait for `last_use`. A fence is needed whenever that user may be on another
+  /// stream.
   void fence(const Event& last_use);
 
  private:
@@ -70,7 +71,7 @@ class Block {
     int64_t position = 0;  // Orders ranges by the age of their segment, then by address.
     std::byte* data = nullptr;
     int64_t bytes = 0;
-    std::vector<Event> fences;  // At most one for each stream.
+    std::vector<Event> fences;  // There is at most one fence for each stream.
   };
 
   void swap(Block& other) noexcept {
@@ -84,14 +85,16 @@ class Block {
 
 /// Which free ranges a request may be cut from.
 enum class Fit : uint8_t {
-  kAny,      // Memory that served large requests serves any smaller ones.
-  kSimilar,  // At most twice its size. Where a few sizes take turns, a small one then never splits a large one's place.
+  kAny,  // Memory that served large requests serves any smaller ones.
+  /// The range is at most twice the request. Where a few sizes alternate, a small one then never splits a large one's
+  /// range.
+  kSimilar,
 };
 
 struct PoolStats {
   int64_t live_bytes = 0;
   int64_t peak_live_bytes = 0;
-  int64_t reserved_bytes = 0;  // Taken from the allocator. It never falls.
+  int64_t reserved_bytes = 0;  // What the pool has taken from the allocator. It never falls.
   int64_t system_allocations = 0;
 };
 
@@ -113,13 +116,13 @@ class Pool {
   Pool& operator=(const Pool&) = delete;
   ~Pool();
 
-  /// Uninitialised memory that work enqueued on `stream` from now on may use.
+  /// Returns uninitialised memory that work enqueued on `stream` from now on may use.
   Block allocate(int64_t bytes, Stream& stream, Fit fit = Fit::kAny);
-  /// Likewise from what the pool holds already. The block is empty if no range is free.
+  /// Allocates without growing the pool. The block is empty if no range is free.
   Block borrow(int64_t bytes, Stream& stream);
   /// Makes sure of one free range, so that requests for this much in all will take nothing from the allocator.
   void reserve(int64_t bytes);
-  /// Counts memory that lies elsewhere as its own, for good. Throws OutOfMemory past the budget.
+  /// Permanently counts memory that lies elsewhere as this pool's. Throws OutOfMemory past the budget.
   void charge(int64_t bytes);
 
   /// Bounds reserved_bytes. A request that would pass the limit throws OutOfMemory.

@@ -12,7 +12,7 @@ namespace fsdp {
 /// the address, so a tensor saved in forward is valid again once its unit has been gathered for backward.
 class Storage {
  public:
-  /// Unbound. `describe` names what lies at an offset, for the error that reading it then gives.
+  /// A new storage is unbound. `describe` names what lies at an offset, for the error that reading it then gives.
   Storage(Space space, int64_t bytes, std::function<std::string(int64_t offset_bytes)> describe = {})
       : space_(space), bytes_(bytes), describe_(std::move(describe)) {}
 
@@ -27,7 +27,7 @@ class Storage {
   /// Returns the block that was bound, or an empty one.
   Block unbind();
 
-  /// Throws if unbound.
+  /// Throws if the storage is unbound.
   std::byte* address(int64_t offset_bytes) const {
     if (!bound_) fail_unbound(offset_bytes);
     return data_ + offset_bytes;

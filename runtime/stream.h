@@ -31,7 +31,7 @@ class Event {
   /// True once the stream has passed this point, with or without a failure.
   bool ready() const { return !state_ || state_->ready(); }
 
-  /// Blocks the host until then, and throws the stream's failure if it had one.
+  /// Blocks the host until the event is reached, and throws the stream's failure if it had one.
   void wait() const {
     if (state_) state_->wait();
   }
@@ -61,7 +61,7 @@ inline void add_latest(std::vector<Event>& events, const Event& event) {
 class Stamp {
  public:
   virtual ~Stamp() = default;
-  /// On the host's steady clock. Blocks until the stream has come that far.
+  /// Returns the time on the host's steady clock. Blocks until the stream has come that far.
   virtual int64_t nanoseconds() const = 0;
 };
 
@@ -87,10 +87,10 @@ class Stream {
 
   /// Notes when all that is enqueued so far will have been done.
   virtual std::unique_ptr<Stamp> stamp();
-  /// Hears what was just enqueued, while a timeline is recording. A dry run's streams keep time by it.
+  /// A recording timeline calls this with the work that was just enqueued. A dry run's streams keep time by it.
   virtual void account(const Work& /*work*/) {}
 
-  /// Of its row in a timeline. It is a literal.
+  /// The name of the stream's row in a timeline. The stream keeps the pointer, so pass a string literal.
   const char* name() const { return name_; }
   void set_name(const char* name) { name_ = name; }
 
@@ -107,7 +107,7 @@ class Stream {
   const char* name_ = "compute";
 };
 
-/// What stamps are on.
+/// Reads the host's steady clock, which all stamps refer to.
 int64_t steady_nanoseconds();
 
 inline Event::Event(std::shared_ptr<const State> state, const Stream& stream, uint64_t position)

@@ -33,13 +33,13 @@ constexpr DType dtype_of() {
 /// A dense row-major view of a storage. Copies share the elements, and constness does not reach them.
 class Tensor {
  public:
-  /// Undefined: stands for an optional argument that is left out.
+  /// An undefined tensor stands for an optional argument that is left out.
   Tensor() = default;
   Tensor(std::shared_ptr<Storage> storage, const Shape& shape, DType dtype, int64_t offset_bytes = 0);
 
-  /// Uninitialised, for use on the device's compute stream.
+  /// Returns an uninitialised tensor for use on the device's compute stream.
   static Tensor empty(Device& device, const Shape& shape, DType dtype, Use use = Use::kActivations);
-  /// Uninitialised, for use on `stream`.
+  /// Returns an uninitialised tensor for use on `stream`.
   static Tensor empty(Pool& pool, Stream& stream, const Shape& shape, DType dtype, Fit fit = Fit::kAny);
 
   /// A flat view of host memory that the caller keeps alive.

@@ -10,7 +10,7 @@
 
 namespace fsdp {
 
-/// Work that is over.
+/// A span whose work has finished, with its times.
 struct TimedSpan {
   const char* stream;
   std::string name;
@@ -41,7 +41,8 @@ class Timeline {
   std::vector<Entry> entries_;
 };
 
-/// Covers what is enqueued on a stream while it lives. Unless the timeline is recording, it costs a branch.
+/// A span covers the work that is enqueued on a stream during its lifetime. Unless the timeline is recording, it costs
+/// a branch.
 class Span {
  public:
   Span() = default;
@@ -63,21 +64,21 @@ class Span {
   std::unique_ptr<Timeline::Entry> entry_;
 };
 
-/// Where time went. Each moment counts once, so communication and transfers are here only as far as they are exposed.
+/// Where time went. Each instant counts once, so communication and transfers are here only as far as they are exposed.
 struct Breakdown {
-  /// Of the spans within `whole`.
+  /// Breaks down the time of `whole` by the spans within it.
   static Breakdown of(std::span<const TimedSpan> spans, const TimedSpan& whole);
 
   double operator[](Activity activity) const { return seconds.at(static_cast<size_t>(activity)); }
   double compute() const { return (*this)[Activity::kMatmul] + (*this)[Activity::kKernels]; }
   double offload() const { return (*this)[Activity::kTransfer] + (*this)[Activity::kDisk]; }
-  /// What no stream was busy for, such as the host's own bookkeeping.
+  /// The time in which no stream was busy, such as the host's own bookkeeping.
   double other() const;
   void add(const Breakdown& more, double times = 1);
 
   std::array<double, kActivities> seconds{};
   double total_seconds = 0;
-  double communication_seconds = 0;  // Hidden or not.
+  double communication_seconds = 0;  // This includes communication that compute hides.
   double flops = 0;
   double sent_bytes = 0;
 };

@@ -25,9 +25,9 @@ class AccessOrder {
   std::span<const UnitId> forward() const { return forward_; }
 
  private:
-  std::vector<UnitId> entered_, left_;      // In this forward pass.
-  std::vector<UnitId> forward_, backward_;  // The predictions.
-  size_t cursor_ = 0;                       // Into the prediction for this pass.
+  std::vector<UnitId> entered_, left_;      // The units that this forward pass has entered and left.
+  std::vector<UnitId> forward_, backward_;  // The predicted order of each pass.
+  size_t cursor_ = 0;                       // The position in the prediction for this pass.
 };
 
 }  // namespace fsdp

@@ -4,7 +4,7 @@
 
 namespace fsdp {
 
-/// For cleaning up, which destructors do. A stream keeps its failure, so whoever waits on it next still hears.
+/// Runs a destructor's clean-up, and swallows its error. A stream keeps its failure, and throws it at the next wait.
 template <class Action>
 void ignoring_failure(const Action& action) noexcept {
   try {

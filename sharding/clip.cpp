@@ -20,11 +20,11 @@ Clipping measure_gradients(Engine& engine, float max_norm, Norm kind, float loss
 
   const Tensor total = scratch({kernels::ExactSum::kWords}, DType::kInt64);
   kernels::zero(on, total);
-  // In the order of backward, since offloaded gradients arrive in it.
+  // The shards are read in the order of backward, since offloaded gradients arrive in it.
   const std::vector<FlatParameter*> flat_parameters = engine.flat_parameters_by_need();
   std::for_each(flat_parameters.rbegin(), flat_parameters.rend(), [&](FlatParameter* flat) {
     if (!flat->has_grad()) return;
-    engine.offloader().sweep(
+    engine.offloader().for_each_chunk(
         {{flat->grad_shard(), Access::kRead}},
         [&](int64_t /*first*/, std::span<const Tensor> chunks) { kernels::add_to_norm(on, total, chunks[0], kind); });
   });
@@ -51,9 +51,10 @@ Tensor clip_grad_norm(Engine& engine, float max_norm, Norm kind, float loss_scal
   Offloader& offloader = engine.offloader();
   for (const auto& flat : engine.flat_parameters()) {
     if (!flat->has_grad()) continue;
-    offloader.sweep({{flat->grad_shard(), Access::kUpdate}}, [&](int64_t /*first*/, std::span<const Tensor> chunks) {
-      kernels::scale(offloader.updater(), chunks[0], chunks[0], 1, clipping.factor);
-    });
+    offloader.for_each_chunk({{flat->grad_shard(), Access::kUpdate}},
+                             [&](int64_t /*first*/, std::span<const Tensor> chunks) {
+                               kernels::scale(offloader.updater(), chunks[0], chunks[0], 1, clipping.factor);
+                             });
   }
   return clipping.norm;
 }

@@ -9,14 +9,16 @@ namespace fsdp {
 
 using kernels::Norm;
 
-/// Two fp32 scalars.
+/// The result of measuring gradients: two fp32 scalars.
 struct Clipping {
-  Tensor norm;  // On the device.
-  Tensor
-      factor;  // For Offloader::updater(). Unscales, and brings the norm within the limit. NaN if that is not finite.
+  /// The global norm, on the device.
+  Tensor norm;
+  /// The factor that unscales the gradients and brings their norm within the limit, or NaN if the norm is not finite.
+  /// It lies where Offloader::updater() can read it.
+  Tensor factor;
 };
 
-/// The gradients are those of a loss that was multiplied by `loss_scale`. The norm and the limit are not.
+/// Measures the gradients of a loss that was multiplied by `loss_scale`. The norm and `max_norm` are unscaled.
 Clipping measure_gradients(Engine& engine, float max_norm, Norm kind = Norm::kTwo, float loss_scale = 1);
 
 /// Clips and unscales the gradient shards, and returns their norm before clipping. Optimizer::step does the same

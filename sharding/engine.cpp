@@ -11,7 +11,7 @@
 namespace fsdp {
 namespace {
 
-/// All that decides which collectives are issued, or what they compute.
+/// Describes every option that decides which collectives are issued, or what they compute.
 std::string describe(const EngineOptions& options, Communicator& group) {
   constexpr std::array kPlaces{"none", "host", "disk"};
   return fmt::format("seed {}, {}, prefetch {}, alignment {}, shard size {}, bucket cap {}, offload {}{}{}{}",
@@ -45,7 +45,7 @@ Engine::Engine(Backend& backend, Communicator& group, const EngineOptions& optio
       offloader_(std::make_unique<Offloader>(backend, options.offload)),
       background_(groups_.gather->stream().asynchronous()),
       reducer_(std::make_unique<GradientReducer>(
-          FlatParameter::Home{backend, groups_, *offloader_, options.alignment, options.seed},
+          FlatParameter::Environment{backend, groups_, *offloader_, options.alignment, options.seed},
           background_ ? options.prefetch : 0, options.bucket_cap_bytes, options.accumulate_in_place)) {}
 
 Engine::~Engine() {
@@ -99,14 +99,14 @@ void Engine::end_lease(const Lease& lease) noexcept {
   }
 }
 
-void Engine::turn_to(Shards use) {
+void Engine::switch_shared_shards(Shards use) {
   if (!shared_ || std::exchange(*shared_, use) == use) return;
   groups_.gather->barrier(groups_.label(use == Shards::kRead ? "reading the shards" : "changing the shards"));
 }
 
 void Engine::gather(Unit& unit) {
   if (unit.gathered) return;
-  turn_to(Shards::kRead);
+  switch_shared_shards(Shards::kRead);
   try {
     std::ranges::for_each(unit.flat_parameters, &FlatParameter::start_fetch);
     std::ranges::for_each(unit.flat_parameters, &FlatParameter::start_gather);
@@ -267,7 +267,7 @@ void Engine::update_shards(const std::function<void()>& update, Casts casts) {
   for (Unit& unit : units_) release(unit);
   Stream& gathers = groups_.gather->stream();
   compute_.follow(gathers);  // A dropped prefetch may still be reading.
-  turn_to(Shards::kWritten);
+  switch_shared_shards(Shards::kWritten);
   update();
   if (casts == Casts::kStale) std::ranges::for_each(flat_parameters_by_need(), &FlatParameter::refresh_cast_shard);
   gathers.follow(compute_);

@@ -19,7 +19,7 @@ class Engine;
 class GradientReducer;
 class Offloader;
 
-/// The same on every rank, except for the folder, threads and log of offload.
+/// These options must be the same on every rank, except for the folder, threads and log of offload.
 struct EngineOptions {
   enum class Combine : uint8_t { kMean, kSum };
 
@@ -28,9 +28,11 @@ struct EngineOptions {
   Combine gradients = Combine::kMean;
   /// How many units are gathered ahead of compute, and how many reductions run behind it.
   int prefetch = 1;
-  /// Of parameters and shards, in elements. Gradient norms do not depend on the number of ranks at multiples of this.
+  /// Parameters and shards start at multiples of this many elements. The default keeps gradient norms independent of
+  /// the number of ranks.
   int64_t alignment = kernels::kSumBlock;
-  /// How many consecutive ranks share one copy of the model. 1 is plain data parallelism, and 0 means all.
+  /// How many consecutive ranks share one copy of the model. 0 means all of them, which is ZeRO-3 (FULL_SHARD). 1 is
+  /// plain data parallelism (DDP), and anything between is hybrid sharding (HSDP).
   int shard_size = 0;
   /// Reductions of up to this size wait for each other and travel together, at the price of a copy. 0 is off.
   int64_t bucket_cap_bytes = 0;
@@ -38,7 +40,7 @@ struct EngineOptions {
   /// Lays the CPU's shards side by side in shared memory, where a unit is whole without being gathered. A flat
   /// parameter is gathered as usual if its ranks are on several hosts, if it is offloaded, or if there is no room.
   bool shared_shards = false;
-  /// Puts a flat parameter's matrices before its vectors. With weight decay for the former alone, an update is then two
+  /// Puts a flat parameter's matrices before its vectors. If only matrices have weight decay, an update is then two
   /// kernels.
   bool matrices_first = false;
   /// Lets grad() ask for a sum from a parameter's first write on, where its flat parameter is written straight into the
@@ -46,11 +48,12 @@ struct EngineOptions {
   bool accumulate_in_place = true;
 };
 
-/// How far a backward pass takes its gradients. What it leaves undone, the next one with kAll or an update completes.
+/// How far a backward pass reduces its gradients during gradient accumulation. The next pass with kAll, or the
+/// optimizer's step, completes what is left.
 enum class Sync : uint8_t {
   kAll,
-  kShardGroup,  // Into the shards, but not to their replicas. It costs no memory.
-  kNone,        // Nowhere. Every rank keeps whole gradients, as much memory as without sharding.
+  kShardGroup,  // Gradients reach the shards, but not HSDP's replicas. This costs no memory.
+  kNone,        // Nothing is reduced (no_sync). Every rank keeps whole gradients, as without sharding.
 };
 
 /// Keeps a unit gathered. Ending it never communicates.
@@ -79,7 +82,7 @@ class [[nodiscard]] Lease {
 
 /// The elements of a parameter that one rank owns, as flat fp32 views. They may be empty.
 struct ParameterShard {
-  int64_t first = 0;  // Their place in the flattened parameter.
+  int64_t first = 0;  // The index of the first element, in the flattened parameter.
   Tensor weights;
   Tensor grads;  // Undefined if nothing has been reduced since zero_grad().
 };
@@ -89,11 +92,12 @@ struct NamedTensor {
   Tensor values;
 };
 
-/// Shards parameters over a group of ranks, gathers them for compute and reduces their gradients. It knows no autograd:
+/// The engine implements ZeRO-3: it shards parameters over a group of ranks, all-gathers them for compute, and
+/// reduce-scatters their gradients. It knows no autograd, and a front end drives it like this:
 ///
 ///     forward, for each unit:    Lease lease = acquire(unit, Phase::kForward);   compute with parameter(id)
 ///     backward, for each unit:   Lease lease = acquire(unit, Phase::kBackward);  write to grad(id);  reduce(unit)
-///     then:                      finish_backward(), and more micro-batches or an optimizer's step
+///     then:                      finish_backward(), and an optimizer's step, or more passes for gradient accumulation
 ///
 /// Every rank must make the same calls in the same order, except for grad() and those that are const. Compute belongs
 /// on the device's compute stream; the engine orders its own streams against it, and the host does not wait.
@@ -115,13 +119,13 @@ class Engine {
   const std::vector<ParameterId>& parameters(UnitId unit) const { return at(unit).parameters; }
   const ParameterSpec& spec(ParameterId id) const;
   UnitId unit_of(ParameterId id) const;
-  /// "unit h.0".
+  /// How messages name the unit, as in "unit h.0".
   const std::string& label(UnitId unit) const { return at(unit).label; }
-  /// By BufferId.
+  /// All buffers, indexed by BufferId.
   const std::vector<NamedTensor>& buffers() const { return buffers_; }
   const std::vector<BufferId>& buffers(UnitId unit) const { return at(unit).buffers; }
 
-  /// New names, for a model that has become part of a larger one. A parameter's first is followed by its aliases.
+  /// New names, for a model that has become part of a larger one. A parameter's own name is followed by its aliases.
   struct Names {
     std::vector<std::pair<ParameterId, std::vector<std::string>>> parameters;
     std::vector<std::pair<BufferId, std::string>> buffers;
@@ -146,13 +150,13 @@ class Engine {
   /// Forgets one parameter's gradient, so that clipping leaves it out and an optimizer leaves it alone.
   void drop_grad(ParameterId id);
 
-  /// For the backward passes from now on. See also NoSync.
+  /// Sets how far the backward passes from now on reduce their gradients. See also NoSync.
   void set_sync(Sync sync);
-  /// In place of those that EngineOptions::gradients stands for.
+  /// Replaces the divide factors that EngineOptions::gradients implies, for one unit.
   void set_divide_factors(UnitId unit, DivideFactors factors);
 
   TrainingState state(UnitId unit) const { return at(unit).state; }
-  /// Throws if the unit is in another.
+  /// Throws if the unit is not in the expected state.
   void assert_state(UnitId unit, TrainingState expected) const;
 
   /// Errors name the step, and ranks compare it. It starts at 1, and an optimizer advances it.
@@ -165,7 +169,8 @@ class Engine {
   /// left, and give the others a batch of zero rows.
   bool any_rank(bool condition);
 
-  /// On the host if they are offloaded there, and an error if they are on disk. To write, use update_shards().
+  /// Returns this rank's master weights and gradients, which are on the host if they are offloaded there. Throws if
+  /// they are on disk. Write to them only inside update_shards().
   ParameterShard shard(ParameterId id) const;
   /// Finishes the reductions that a Sync other than kAll has put off. Optimizers and clipping call this.
   void complete_gradients();
@@ -177,7 +182,7 @@ class Engine {
   /// are dropped. With kWritten, the update itself keeps FlatParameter::cast_shard() current.
   void update_shards(const std::function<void()>& update, Casts casts = Casts::kStale);
 
-  // For optimizers, clipping and state dicts.
+  // Optimizers, clipping and state dicts use the rest.
   struct Place {
     FlatParameter* flat;
     int index;
@@ -212,11 +217,11 @@ class Engine {
 
   const Unit& at(UnitId unit) const;
   Unit& at(UnitId unit) { return const_cast<Unit&>(std::as_const(*this).at(unit)); }
-  /// For clean-up, which must not throw: `at` has accepted this unit before.
+  /// Looks up a unit that at() has accepted before. Clean-up uses this, since it must not throw.
   Unit& known(UnitId unit) noexcept { return units_[static_cast<size_t>(unit)]; }
   /// Ranks that share their shards must all be reading them, or all be writing their own.
   enum class Shards : uint8_t { kRead, kWritten };
-  void turn_to(Shards use);
+  void switch_shared_shards(Shards use);
   void gather(Unit& unit);
   void release(Unit& unit) noexcept;
   void end_lease(const Lease& lease) noexcept;
@@ -235,20 +240,21 @@ class Engine {
   std::vector<std::unique_ptr<FlatParameter>> flat_parameters_;
   std::vector<Unit> units_;
   std::vector<Place> places_;
-  std::vector<UnitId> owners_;  // By parameter, like the places.
+  std::vector<UnitId> owners_;  // Each parameter's unit, indexed by ParameterId like the places.
   std::vector<NamedTensor> buffers_;
   std::unordered_set<std::string> names_;
 
   AccessOrder order_;
   std::vector<UnitId> prefetched_;
   Sync sync_ = Sync::kAll;
-  std::optional<Shards> shared_;  // Absent while no flat parameter is shared.
+  std::optional<Shards> shared_;  // How shared shards are in use. Empty while there are none.
   bool in_backward_ = false;
   bool summoned_ = false;
   bool failure_noted_ = false;
 };
 
-/// While it lives, backward passes keep their gradients on each rank. The first one after it reduces their total.
+/// While a NoSync lives, backward passes accumulate whole gradients on each rank. The first pass after it reduces their
+/// total.
 class NoSync {
  public:
   explicit NoSync(Engine& engine) : engine_(engine), before_(engine.sync_) { engine.set_sync(Sync::kNone); }

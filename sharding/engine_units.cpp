@@ -96,12 +96,12 @@ UnitId Engine::add_unit(UnitSpec spec) {
     std::ranges::stable_partition(members,
                                   [](const FlatParameter::Member& each) { return each.spec.shape.dims() >= 2; });
   }
-  const FlatParameter::Home home{backend_,           groups_,       *offloader_,
-                                 options_.alignment, options_.seed, options_.shared_shards};
+  const FlatParameter::Environment env{backend_,           groups_,       *offloader_,
+                                       options_.alignment, options_.seed, options_.shared_shards};
   std::vector<std::unique_ptr<FlatParameter>> flat_parameters;
   for (FlatParameterPlan& plan : plan_flat_parameters(unit.label, std::move(members), spec.flatten)) {
     flat_parameters.push_back(
-        std::make_unique<FlatParameter>(home, plan.label, std::move(plan.members), spec.precision));
+        std::make_unique<FlatParameter>(env, plan.label, std::move(plan.members), spec.precision));
   }
   std::vector<NamedTensor> buffers;
   buffers.reserve(spec.buffers.size());
@@ -182,7 +182,7 @@ Tensor Engine::parameter(ParameterId id) const {
 ParameterShard Engine::shard(ParameterId id) const {
   const Place& where = place(id);
   const Piece piece = where.flat->own_piece(where.index);
-  const auto part = [&](const Store& store) { return offloader_->expose(store).slice(piece.offset, piece.numel); };
+  const auto part = [&](const ShardArray& array) { return offloader_->expose(array).slice(piece.offset, piece.numel); };
   return {piece.first, part(where.flat->shard()), where.flat->has_grad() ? part(where.flat->grad_shard()) : Tensor()};
 }
 

@@ -22,13 +22,14 @@ DType written_dtype(Precision precision) {
 
 }  // namespace
 
-FlatParameter::FlatParameter(const Home& home, std::string label, std::vector<Member> members, Precision precision)
+FlatParameter::FlatParameter(const Environment& env, std::string label, std::vector<Member> members,
+                             Precision precision)
     : wire_dtype(precision.reduce),
-      home_(home),
-      device_(home.backend.device()),
+      env_(env),
+      device_(env.backend.device()),
       label_(std::move(label)),
       members_(std::move(members)),
-      layout_(lay_out(members_, home.groups.gather->size(), home.alignment)),
+      layout_(lay_out(members_, env.groups.gather->size(), env.alignment)),
       used_(members_.size()),
       full_(make_unbound(precision.parameters,
                          "was read while it was not gathered. Use it inside a call of its module, as in module(x), "
@@ -39,34 +40,34 @@ FlatParameter::FlatParameter(const Home& home, std::string label, std::vector<Me
   if (precision.parameters == DType::kFloat32) {
     shard_ = allocate_sent(DType::kFloat32);
   } else {
-    shard_ = home.offloader.allocate(layout_.shard_numel(), DType::kFloat32, Use::kParameters);
+    shard_ = env.offloader.allocate(layout_.shard_numel(), DType::kFloat32, Use::kParameters);
     cast_shard_ = allocate_sent(precision.parameters);
   }
   initialize();
   refresh_cast_shard();
 }
 
-/// The shard that other ranks need.
-Store FlatParameter::allocate_sent(DType dtype) {
-  const Communicator& group = *home_.groups.gather;
+/// Allocates the shard that other ranks gather.
+ShardArray FlatParameter::allocate_sent(DType dtype) {
+  const Communicator& group = *env_.groups.gather;
   const int64_t numel = layout_.shard_numel();
   const int64_t bytes = numel * size_of(dtype);
-  if (home_.shared_shards && home_.offloader.resident() && group.size() > 1 && bytes > 0) {
-    side_by_side_ = home_.groups.share_memory(bytes * group.size());
+  if (env_.shared_shards && env_.offloader.resident() && group.size() > 1 && bytes > 0) {
+    side_by_side_ = env_.groups.share_memory(bytes * group.size());
   }
-  if (!shared()) return home_.offloader.allocate(numel, dtype, Use::kParameters);
+  if (!shared()) return env_.offloader.allocate(numel, dtype, Use::kParameters);
   device_.pool(Use::kParameters).charge(bytes);
-  return Store(Tensor::borrow(side_by_side_.get() + group.rank() * bytes, numel, dtype));
+  return ShardArray(Tensor::borrow(side_by_side_.get() + group.rank() * bytes, numel, dtype));
 }
 
-Tensor FlatParameter::make_unbound(DType dtype, const char* complaint) const {
+Tensor FlatParameter::make_unbound(DType dtype, const char* misuse) const {
   // The description owns what it needs, since a saved tensor can outlive the flat parameter.
   std::vector<std::string> names;
   names.reserve(members_.size());
   for (const Member& each : members_) names.push_back(each.spec.name);
-  auto describe = [names = std::move(names), layout = layout_, label = label_, dtype, complaint](int64_t offset_bytes) {
+  auto describe = [names = std::move(names), layout = layout_, label = label_, dtype, misuse](int64_t offset_bytes) {
     return fmt::format("parameter '{}' of {} {}", names[layout.member_at(offset_bytes / size_of(dtype))], label,
-                       complaint);
+                       misuse);
   };
   const int64_t numel = layout_.full_numel();
   return {std::make_shared<Storage>(device_.space(), numel * size_of(dtype), std::move(describe)), {numel}, dtype};
@@ -81,13 +82,13 @@ bool FlatParameter::tied() const {
 }
 
 Tensor FlatParameter::own_part(const Tensor& full) const {
-  return full.slice(home_.groups.gather->rank() * shard_.numel(), shard_.numel());
+  return full.slice(env_.groups.gather->rank() * shard_.numel(), shard_.numel());
 }
 
 void FlatParameter::initialize() {
   using Distribution = kernels::Random::Distribution;
-  const Executor on = home_.offloader.updater();
-  home_.offloader.sweep({{shard_, Access::kUpdate}}, [&](int64_t first, std::span<const Tensor> chunks) {
+  const Executor on = env_.offloader.updater();
+  env_.offloader.for_each_chunk({{shard_, Access::kUpdate}}, [&](int64_t first, std::span<const Tensor> chunks) {
     for (int index = 0; index < layout_.members(); ++index) {
       const ParameterSpec& spec = members_[index].spec;
       const Piece piece = own_piece(index).within(first, chunks[0].numel());
@@ -98,7 +99,7 @@ void FlatParameter::initialize() {
         const auto distribution =
             spec.init.kind == Init::Kind::kNormal ? Distribution::kNormal : Distribution::kUniform;
         kernels::fill_random(on, values, piece.first,
-                             {distribution, spec.init.value, derive_key(home_.seed, spec.name)});
+                             {distribution, spec.init.value, derive_key(env_.seed, spec.name)});
       }
     }
   });
@@ -106,41 +107,41 @@ void FlatParameter::initialize() {
 
 void FlatParameter::refresh_cast_shard() {
   if (!cast_shard_.defined()) return;
-  home_.offloader.sweep({{cast_shard_, Access::kWrite}, {shard_, Access::kRead}},
-                        [&](int64_t /*first*/, std::span<const Tensor> chunks) {
-                          kernels::copy(home_.offloader.updater(), chunks[0], chunks[1]);
-                        });
+  env_.offloader.for_each_chunk({{cast_shard_, Access::kWrite}, {shard_, Access::kRead}},
+                                [&](int64_t /*first*/, std::span<const Tensor> chunks) {
+                                  kernels::copy(env_.offloader.updater(), chunks[0], chunks[1]);
+                                });
 }
 
 /// Binds a whole buffer, and copies the shard to its place there.
-Event FlatParameter::fetch(const Tensor& full, Store& from) {
-  Stream& uploads = home_.offloader.uploads(home_.groups.gather->stream());
+Event FlatParameter::fetch(const Tensor& full, ShardArray& from) {
+  Stream& uploads = env_.offloader.uploads(env_.groups.gather->stream());
   full.storage().bind(device_.pool(Use::kGathered).allocate(full.bytes(), uploads, Fit::kSimilar));
-  return home_.offloader.read(uploads, own_part(full), from);
+  return env_.offloader.read(uploads, own_part(full), from);
 }
 
 Event FlatParameter::gather_in_place(const Tensor& full, const Event& fetched) {
-  Communicator& group = *home_.groups.gather;
+  Communicator& group = *env_.groups.gather;
   if (group.size() == 1) return fetched;
   group.stream().wait(fetched);
-  return group.all_gather(full, own_part(full), home_.groups.label(label_));
+  return group.all_gather(full, own_part(full), env_.groups.label(label_));
 }
 
 void FlatParameter::start_fetch() {
-  if (!home_.offloader.resident() && !full_.storage().bound()) gathered_ = fetch(full_, sent());
+  if (!env_.offloader.resident() && !full_.storage().bound()) gathered_ = fetch(full_, sent());
 }
 
 void FlatParameter::start_gather() {
   if (shared()) return full_.storage().borrow(side_by_side_.get());
-  if (!home_.offloader.resident()) {
+  if (!env_.offloader.resident()) {
     start_fetch();
     gathered_ = gather_in_place(full_, gathered_);
     return;
   }
-  Communicator& group = *home_.groups.gather;
+  Communicator& group = *env_.groups.gather;
   if (group.size() == 1) return full_.storage().borrow(sent().memory().data());
   full_.storage().bind(device_.pool(Use::kGathered).allocate(full_.bytes(), group.stream(), Fit::kSimilar));
-  gathered_ = group.all_gather(full_, sent().memory(), home_.groups.label(label_));
+  gathered_ = group.all_gather(full_, sent().memory(), env_.groups.label(label_));
 }
 
 void FlatParameter::await_gather() { device_.compute().wait(gathered_); }
@@ -159,9 +160,9 @@ Tensor FlatParameter::summon() {
 }
 
 Event FlatParameter::write_back(const Tensor& summoned) {
-  Stream& downloads = home_.offloader.downloads(device_.compute());
+  Stream& downloads = env_.offloader.downloads(device_.compute());
   downloads.follow(device_.compute());
-  return home_.offloader.write(downloads, shard_, own_part(summoned));
+  return env_.offloader.write(downloads, shard_, own_part(summoned));
 }
 
 void FlatParameter::bind_reduce_buffer() {
@@ -191,7 +192,7 @@ kernels::Output FlatParameter::grad(int index) {
 void FlatParameter::zero_unwritten() {
   int64_t start = 0;
   const auto zero_up_to = [&](int64_t end) {
-    if (end > start) kernels::zero(home_.backend, full_grad_.slice(start, end - start));
+    if (end > start) kernels::zero(env_.backend, full_grad_.slice(start, end - start));
   };
   for (int index = 0; index < layout_.members(); ++index) {
     if (!written_[index]) continue;
@@ -210,11 +211,11 @@ Tensor FlatParameter::take_grads() {
   }
   const auto storage = std::make_shared<Storage>(device_.space(), full_grad_.bytes());
   storage->bind(full_grad_.storage().unbind());
-  return {storage, {home_.groups.reduce->size(), shard_.numel()}, full_grad_.dtype()};
+  return {storage, {env_.groups.reduce->size(), shard_.numel()}, full_grad_.dtype()};
 }
 
-Store& FlatParameter::grad_shard() {
-  if (!grad_shard_.defined()) grad_shard_ = home_.offloader.allocate(shard_.numel(), DType::kFloat32, Use::kGradients);
+ShardArray& FlatParameter::grad_shard() {
+  if (!grad_shard_.defined()) grad_shard_ = env_.offloader.allocate(shard_.numel(), DType::kFloat32, Use::kGradients);
   return grad_shard_;
 }
 
@@ -228,9 +229,9 @@ void FlatParameter::zero_grad() {
 void FlatParameter::drop_grad(int index) {
   used_[index] = false;
   if (!has_grad()) return;
-  home_.offloader.sweep({{grad_shard_, Access::kUpdate}}, [&](int64_t first, std::span<const Tensor> chunks) {
+  env_.offloader.for_each_chunk({{grad_shard_, Access::kUpdate}}, [&](int64_t first, std::span<const Tensor> chunks) {
     const Piece piece = own_piece(index).within(first, chunks[0].numel());
-    kernels::zero(home_.offloader.updater(), chunks[0].slice(piece.offset, piece.numel));
+    kernels::zero(env_.offloader.updater(), chunks[0].slice(piece.offset, piece.numel));
   });
 }
 

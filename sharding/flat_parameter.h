@@ -12,7 +12,8 @@
 
 namespace fsdp {
 
-/// Parameters of one unit, all trainable or all frozen, as one flat buffer. Gradients have the same layout.
+/// A flat parameter holds parameters of one unit, all trainable or all frozen, end to end. Its gradient has the same
+/// layout.
 ///
 /// A rank keeps only its shard. The whole buffers, of parameters and of gradients, are storages that the flat parameter
 /// keeps for life and binds to pool memory while they are needed. Padding is zero in all of them.
@@ -24,7 +25,7 @@ class FlatParameter {
   };
 
   /// What all flat parameters of an engine share.
-  struct Home {
+  struct Environment {
     Backend& backend;
     const Groups& groups;
     Offloader& offloader;
@@ -36,12 +37,12 @@ class FlatParameter {
   /// What the gradient shard holds.
   enum class Sum : uint8_t {
     kNothing,
-    kOfGroup,  // The sharding group's contributions, which its replicas have yet to hear of.
+    kOfGroup,  // The sum over the sharding group, before HSDP's all-reduce between replicas.
     kOfAll,
   };
 
-  /// Allocates the shard and fills it with first values. `label` names the flat parameter in collectives and errors.
-  FlatParameter(const Home& home, std::string label, std::vector<Member> members, Precision precision);
+  /// Allocates the shard and fills it with initial values. `label` names the flat parameter in collectives and errors.
+  FlatParameter(const Environment& env, std::string label, std::vector<Member> members, Precision precision);
   FlatParameter(const FlatParameter&) = delete;
   FlatParameter& operator=(const FlatParameter&) = delete;
 
@@ -49,20 +50,20 @@ class FlatParameter {
   const Layout& layout() const { return layout_; }
   Member& member(int index) { return members_[index]; }
   const Member& member(int index) const { return members_[index]; }
-  Piece own_piece(int index) const { return layout_.piece(index, home_.groups.gather->rank()); }
+  Piece own_piece(int index) const { return layout_.piece(index, env_.groups.gather->rank()); }
   bool trainable() const { return members_.front().spec.trainable; }
   /// Whether a member has several names, and so gets several gradients in each backward pass.
   bool tied() const;
   /// Whether all ranks' shards lie side by side, so that gathering it moves nothing.
   bool shared() const { return side_by_side_ != nullptr; }
 
-  /// A member, in a whole buffer.
+  /// Returns a member's view of a whole buffer.
   Tensor view(const Tensor& flat, int index) const;
 
-  /// This rank's fp32 weights.
-  Store& shard() { return shard_; }
-  /// The shard in the dtype that is gathered. Undefined if that is fp32.
-  Store& cast_shard() { return cast_shard_; }
+  /// This rank's shard of the fp32 master weights, which the optimizer updates.
+  ShardArray& shard() { return shard_; }
+  /// The copy of the master weights that is gathered under mixed precision. It is undefined if fp32 is gathered.
+  ShardArray& cast_shard() { return cast_shard_; }
   void refresh_cast_shard();
 
   /// A whole parameter, readable between await_gather() and release().
@@ -75,7 +76,7 @@ class FlatParameter {
   /// Returns the memory, for use once the gather and all compute enqueued so far are done.
   void release();
 
-  /// A whole buffer of the fp32 weights, for the compute stream.
+  /// Gathers the master weights into a new buffer, for the compute stream.
   Tensor summon();
   /// Makes this rank's part of such a buffer its shard. Returns the event after which the buffer is free.
   Event write_back(const Tensor& summoned);
@@ -93,39 +94,40 @@ class FlatParameter {
   /// True if this rank wrote a gradient for the member since zero_grad().
   bool used(int index) const { return used_[index]; }
 
-  /// The sum of the shard's gradients since zero_grad(), if `sum` says that there is one. Allocated when first asked
-  /// for.
-  Store& grad_shard();
+  /// The shard's accumulated gradient since zero_grad(), if `sum` says that there is one. The first call allocates it.
+  ShardArray& grad_shard();
   bool has_grad() const { return sum != Sum::kNothing; }
   void zero_grad();
-  /// Likewise for one member.
+  /// Forgets one member's gradient.
   void drop_grad(int index);
 
-  // The reducer's business.
+  // GradientReducer uses these.
   const DType wire_dtype;
   DivideFactors factors;
   Sum sum = Sum::kNothing;
-  bool deferred = false;  // Backward has passed it under no_sync. Unlike its buffer, this is the same on all ranks.
+  /// Backward has passed this flat parameter under no_sync. Unlike has_unreduced_grads(), this is the same on all
+  /// ranks.
+  bool deferred = false;
 
  private:
-  Tensor make_unbound(DType dtype, const char* complaint) const;
+  Tensor make_unbound(DType dtype, const char* misuse) const;
   Tensor own_part(const Tensor& full) const;
-  Store& sent() { return cast_shard_.defined() ? cast_shard_ : shard_; }
-  Store allocate_sent(DType dtype);
+  ShardArray& sent() { return cast_shard_.defined() ? cast_shard_ : shard_; }
+  ShardArray allocate_sent(DType dtype);
   void initialize();
-  Event fetch(const Tensor& full, Store& from);
+  Event fetch(const Tensor& full, ShardArray& from);
   Event gather_in_place(const Tensor& full, const Event& fetched);
   void bind_reduce_buffer();
   void zero_unwritten();
 
-  Home home_;
+  Environment env_;
   Device& device_;
   std::string label_;
   std::vector<Member> members_;
   Layout layout_;
 
   std::shared_ptr<std::byte> side_by_side_;
-  Store shard_, cast_shard_, grad_shard_;
+  ShardArray shard_, cast_shard_, grad_shard_;
   std::vector<bool> used_;
 
   Tensor full_;

@@ -9,7 +9,7 @@ namespace fsdp {
 FullParameters::FullParameters(Engine& engine, std::vector<UnitId> units, Edits edits)
     : engine_(engine), units_(std::move(units)), edits_(edits) {
   engine.require_idle("summon parameters");
-  engine.turn_to(Engine::Shards::kWritten);  // Now, so that the destructor need not.
+  engine.switch_shared_shards(Engine::Shards::kWritten);  // Now, so that the destructor need not.
   try {
     for (const UnitId unit : units_) {
       for (FlatParameter* flat : engine.at(unit).flat_parameters) {

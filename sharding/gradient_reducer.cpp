@@ -5,7 +5,7 @@
 namespace fsdp {
 namespace {
 
-/// The tensor's memory, for use after `last_use`.
+/// Takes the tensor's memory, fenced for use after `last_use`.
 Block retire(const Tensor& tensor, const Event& last_use) {
   Block block = tensor.storage().unbind();
   block.fence(last_use);
@@ -22,8 +22,8 @@ bool GradientReducer::Batch::accepts(const Contribution& next, bool to_replicas)
 
 /// The answer decides which collectives are issued, so it depends on nothing that differs between ranks.
 bool GradientReducer::fits_in_place(const FlatParameter& flat) const {
-  const Communicator& group = *home_.groups.reduce;
-  if (group.size() > 1 || group.deterministic() || !home_.offloader.resident()) return false;
+  const Communicator& group = *env_.groups.reduce;
+  if (group.size() > 1 || group.deterministic() || !env_.offloader.resident()) return false;
   const bool unchanged =
       flat.grad_dtype() == DType::kFloat32 && flat.wire_dtype == DType::kFloat32 && flat.factors == DivideFactors{};
   const bool coalesced = flat.layout().full_numel() * size_of(DType::kFloat32) <= cap_bytes_;
@@ -38,7 +38,7 @@ void GradientReducer::bind_in_place(FlatParameter& flat) const {
 }
 
 void GradientReducer::reduce_in_place(FlatParameter& flat, bool replicas) {
-  const Groups& groups = home_.groups;
+  const Groups& groups = env_.groups;
   const Tensor sums = flat.take_grads();
   flat.sum = groups.replicas == nullptr || replicas ? FlatParameter::Sum::kOfAll : FlatParameter::Sum::kOfGroup;
   if (groups.replicas == nullptr || !replicas) return;
@@ -70,20 +70,20 @@ void GradientReducer::flush() {
 }
 
 void GradientReducer::join() {
-  compute_.follow(home_.groups.reduce->stream());
-  if (home_.groups.replicas) compute_.follow(home_.groups.replicas->stream());
+  compute_.follow(env_.groups.reduce->stream());
+  if (env_.groups.replicas) compute_.follow(env_.groups.replicas->stream());
   reducing_.clear();
 }
 
 /// A sum that all replicas hold must enter their next all-reduce once, so only the first keeps it.
 bool GradientReducer::adds(const FlatParameter& flat) const {
-  const auto& replicas = home_.groups.replicas;
+  const auto& replicas = env_.groups.replicas;
   return flat.sum == FlatParameter::Sum::kOfGroup ||
          (flat.sum == FlatParameter::Sum::kOfAll && (replicas == nullptr || replicas->rank() == 0));
 }
 
 void GradientReducer::send(const Batch& batch) {
-  const Groups& groups = home_.groups;
+  const Groups& groups = env_.groups;
   FlatParameter& first = *batch.members.front().flat;
   std::string what = first.label();
   for (const Contribution& each : std::span(batch.members).subspan(1)) what += " + " + each.flat->label();
@@ -95,7 +95,7 @@ void GradientReducer::send(const Batch& batch) {
   if (!alone || sent.dtype() != first.wire_dtype) sent = pack(batch, 1 / early);
 
   Stream* last = &groups.reduce->stream();
-  const bool in_place = alone && home_.offloader.resident();
+  const bool in_place = alone && env_.offloader.resident();
   const Tensor sums = in_place ? first.grad_shard().memory() : fetch_sums(batch, sent.shape().columns());
   if (in_place) first.grad_shard().before_write(*last);
   last->follow(compute_);
@@ -130,32 +130,33 @@ Tensor GradientReducer::pack(const Batch& batch, float factor) const {
   int64_t columns = 0;
   for (const Contribution& each : batch.members) columns += each.grads.shape().columns();
   Tensor packed =
-      Tensor::empty(home_.backend.device().pool(Use::kReduce), compute_, {home_.groups.reduce->size(), columns},
+      Tensor::empty(env_.backend.device().pool(Use::kReduce), compute_, {env_.groups.reduce->size(), columns},
                     batch.members.front().flat->wire_dtype, Fit::kSimilar);
   int64_t column = 0;
   for (const Contribution& each : batch.members) {
-    kernels::pack_columns(home_.backend, packed, column, each.grads, factor);
+    kernels::pack_columns(env_.backend, packed, column, each.grads, factor);
     column += each.grads.shape().columns();
   }
   return packed;
 }
 
-/// The members' sums so far, end to end on the device, for the reduce stream. Uninitialised if none has one.
+/// Copies the members' sums so far to the device, end to end, for the reduce stream. The result is uninitialised if no
+/// member has a sum.
 Tensor GradientReducer::fetch_sums(const Batch& batch, int64_t numel) const {
-  Pool& pool = home_.backend.device().pool(Use::kGradients);
-  Stream& user = home_.groups.reduce->stream();
+  Pool& pool = env_.backend.device().pool(Use::kGradients);
+  Stream& user = env_.groups.reduce->stream();
   if (std::ranges::none_of(batch.members, [&](const Contribution& each) { return adds(*each.flat); })) {
     return Tensor::empty(pool, user, {numel}, DType::kFloat32, Fit::kSimilar);
   }
-  Stream& uploads = home_.offloader.uploads(user);
+  Stream& uploads = env_.offloader.uploads(user);
   Tensor sums = Tensor::empty(pool, uploads, {numel}, DType::kFloat32, Fit::kSimilar);
   int64_t first = 0;
   for (const Contribution& each : batch.members) {
     const Tensor part = sums.slice(first, each.grads.shape().columns());
     if (adds(*each.flat)) {
-      home_.offloader.read(uploads, part, each.flat->grad_shard());
+      env_.offloader.read(uploads, part, each.flat->grad_shard());
     } else {
-      kernels::zero({home_.backend, uploads}, part);
+      kernels::zero({env_.backend, uploads}, part);
     }
     first += part.numel();
   }
@@ -164,27 +165,27 @@ Tensor GradientReducer::fetch_sums(const Batch& batch, int64_t numel) const {
 }
 
 Event GradientReducer::store_sums(const Batch& batch, const Tensor& sums, Stream& producer) const {
-  Stream& downloads = home_.offloader.downloads(producer);
+  Stream& downloads = env_.offloader.downloads(producer);
   downloads.follow(producer);
   Event stored;
   int64_t first = 0;
   for (const Contribution& each : batch.members) {
-    Store& shard = each.flat->grad_shard();
-    stored = home_.offloader.write(downloads, shard, sums.slice(first, shard.numel()));
+    ShardArray& shard = each.flat->grad_shard();
+    stored = env_.offloader.write(downloads, shard, sums.slice(first, shard.numel()));
     first += shard.numel();
   }
   return stored;
 }
 
 void GradientReducer::sum_replicas(const Tensor& sums, DType wire_dtype, std::string_view label, Blocks& in_use) const {
-  Communicator& replicas = *home_.groups.replicas;
+  Communicator& replicas = *env_.groups.replicas;
   if (wire_dtype == DType::kFloat32) {
     replicas.all_reduce(sums, Reduction::kSum, label);
     return;
   }
-  const Executor on(home_.backend, replicas.stream());
+  const Executor on(env_.backend, replicas.stream());
   const Tensor narrow =
-      Tensor::empty(home_.backend.device().pool(Use::kGradients), on.stream, sums.shape(), wire_dtype, Fit::kSimilar);
+      Tensor::empty(env_.backend.device().pool(Use::kGradients), on.stream, sums.shape(), wire_dtype, Fit::kSimilar);
   kernels::copy(on, narrow, sums);
   replicas.all_reduce(narrow, Reduction::kSum, label);
   kernels::copy(on, sums, narrow);

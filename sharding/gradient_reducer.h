@@ -7,8 +7,8 @@
 
 namespace fsdp {
 
-/// Turns flat parameters' whole gradients into sums in their shards: a reduce-scatter within the sharding group, and
-/// then an all-reduce between replicas. It enqueues all of this behind compute, and the host does not wait.
+/// Accumulates whole gradients into their shards: a reduce-scatter within the sharding group and then, under HSDP, an
+/// all-reduce between replicas. It enqueues all of this behind compute, and the host does not wait.
 ///
 /// A reduction always starts from what the shard holds, even where that must first be copied to the device. So neither
 /// offload nor coalescing changes the order of any sum, or any bit of the result.
@@ -18,28 +18,28 @@ namespace fsdp {
 class GradientReducer {
  public:
   /// `overlap` reductions may run behind compute. Gradients of up to `cap_bytes` wait for others, and travel together.
-  GradientReducer(const FlatParameter::Home& home, size_t overlap, int64_t cap_bytes, bool accumulate_in_place)
-      : home_(home),
-        compute_(home.backend.device().compute()),
+  GradientReducer(const FlatParameter::Environment& env, size_t overlap, int64_t cap_bytes, bool accumulate_in_place)
+      : env_(env),
+        compute_(env.backend.device().compute()),
         overlap_(overlap),
         cap_bytes_(cap_bytes),
         accumulate_in_place_(accumulate_in_place) {}
 
   /// Makes the flat parameter's gradient shard its reduce buffer, if it has none yet and the shard can serve.
   void bind_in_place(FlatParameter& flat) const;
-  /// Takes the flat parameter's reduce buffer. Without `replicas`, they hear of it with a later reduction.
+  /// Takes the flat parameter's reduce buffer. Without `replicas`, their all-reduce is left to a later call.
   void reduce(FlatParameter& flat, bool replicas);
-  /// Sends what is waiting.
+  /// Sends the small gradients that are waiting for others.
   void flush();
   /// Makes the compute stream wait for all that was sent.
   void join();
-  /// Forgets what is waiting.
+  /// Forgets the small gradients that are waiting for others.
   void discard() { waiting_.clear(); }
 
  private:
   struct Contribution {
     FlatParameter* flat;
-    Tensor grads;  // A row for each rank.
+    Tensor grads;  // This has a row for each rank.
   };
 
   /// Contributions that travel as one.
@@ -62,13 +62,14 @@ class GradientReducer {
   Event store_sums(const Batch& batch, const Tensor& sums, Stream& producer) const;
   void sum_replicas(const Tensor& sums, DType wire_dtype, std::string_view label, Blocks& in_use) const;
 
-  FlatParameter::Home home_;
+  FlatParameter::Environment env_;
   Stream& compute_;
   size_t overlap_;
   int64_t cap_bytes_;
   bool accumulate_in_place_;
   std::vector<Batch> waiting_;
-  /// Held back from the pools, where the next unit's backward would take them and wait for their reduction.
+  /// The buffers of running reductions are held back from the pools, where the next unit's backward would take them and
+  /// wait for their reduction.
   std::deque<Blocks> reducing_;
 };
 

@@ -22,13 +22,13 @@ Groups::Groups(Communicator& all, int shard_size, std::string_view options, Time
     own_shard_host = host->consecutive(shard_size);
   }
 
-  // Far from those of any other engine, and from zero.
-  std::array<int64_t, 1> first_turn{(int64_t{std::random_device()() | 1} << 30) + std::random_device()()};
-  host->broadcast(Tensor::borrow(first_turn), 0, "first turn").wait();
-  turns = std::make_shared<uint64_t>(first_turn[0]);
+  // The sequence numbers start far from those of any other engine, and from zero.
+  std::array<int64_t, 1> first_number{(int64_t{std::random_device()() | 1} << 30) + std::random_device()()};
+  host->broadcast(Tensor::borrow(first_number), 0, "first sequence number").wait();
+  sequence = std::make_shared<uint64_t>(first_number[0]);
   const auto enlist = [&](const std::unique_ptr<Communicator>& each, const char* name) {
     if (each == nullptr) return;
-    each->take_turns(turns);
+    each->share_sequence(sequence);
     each->report_to(timeline, name);
   };
   enlist(host, "host");

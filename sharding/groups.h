@@ -9,16 +9,16 @@ namespace fsdp {
 
 /// An engine's communicators: one for each kind of traffic, so that none queues behind another.
 ///
-/// Consecutive ranks form a sharding group, which holds the whole model once. Ranks with the same place in their
-/// groups are replicas, and hold the same shards.
+/// Consecutive ranks form a sharding group, which holds the whole model once. Under hybrid sharding (HSDP) there are
+/// several such groups. Ranks with the same index in their groups are then replicas, and hold the same shards.
 struct Groups {
   /// Collective. Fails unless all ranks give the same `options`, a text that must include the shard size.
   Groups(Communicator& all, int shard_size, std::string_view options, Timeline& timeline);
 
-  /// Memory that the sharding group shares, unless any group cannot have it. Collective.
+  /// Returns memory that the sharding group shares, or null if any group cannot have it. Collective.
   std::shared_ptr<std::byte> share_memory(int64_t bytes) const;
 
-  /// "unit h.3 at step 12". Labels are compared between ranks, and name a call that fails.
+  /// Adds the step, as in "unit h.3 at step 12". Labels are compared between ranks, and name a call that fails.
   std::string label(std::string_view what) const { return std::string(what) + " at step " + std::to_string(step); }
 
   /// The sharding group, for tensors in host memory.
@@ -28,7 +28,7 @@ struct Groups {
   std::unique_ptr<Communicator> gather, reduce;  // The sharding group.
   std::unique_ptr<Communicator> replicas;        // This and the next are null if there is one sharding group.
   std::unique_ptr<Communicator> own_shard_host;
-  std::shared_ptr<uint64_t> turns;  // See Communicator::take_turns.
+  std::shared_ptr<uint64_t> sequence;  // The count of all these communicators' calls. See share_sequence.
   int64_t step = 1;
 };
 

@@ -8,11 +8,12 @@ namespace fsdp {
 
 /// The part of one member that a rank owns.
 struct Piece {
-  /// What lies among the `count` elements of the shard from `start` on, with its offset from there.
+  /// Returns the part of this piece that lies among the `count` elements of the shard from `start` on, with its offset
+  /// from there.
   Piece within(int64_t start, int64_t count) const;
 
-  int64_t first = 0;   // In the member.
-  int64_t offset = 0;  // In the rank's shard.
+  int64_t first = 0;   // The index of the piece's first element in the member.
+  int64_t offset = 0;  // The index of that element in the rank's shard.
   int64_t numel = 0;
 };
 

@@ -12,10 +12,10 @@ struct MemoryUse {
     int64_t parameters = 0, gradients = 0, optimizer = 0;
     int64_t gathered = 0;  // Whole units, and their whole gradients.
     int64_t activations = 0;
-    int64_t workspaces = 0;  // Of kernels, collectives and transfers.
+    int64_t workspaces = 0;  // The scratch space of kernels, collectives and transfers.
   };
 
-  /// It is true of a dry run too, since that has the same pools.
+  /// Reads the engine's pools. A dry run has the same pools, and so gives the same numbers.
   static MemoryUse of(const Engine& engine);
 
   Place device;  // Where the rank computes. On the CPU that is all of its memory, and `host` is empty.

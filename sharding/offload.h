@@ -16,13 +16,13 @@ enum class Offload : uint8_t {
 
 struct OffloadOptions {
   Offload to = Offload::kNone;
-  /// For the files. By default the system's temporary folder.
+  /// The folder for the files. By default it is the system's temporary folder.
   std::string folder;
-  /// For the update, beside a GPU. By default as many as the process may run on.
+  /// How many threads update shards on a GPU's host. By default there is one for each core that the process may use.
   int threads = 0;
   /// Files are read, updated and written in chunks of this many elements: a multiple of kernels::kSumBlock.
   int64_t chunk_numel = int64_t{1} << 18;
-  /// Hears of settings that will be slow.
+  /// Warnings about settings that will be slow go here.
   Logger log;
 };
 

@@ -38,7 +38,7 @@ Offloader::Offloader(Backend& backend, const OffloadOptions& options)
 
   if (!device.dry()) make_room_for_files();
   Pool& pool = device.pool(Use::kTransfer);
-  sweeper_.emplace(device, updater().stream, options.chunk_numel);
+  disk_.emplace(device, updater().stream, options.chunk_numel);
   if (!on_gpu) return;
   const Shape staged{4 * options.chunk_numel};
   upload_staging_ = Tensor::empty(pool, *uploads_, staged, DType::kFloat32);
@@ -46,7 +46,7 @@ Offloader::Offloader(Backend& backend, const OffloadOptions& options)
 }
 
 Offloader::~Offloader() {
-  // The sweeper's memory goes first, and these may still be using it.
+  // The disk pipeline's memory goes first, and these may still be using it.
   if (worker_) ignoring_failure([&] { worker_->synchronize(); });
 }
 
@@ -72,19 +72,20 @@ void Offloader::start_host_updater() {
 
 Executor Offloader::updater() const { return worker_ ? Executor(*host_backend_, *worker_) : Executor(backend_); }
 
-Store Offloader::allocate(int64_t numel, DType dtype, Use use) {
+ShardArray Offloader::allocate(int64_t numel, DType dtype, Use use) {
   if (!resident()) offloaded_bytes_.at(static_cast<size_t>(use)) += numel * size_of(dtype);
-  if (sweeper_) return allocate_in_file(numel, dtype, use);
+  if (disk_) return allocate_in_file(numel, dtype, use);
   const Executor on = updater();
-  Store store(Tensor::empty(backend_.device().pool(resident() ? use : Use::kOffloaded), on.stream, {numel}, dtype));
-  kernels::zero(on, store.memory());
-  store.after_write(on.stream.record());
-  return store;
+  ShardArray array(
+      Tensor::empty(backend_.device().pool(resident() ? use : Use::kOffloaded), on.stream, {numel}, dtype));
+  kernels::zero(on, array.memory());
+  array.after_write(on.stream.record());
+  return array;
 }
 
-Store Offloader::allocate_in_file(int64_t numel, DType dtype, Use use) {
+ShardArray Offloader::allocate_in_file(int64_t numel, DType dtype, Use use) {
   if (backend_.device().dry()) return {nullptr, 0, numel, dtype};
-  constexpr int64_t kPageBytes = 4096;  // No two stores share a page, so a write never has to read one first.
+  constexpr int64_t kPageBytes = 4096;  // No two arrays share a page, so a write never has to read one first.
   OffloadFile& offload_file = files_[use];
   std::shared_ptr<const File> file = offload_file.file.lock();
   if (file == nullptr) {
@@ -101,11 +102,11 @@ Store Offloader::allocate_in_file(int64_t numel, DType dtype, Use use) {
 }
 
 Span Offloader::transfer(Stream& stream, std::string_view name, int64_t bytes) const {
-  const Activity activity = resident() ? Activity::kKernels : sweeper_ ? Activity::kDisk : Activity::kTransfer;
+  const Activity activity = resident() ? Activity::kKernels : disk_ ? Activity::kDisk : Activity::kTransfer;
   return {backend_.device().timeline(), stream, name, {activity, bytes}};
 }
 
-Event Offloader::read(Stream& uploads, const Tensor& to, Store& from) const {
+Event Offloader::read(Stream& uploads, const Tensor& to, ShardArray& from) const {
   from.before_read(uploads);
   if (const Span span = transfer(uploads, "read", to.bytes()); upload_staging_.defined()) {
     through(upload_staging_, to, [&](int64_t first, const Tensor& part, const Tensor& staged) {
@@ -120,7 +121,7 @@ Event Offloader::read(Stream& uploads, const Tensor& to, Store& from) const {
   return done;
 }
 
-Event Offloader::write(Stream& downloads, Store& to, const Tensor& from) const {
+Event Offloader::write(Stream& downloads, ShardArray& to, const Tensor& from) const {
   to.before_write(downloads);
   if (const Span span = transfer(downloads, "write", from.bytes()); download_staging_.defined()) {
     through(download_staging_, from, [&](int64_t first, const Tensor& part, const Tensor& staged) {
@@ -135,26 +136,26 @@ Event Offloader::write(Stream& downloads, Store& to, const Tensor& from) const {
   return done;
 }
 
-void Offloader::load(const Tensor& to, const Store& from, int64_t first) const {
+void Offloader::load(const Tensor& to, const ShardArray& from, int64_t first) const {
   if (resident()) return download(backend_.device(), to, from.memory().slice(first, to.numel()));
   from.before_read(*now_);
   from.enqueue_read(*now_, to, first);
 }
 
-void Offloader::save(const Store& to, int64_t first, const Tensor& from) const {
+void Offloader::save(const ShardArray& to, int64_t first, const Tensor& from) const {
   if (resident()) return upload(backend_.device(), to.memory().slice(first, from.numel()), from);
   to.before_write(*now_);
   to.enqueue_write(*now_, first, from);
 }
 
-Tensor Offloader::expose(const Store& store) const {
-  require(store.memory().defined(), "shards that are offloaded to disk have no address. Use stream_out and stream_in");
-  if (!resident()) store.before_write(*now_);
-  return store.memory();
+Tensor Offloader::expose(const ShardArray& array) const {
+  require(array.memory().defined(), "shards that are offloaded to disk have no address. Use stream_out and stream_in");
+  if (!resident()) array.before_write(*now_);
+  return array.memory();
 }
 
-void Offloader::sweep(std::initializer_list<Swept> stores, const SweepBody& body) {
-  require(stores.size() <= kMaxSwept, "a sweep takes at most {} stores", kMaxSwept);
+void Offloader::for_each_chunk(std::initializer_list<ArrayAccess> arrays, const ChunkKernels& body) {
+  require(arrays.size() <= kMaxChunkedArrays, "for_each_chunk takes at most {} arrays", kMaxChunkedArrays);
   // The host's back end has a timeline of its own, which nobody reads.
   const auto reported = [&](int64_t first, std::span<const Tensor> chunks) {
     int64_t bytes = 0;
@@ -162,22 +163,22 @@ void Offloader::sweep(std::initializer_list<Swept> stores, const SweepBody& body
     const Span span(backend_.device().timeline(), *worker_, "update", {Activity::kOptimizer, bytes});
     body(first, chunks);
   };
-  const SweepBody chosen = worker_ ? SweepBody(std::cref(reported)) : std::cref(body);
-  sweeper_ ? sweeper_->sweep(stores, chosen) : sweep_in_memory(stores, chosen);
+  const ChunkKernels chosen = worker_ ? ChunkKernels(std::cref(reported)) : std::cref(body);
+  disk_ ? disk_->for_each_chunk(arrays, chosen) : run_in_memory(arrays, chosen);
 }
 
-void Offloader::sweep_in_memory(std::initializer_list<Swept> stores, const SweepBody& body) {
-  std::array<Tensor, kMaxSwept> wholes;
-  std::ranges::transform(stores, wholes.begin(), [](const Swept& each) { return each.store.memory(); });
-  // On the device, the engine orders all stores against the compute stream at once.
-  if (resident()) return body(0, std::span(wholes).first(stores.size()));
+void Offloader::run_in_memory(std::initializer_list<ArrayAccess> arrays, const ChunkKernels& body) {
+  std::array<Tensor, kMaxChunkedArrays> wholes;
+  std::ranges::transform(arrays, wholes.begin(), [](const ArrayAccess& each) { return each.array.memory(); });
+  // On the device, the engine orders all arrays against the compute stream at once.
+  if (resident()) return body(0, std::span(wholes).first(arrays.size()));
 
-  for (const auto& [store, access] : stores) {
-    access == Access::kRead ? store.before_read(*worker_) : store.before_write(*worker_);
+  for (const auto& [array, access] : arrays) {
+    access == Access::kRead ? array.before_read(*worker_) : array.before_write(*worker_);
   }
-  body(0, std::span(wholes).first(stores.size()));
+  body(0, std::span(wholes).first(arrays.size()));
   const Event done = worker_->record();
-  for (const auto& [store, access] : stores) access == Access::kRead ? store.after_read(done) : store.after_write(done);
+  for (const auto& [array, access] : arrays) access == Access::kRead ? array.after_read(done) : array.after_write(done);
 }
 
 }  // namespace fsdp

@@ -77,9 +77,9 @@ void Optimizer::allocate(FlatParameter& flat) {
   for (int member = 0; member < flat.layout().members(); ++member) {
     if (const UpdateRule* own = rule(flat.member(member).id)) count = std::max(count, count_states(*own));
   }
-  for (Store& store : std::span(state(flat)).first(count)) {
-    if (!store.defined())
-      store = engine_.offloader().allocate(flat.layout().shard_numel(), DType::kFloat32, Use::kOptimizer);
+  for (ShardArray& array : std::span(state(flat)).first(count)) {
+    if (!array.defined())
+      array = engine_.offloader().allocate(flat.layout().shard_numel(), DType::kFloat32, Use::kOptimizer);
   }
   flat.grad_shard();
 }
@@ -185,12 +185,12 @@ void Optimizer::update_flat_parameter(FlatParameter& flat, const Tensor& grad_fa
     }
   };
   State& moments = state(flat);
-  engine_.offloader().sweep({{flat.shard(), Access::kUpdate},
-                             {flat.grad_shard(), Access::kRead},
-                             {flat.cast_shard(), Access::kUpdate},
-                             {moments[0], Access::kUpdate},
-                             {moments[1], Access::kUpdate}},
-                            update_chunks);
+  engine_.offloader().for_each_chunk({{flat.shard(), Access::kUpdate},
+                                      {flat.grad_shard(), Access::kRead},
+                                      {flat.cast_shard(), Access::kUpdate},
+                                      {moments[0], Access::kUpdate},
+                                      {moments[1], Access::kUpdate}},
+                                     update_chunks);
 }
 
 }  // namespace fsdp

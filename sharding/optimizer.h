@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "sharding/clip.h"
-#include "sharding/store.h"
+#include "sharding/shard_array.h"
 
 namespace fsdp {
 
@@ -58,7 +58,7 @@ class Optimizer {
   void set_steps(ParameterId id, int64_t steps);
   /// Shaped like the flat parameter's shard: AdamW's two moments, or SGD's velocity. Undefined where no member needs
   /// them.
-  using State = std::array<Store, 2>;
+  using State = std::array<ShardArray, 2>;
   State& state(const FlatParameter& flat) { return states_[&flat]; }
 
  private:

@@ -47,7 +47,7 @@ std::vector<std::string_view> state_suffixes(const UpdateRule& rule) {
 
 }  // namespace
 
-Slot make_slot(Engine& engine, ParameterId id, const Store& store) {
+Slot make_slot(Engine& engine, ParameterId id, const ShardArray& array) {
   const Engine::Place& place = engine.place(id);
   const Piece own = place.flat->own_piece(place.index);
   const int64_t shift = own.offset - own.first;
@@ -56,11 +56,11 @@ Slot make_slot(Engine& engine, ParameterId id, const Store& store) {
           .shape = engine.spec(id).shape,
           .layout = &place.flat->layout(),
           .member = place.index,
-          .flat = &store == &place.flat->shard() ? place.flat : nullptr,
-          .read = [&offloader, &store, shift](int64_t first,
-                                              const Tensor& to) { offloader.load(to, store, first + shift); },
-          .write = [&offloader, &store, shift](int64_t first,
-                                               const Tensor& from) { offloader.save(store, first + shift, from); }};
+          .flat = &array == &place.flat->shard() ? place.flat : nullptr,
+          .read = [&offloader, &array, shift](int64_t first,
+                                              const Tensor& to) { offloader.load(to, array, first + shift); },
+          .write = [&offloader, &array, shift](int64_t first,
+                                               const Tensor& from) { offloader.save(array, first + shift, from); }};
 }
 
 std::vector<Slot> model_slots(Engine& engine) {
@@ -78,9 +78,9 @@ std::vector<Slot> optimizer_slots(Optimizer& optimizer) {
     const UpdateRule* rule = optimizer.rule(id);
     if (rule == nullptr) continue;
     slots.push_back(steps_slot(optimizer, id, names_of(engine.spec(id), "/step")));
-    const Store* store = optimizer.state(*engine.place(id).flat).data();
+    const ShardArray* array = optimizer.state(*engine.place(id).flat).data();
     for (const std::string_view suffix : state_suffixes(*rule)) {
-      slots.emplace_back(make_slot(engine, id, *store++)).names = names_of(engine.spec(id), suffix);
+      slots.emplace_back(make_slot(engine, id, *array++)).names = names_of(engine.spec(id), suffix);
     }
   }
   return slots;

@@ -15,28 +15,28 @@ inline constexpr int64_t kStatePieceNumel = int64_t{1} << 20;
 
 /// One array, and this rank's access to it. Positions count in the whole, flattened array.
 struct Slot {
-  /// What a rank of the sharding group holds.
+  /// The elements that a rank of the sharding group holds.
   Piece held_by(int rank) const {
     return layout != nullptr ? layout->piece(member, rank) : Piece{.numel = shape.numel()};
   }
-  /// Likewise, but with each element on one rank only.
+  /// The elements that a rank saves. An array that all ranks hold belongs to rank 0.
   Piece owned_by(int rank) const { return layout != nullptr || rank == 0 ? held_by(rank) : Piece{}; }
 
-  std::vector<std::string> names;  // Several if it is tied.
+  std::vector<std::string> names;  // A tied parameter has several names.
   Shape shape;
-  DType dtype = DType::kFloat32;   // Or int32 or int64.
-  const Layout* layout = nullptr;  // Null if every rank holds all of it.
+  DType dtype = DType::kFloat32;   // It may also be int32 or int64.
+  const Layout* layout = nullptr;  // The layout is null if every rank holds the whole array.
   int member = 0;
-  FlatParameter* flat = nullptr;  // Whose half-precision copy a write leaves stale.
-  /// Both block, and take flat host tensors. Writing belongs inside Engine::update_shards.
+  FlatParameter* flat = nullptr;  // A write leaves this flat parameter's half-precision copy stale.
+  /// Both functions block, and take flat host tensors. Writing belongs inside Engine::update_shards.
   std::function<void(int64_t first, const Tensor& to)> read;
   std::function<void(int64_t first, const Tensor& from)> write;
 };
 
-/// A flat parameter's member, in one of its stores.
-Slot make_slot(Engine& engine, ParameterId id, const Store& store);
+/// Returns the slot of a parameter within one of its flat parameter's arrays.
+Slot make_slot(Engine& engine, ParameterId id, const ShardArray& array);
 
-/// Parameters and then buffers, with floating values as fp32.
+/// Returns the slots of the parameters and then of the buffers, with floating values as fp32.
 std::vector<Slot> model_slots(Engine& engine);
 
 /// For each parameter that is updated, "NAME/step" and PyTorch's names for its state: "NAME/exp_avg" and
@@ -50,8 +50,8 @@ using ChunkVisitor = std::function<void(int64_t first, const Tensor& values)>;
 class Staging {
  public:
   Staging() = default;
-  /// Prefers what is idle in the device's pools, so that a run at the limit of its budget can still save. It is then
-  /// for the thread that computes.
+  /// This staging prefers memory that is idle in the device's pools, so that a run at the limit of its budget can still
+  /// save. Only the thread that computes may use it.
   explicit Staging(Device& device) : device_(&device) {}
 
   void for_each_chunk(const Piece& piece, DType dtype, const ChunkVisitor& visit);

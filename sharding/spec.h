@@ -10,7 +10,7 @@
 
 namespace fsdp {
 
-/// All count from 0, in the order of declaration.
+/// These ids count from 0, in the order of declaration.
 enum class UnitId : int {};
 enum class ParameterId : int {};
 enum class BufferId : int {};
@@ -37,14 +37,14 @@ struct ParameterSpec {
 struct BufferSpec {
   std::string name;
   Shape shape;
-  DType dtype = DType::kFloat32;  // Or int32 or int64. fp32 stands for the unit's Precision::buffers.
-  std::vector<double> values;     // None for zeros, one for all elements, or one for each.
+  DType dtype = DType::kFloat32;  // fp32, int32 or int64. fp32 stands for the unit's Precision::buffers.
+  std::vector<double> values;     // Give no values for zeros, one for all elements, or one for each.
 };
 
 /// The ranks' gradients are divided by `pre`, summed, and divided by `post`. Sums are formed in fp32, so the split
 /// matters only where fp32 gradients travel as fp16: `pre` then keeps them from overflowing on the way.
 struct DivideFactors {
-  /// For a mean, with `pre` near the root of the number of ranks.
+  /// Returns the factors of a mean, with `pre` near the root of the number of ranks.
   static DivideFactors mean(int ranks);
 
   bool operator==(const DivideFactors&) const = default;
@@ -58,14 +58,15 @@ struct UnitSpec {
   std::string name;
   std::vector<ParameterSpec> parameters;
   Precision precision;
-  /// If false, the unit stays gathered from forward until backward or the next update: one gather less, for memory.
+  /// If false, the unit stays gathered from forward until backward or the next update: that spends memory to save a
+  /// gather, as ZeRO-2 (SHARD_GRAD_OP) does.
   bool reshard_after_forward = true;
   /// If false, each parameter is sharded, gathered and reduced by itself.
   bool flatten = true;
   std::vector<BufferSpec> buffers;
 };
 
-/// "3 parameters, 1200 elements, bf16 ...": enough to tell any two different units apart.
+/// Describes a unit well enough to tell it from any other, as in "3 tensors, 1200 elements, bf16/fp32, ...".
 std::string describe(const UnitSpec& spec);
 
 }  // namespace fsdp

@@ -15,13 +15,13 @@ class StateSource {
     Shape shape;
     DType dtype = DType::kFloat32;
     Piece available;       // The elements that this rank can read.
-    std::string alias_of;  // If this is just another name for an entry.
+    std::string alias_of;  // The entry that this is another name for, if any.
   };
   using Entries = std::map<std::string, Entry>;
 
   virtual ~StateSource() = default;
 
-  /// How messages name it.
+  /// How messages name the source.
   virtual std::string describe() const = 0;
   virtual const Entries& entries() const = 0;
   /// Fills a flat host tensor of the entry's dtype, or of fp32 if that is floating.
@@ -30,15 +30,15 @@ class StateSource {
 
 /// Which entry each slot is to get. Making one changes nothing, and throws unless all of them fit.
 struct LoadPlan {
-  /// `rank` is this one's place in its sharding group.
+  /// `rank` is this rank's index in its sharding group.
   LoadPlan(std::vector<Slot> targets, const StateSource& from, Strictness strictness, int rank);
 
-  /// Inside Engine::update_shards.
+  /// Copies the entries into their slots. Call it inside Engine::update_shards.
   void load(int rank) const;
 
   std::vector<Slot> slots;
   const StateSource& source;
-  std::vector<std::optional<std::string>> names;  // By slot.
+  std::vector<std::optional<std::string>> names;  // The name of each slot's entry.
   LoadReport report;
 };
 

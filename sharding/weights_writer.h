@@ -17,7 +17,7 @@ inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
 enum class Rounding : uint8_t { kStochastic, kNearest };
 
 struct ExportOptions {
-  DType dtype = DType::kFloat32;  // Of floating arrays: fp32, bf16 or fp16.
+  DType dtype = DType::kFloat32;  // Floating arrays are written as fp32, bf16 or fp16.
   /// Past this, the weights are split into numbered files with an index. A larger tensor gets a file of its own.
   int64_t max_file_bytes = int64_t{5} << 30;
   Rounding rounding = Rounding::kStochastic;
@@ -30,7 +30,7 @@ class WeightsWriter {
 
   /// Adds the next elements of an array, from a host tensor. Throws if one is too large for fp16.
   void append(const std::string& name, const Tensor& values);
-  /// Until now no file has its name.
+  /// Gives the files their names. Before this call they have temporary ones.
   void commit();
 
  private:

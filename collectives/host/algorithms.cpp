@@ -45,7 +45,7 @@ void collect_from(int peer, const Elements& to, Exchange& exchange) {
   while (const auto piece = exchange.next()) copy_piece(to, *piece);
 }
 
-/// Fills each rank's share of `full` with its `own`, so that none crosses to a node twice.
+/// Fills each rank's share of `full` with its `own`, so that none crosses to a host twice.
 void all_gather(const Elements& full, const Elements& own, Exchange& exchange) {
   const Relays& relays = exchange.relays();
   for (const int peer : relays.targets) exchange.send(peer, own);

@@ -12,7 +12,8 @@ class Backoff {
  public:
   void pause();
   bool spinning() const { return spins_ < kSpins; }
-  /// Leaves out times when this process was suspended, so that a job that is stopped as a whole can go on.
+  /// Returns the time waited. It leaves out times when this process was suspended, so that a job that is stopped as a
+  /// whole can go on.
   Seconds waited() const { return waited_; }
 
  private:

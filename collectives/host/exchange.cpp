@@ -19,7 +19,7 @@ constexpr int64_t kEveryChunk = std::numeric_limits<int64_t>::max();
 Exchange::Exchange(Fabric& fabric, Group group, Wiring wiring, Seconds timeout)
     : group_(std::move(group)),
       chunk_bytes_(wiring.chunk_bytes),
-      relays_(wiring.nodes, rank(), size()),
+      relays_(wiring.hosts, rank(), size()),
       waiter_(fabric, timeout) {
   for (auto& link : wiring.links) lanes_.push_back({.link = std::move(link)});
 }
@@ -34,7 +34,7 @@ void Exchange::start(const Collective& collective) {
 void Exchange::resume() { clear_lanes(0); }
 
 void Exchange::clear_lanes(int64_t headers) {
-  turn_ = 0;
+  cursor_ = 0;
   rounds_ = headers;
   for (Lane& lane : lanes_) {
     lane = {.link = std::move(lane.link), .chunks_to_send = rounds_, .chunks_to_receive = rounds_};
@@ -55,11 +55,11 @@ void Exchange::expect(int peer, int64_t bytes) {
 std::optional<Exchange::Piece> Exchange::next() {
   while (true) {
     if (lent_ != nullptr) std::exchange(lent_, nullptr)->release();
-    const int64_t round = turn_ / size();
-    const int peer = static_cast<int>(turn_ % size());
+    const int64_t round = cursor_ / size();
+    const int peer = static_cast<int>(cursor_ % size());
     if (round == rounds_) break;
     if (peer == 0) start_round(round);
-    ++turn_;
+    ++cursor_;
 
     const Lane& lane = lanes_[peer];
     if (round >= lane.chunks_to_receive) continue;
@@ -79,7 +79,7 @@ size_t Exchange::bytes_in_chunk(int64_t chunk, int64_t total_bytes) const {
 
 int Exchange::send_up_to(int64_t end) {
   while (true) {
-    // One chunk to each peer in turn, starting from the next rank, so that no peer is served last by everyone.
+    // Each peer gets one chunk, starting from the next rank, so that no peer is served last by everyone.
     int behind = kNobody;
     bool moved = false;
     for (int step = 1; step < size(); ++step) {

@@ -17,7 +17,7 @@ class Exchange {
  public:
   struct Piece {
     int peer;
-    int64_t offset_bytes;  // In all that this peer sends.
+    int64_t offset_bytes;  // The piece's offset in all that this peer sends.
     std::span<const std::byte> bytes;
   };
 
@@ -29,7 +29,7 @@ class Exchange {
   int64_t chunk_bytes() const { return chunk_bytes_; }
 
   const Relays& relays() const { return relays_; }
-  bool within_one_node() const { return std::ssize(relays_.carriers) == size(); }
+  bool within_one_host() const { return std::ssize(relays_.carriers) == size(); }
 
   void start(const Collective& collective);
   /// Starts a further part of that call, which involves only the peers that send() and expect() name.
@@ -44,7 +44,7 @@ class Exchange {
  private:
   /// The traffic with one peer.
   struct Lane {
-    std::unique_ptr<Link> link;  // Null for this rank, which reads its own bytes where they are.
+    std::unique_ptr<Link> link;  // The link is null for this rank, which reads its own bytes where they are.
     Elements outgoing;
     int64_t incoming_bytes = 0;
     int64_t chunks_to_send = 0;
@@ -72,8 +72,8 @@ class Exchange {
   Signature expected_;
   bool in_place_ = false;
   int64_t rounds_ = 0;
-  int64_t turn_ = 0;      // Counts through the peers, round after round.
-  Link* lent_ = nullptr;  // Holds the piece that the caller has.
+  int64_t cursor_ = 0;    // Counts through the peers, round after round.
+  Link* lent_ = nullptr;  // This link holds the piece that the caller has.
 };
 
 }  // namespace fsdp

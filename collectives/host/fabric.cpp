@@ -10,31 +10,31 @@ Group Group::whole(int rank, int size) {
   return group;
 }
 
-void Fabric::post(const Notice& notice) {
-  board_->pin(rank_, notice);
-  publish(notice);
+void Fabric::post(const StatusMessage& message) {
+  status_->apply(rank_, message);
+  publish(message);
 }
 
 void Fabric::abort(std::string_view reason) noexcept {
   try {
-    if (!board_->aborted()) post({.kind = Notice::Kind::kAbort, .reason = locate(reason)});
+    if (!status_->aborted()) post({.kind = StatusMessage::Kind::kAbort, .reason = locate(reason)});
   } catch (const std::exception&) {
     return;  // Ranks that cannot be told will reach their timeout.
   }
 }
 
 void Fabric::note_failure(std::string_view site) noexcept {
-  if (!board_->aborted()) board_->set_site(rank_, site);
+  if (!status_->aborted()) status_->set_site(rank_, site);
 }
 
 std::string Fabric::locate(std::string_view reason) const {
-  const std::string site = board_->site(rank_);
+  const std::string site = status_->site(rank_);
   return site.empty() ? std::string(reason) : site + ": " + std::string(reason);
 }
 
 void Fabric::finish(const Verdict& verdict) {
   if (verdict.ending != Ending::kSuccess) abort(verdict.message);
-  post({.kind = Notice::Kind::kEnd, .ending = verdict.ending});
+  post({.kind = StatusMessage::Kind::kEnd, .ending = verdict.ending});
 }
 
 }  // namespace fsdp

@@ -31,7 +31,7 @@ class HostCommunicator final : public Communicator {
 
   void throw_if_aborted() override {
     fabric_->poll();
-    fabric_->board().throw_if_aborted(fabric_->rank());
+    fabric_->status().throw_if_aborted(fabric_->rank());
   }
 
   std::unique_ptr<Communicator> split(int color, int key) override {
@@ -44,7 +44,7 @@ class HostCommunicator final : public Communicator {
   }
 
   std::shared_ptr<std::byte> share_memory(int64_t bytes) override {
-    if (!exchange_.within_one_node()) return nullptr;
+    if (!exchange_.within_one_host()) return nullptr;
     std::shared_ptr<std::byte> memory;
     abort_on_failure([&] {
       memory =
@@ -66,7 +66,7 @@ class HostCommunicator final : public Communicator {
   void enqueue(Collective collective) override {
     stream_->call([this, collective] {
       // A failure leaves the links in mid-call. It also aborts the job, so no later call gets past this check.
-      fabric_->board().throw_if_aborted(fabric_->rank());
+      fabric_->status().throw_if_aborted(fabric_->rank());
       abort_on_failure([&] { run_collective(collective, exchange_, reducer_); });
     });
   }
@@ -107,7 +107,7 @@ class HostCommunicator final : public Communicator {
   Exchange exchange_;
   Reducer reducer_;
   int exceptions_at_birth_ = std::uncaught_exceptions();
-  std::unique_ptr<Stream> stream_;  // Last, so that its thread ends before what it uses.
+  std::unique_ptr<Stream> stream_;  // The stream is last, so that its thread ends before what it uses.
 };
 
 }  // namespace

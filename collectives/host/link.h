@@ -14,7 +14,7 @@ class Link {
   /// The chunks that may be on their way in each direction, at least.
   static constexpr int kSlots = 4;
 
-  /// How a chunk lies in a slot: this, and then the payload. Whoever agrees with the signature knows the size.
+  /// A slot holds this header and then the payload. Whoever agrees with the signature knows the size.
   struct alignas(64) Header {
     Signature signature;
 
@@ -28,7 +28,7 @@ class Link {
 
   /// Takes a copy of the chunk, or returns false if every slot is in use.
   virtual bool try_send(const Signature& signature, std::span<const std::byte> payload) = 0;
-  /// The oldest chunk, which stays in place until release(), or null.
+  /// Returns the oldest chunk, which stays in place until release(), or null.
   virtual const Header* try_receive() = 0;
   virtual void release() = 0;
   /// True if what was sent will arrive without another call from this end.

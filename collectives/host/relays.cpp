@@ -5,21 +5,21 @@
 
 namespace fsdp {
 
-Relays::Relays(std::span<const int64_t> nodes, int rank, int ranks) {
-  const auto node_of = [&](int member) { return nodes.empty() ? 0 : nodes[member]; };
+Relays::Relays(std::span<const int64_t> hosts, int rank, int ranks) {
+  const auto host_of = [&](int member) { return hosts.empty() ? 0 : hosts[member]; };
   std::map<int64_t, std::vector<int>> residents;
-  for (int member = 0; member < ranks; ++member) residents[node_of(member)].push_back(member);
-  const std::vector<int>& neighbours = residents.at(node_of(rank));
+  for (int member = 0; member < ranks; ++member) residents[host_of(member)].push_back(member);
+  const std::vector<int>& neighbours = residents.at(host_of(rank));
   targets = sources = neighbours;
   for (const int neighbour : neighbours) carriers.push_back({neighbour});
 
-  // A node's residents take the shards of all other ranks in turn.
-  for (const auto& [node, members] : residents) {
-    const bool here = node == node_of(rank);
-    size_t turn = 0;
+  // A host's residents take the shards of all other ranks round-robin.
+  for (const auto& [host, members] : residents) {
+    const bool here = host == host_of(rank);
+    size_t dealt = 0;
     for (int shard = 0; shard < (here ? ranks : rank + 1); ++shard) {
-      if (node_of(shard) == node) continue;
-      const size_t place = turn++ % members.size();
+      if (host_of(shard) == host) continue;
+      const size_t place = dealt++ % members.size();
       if (shard == rank) targets.push_back(members[place]);
       if (!here) continue;
       carriers[place].shards.push_back(shard);

@@ -72,13 +72,13 @@ void undo_default_pinning() {
 
 void limit_launchers_wait() noexcept {
   constexpr int kPatienceMs = 5000;
-  constexpr std::array kLaunchers{"mpirun", "mpiexec", "orterun", "prterun"};  // Not daemons, which other jobs may use.
+  constexpr std::array kLaunchers{"mpirun", "mpiexec", "orterun", "prterun"};  // Daemons may serve other jobs.
   const pid_t parent = getppid();
   std::string name;
   std::ifstream("/proc/" + std::to_string(parent) + "/comm") >> name;
   if (std::ranges::none_of(kLaunchers, [&](const char* launcher) { return name.starts_with(launcher); })) return;
 
-  // Unlike its number, this can never come to mean another process.
+  // Unlike a process id, this descriptor can never come to mean another process.
   pollfd launcher{.fd = static_cast<int>(syscall(SYS_pidfd_open, parent, 0)), .events = POLLIN};
   if (launcher.fd < 0) return;
   // mpirun kills each rank's whole group, and then waits for its pipes to close.

@@ -5,8 +5,8 @@
 
 namespace fsdp::mpi {
 
-/// For a process that has turned out to be a job of one rank. If its launcher started it as one of several, which would
-/// each train alone, this returns the error, with the launch line that works.
+/// Call this in a process that has turned out to be a job of one rank. If its launcher started it as one of several,
+/// which would each train alone, this returns the error, with the launch line that works.
 std::optional<std::string> explain_lone_rank();
 
 /// Unless it is told otherwise, Open MPI 4 pins each of one or two ranks to a single core, which suits programs without
@@ -14,7 +14,7 @@ std::optional<std::string> explain_lone_rank();
 /// Threads that exist already stay pinned.
 void undo_default_pinning();
 
-/// For a job on several hosts that is about to abort. mpirun then waits to hear from each host, and across a dead link
+/// Call this before a job on several hosts aborts. mpirun then waits to hear from each host, and across a dead link
 /// that takes as long as TCP does to give up, a quarter of an hour. If mpirun is this process's parent, this leaves a
 /// process behind that kills it, should it still be there in a few seconds.
 void limit_launchers_wait() noexcept;

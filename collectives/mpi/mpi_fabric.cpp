@@ -15,19 +15,19 @@ namespace {
 constexpr int64_t kSpareBytesPerRank = 4 << 20;
 constexpr int64_t kBootstrapChunkBytes = 64;
 
-/// The members of a group on each node, by their ranks in the job.
-using Nodes = std::map<int64_t, std::vector<int>>;
+/// The members of a group on each host, by their ranks in the job.
+using Hosts = std::map<int64_t, std::vector<int>>;
 
-Nodes sort_into_nodes(const Group& group, const Fabric::Words& node_of) {
-  Nodes nodes;
-  for (const int member : group.members) nodes[node_of.at(member)].push_back(member);
-  return nodes;
+Hosts sort_into_hosts(const Group& group, const Fabric::Words& host_of) {
+  Hosts hosts;
+  for (const int member : group.members) hosts[host_of.at(member)].push_back(member);
+  return hosts;
 }
 
-/// Sums take a chunk from each rank in turn, so one size must suit every link of the group.
-int64_t ring_chunk_bytes(const Group& group, const Nodes& nodes) {
+/// Sums take a chunk from each rank in rank order, so one size must suit every link of the group.
+int64_t ring_chunk_bytes(const Group& group, const Hosts& hosts) {
   int64_t bytes = best_chunk_bytes(group.size());
-  for (const auto& node : nodes) bytes = std::min(bytes, Rings::best_chunk_bytes(static_cast<int>(node.second.size())));
+  for (const auto& host : hosts) bytes = std::min(bytes, Rings::best_chunk_bytes(static_cast<int>(host.second.size())));
   return bytes;
 }
 
@@ -39,10 +39,10 @@ int place_of(int rank, const std::vector<int>& ranks) {
 }  // namespace
 
 MpiFabric::MpiFabric(World& world, const Placement& placement)
-    : Fabric(world.rank(), std::make_shared<NoticeBoard>(world.size())),
+    : Fabric(world.rank(), std::make_shared<JobStatus>(world.size())),
       world_(world),
       placement_(placement),
-      mail_(world) {}
+      channel_(world) {}
 
 Wiring MpiFabric::bootstrap() {
   const int tag = std::exchange(next_bootstrap_tag_, next_bootstrap_tag_ + 2);
@@ -56,13 +56,13 @@ Wiring MpiFabric::bootstrap() {
 
 // Each choice here follows from gathered words alone, so all members make the same one whatever their own options.
 Wiring MpiFabric::connect(const Group& group, const Gather& gather, const CommunicatorOptions& options) {
-  const int ranks_per_node = options.shared_memory.empty() ? 1 : options.ranks_per_node;
-  const int part = ranks_per_node > 0 ? placement_.topology.local_rank / ranks_per_node : 0;
-  const int64_t node = int64_t{placement_.node} * world_.size() + part;
-  const Words node_of = gather(node);
-  const Nodes nodes = sort_into_nodes(group, node_of);
-  const std::vector<int>& neighbours = nodes.at(node);
-  const Rings rings{static_cast<int>(neighbours.size()), ring_chunk_bytes(group, nodes)};
+  const int ranks_per_host = options.shared_memory.empty() ? 1 : options.ranks_per_host;
+  const int part = ranks_per_host > 0 ? placement_.topology.local_rank / ranks_per_host : 0;
+  const int64_t host = int64_t{placement_.host} * world_.size() + part;
+  const Words host_of = gather(host);
+  const Hosts hosts = sort_into_hosts(group, host_of);
+  const std::vector<int>& neighbours = hosts.at(host);
+  const Rings rings{static_cast<int>(neighbours.size()), ring_chunk_bytes(group, hosts)};
 
   SharedRegion region(options.shared_memory, rings.bytes());
   const Words mapped = meet_in(region, neighbours, gather);
@@ -71,14 +71,14 @@ Wiring MpiFabric::connect(const Group& group, const Gather& gather, const Commun
   const auto all_mapped = [&](const std::vector<int>& ranks) {
     return std::ranges::all_of(ranks, [&](int member) { return mapped.at(member) != 0; });
   };
-  const bool any_rings = std::ranges::any_of(nodes, all_mapped, &Nodes::value_type::second);
+  const bool any_rings = std::ranges::any_of(hosts, all_mapped, &Hosts::value_type::second);
   const bool rings_here = all_mapped(neighbours);
   const Words tags = gather(next_tag_.fetch_add(2));
   const auto address = [&](int member) { return Address{member, static_cast<int>(tags.at(member))}; };
 
   Wiring wiring{.chunk_bytes = any_rings ? rings.chunk_bytes : best_chunk_bytes(group.size())};
   for (const int peer : group.members) {
-    wiring.nodes.push_back(node_of.at(peer));
+    wiring.hosts.push_back(host_of.at(peer));
     if (peer == rank()) {
       wiring.links.emplace_back();
     } else if (const int place = place_of(peer, neighbours); rings_here && place < rings.ranks) {
@@ -106,7 +106,7 @@ Fabric::Words MpiFabric::meet_in(SharedRegion& region, const std::vector<int>& s
   return gather(region.data() != nullptr);
 }
 
-/// The lowest rank with a problem speaks for all, unless one has spoken before.
+/// The lowest rank with a problem logs the warning for all, unless a rank has logged it before.
 void MpiFabric::warn_once(const std::string& problem, const Gather& gather, const Logger& log) {
   enum Standing : uint8_t { kWarned, kHasProblem, kFine };
   const Standing own = problem.empty() ? kFine : kHasProblem;

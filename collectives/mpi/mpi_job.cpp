@@ -20,61 +20,63 @@ constexpr int kNobody = Communicator::kNobody;
 // How long ranks wait for the silent ones once something has failed. Whoever gives up ends the job, so the rank with
 // the best message must be the first.
 constexpr Seconds kFailureGrace = std::chrono::seconds(3);
-constexpr Seconds kEchoGrace = std::chrono::seconds(10);
+constexpr Seconds kPeerFailureGrace = std::chrono::seconds(10);
 constexpr Seconds kBystanderGrace = std::chrono::seconds(15);
 
-/// Who reports if no other rank is heard from. Without a failure, that is the lowest rank to have finished.
-int speaker(const NoticeBoard& board) {
-  const int reporter = board.reporter();
-  return reporter != kNobody ? reporter : board.first_with(Ending::kSuccess);
+/// Returns the rank that reports if no other is heard from. Without a failure, that is the lowest rank to have
+/// finished.
+int speaker(const JobStatus& status) {
+  const int reporter = status.reporter();
+  return reporter != kNobody ? reporter : status.first_with(Ending::kSuccess);
 }
 
 /// A rank that has not finished and, if possible, is not waiting for another.
-int straggler(const NoticeBoard& board) {
-  const int first = board.first_with(Ending::kNone);
-  const int last = board.trace_stall(first);
-  return board.ending(last) == Ending::kNone ? last : first;
+int straggler(const JobStatus& status) {
+  const int first = status.first_with(Ending::kRunning);
+  const int last = status.trace_stall(first);
+  return status.ending(last) == Ending::kRunning ? last : first;
 }
 
-Seconds patience(const NoticeBoard& board, int rank, Seconds timeout) {
-  const int first = speaker(board);
-  switch (board.ending(first)) {
+Seconds patience(const JobStatus& status, int rank, Seconds timeout) {
+  const int first = speaker(status);
+  switch (status.ending(first)) {
     case Ending::kFailure: return first == rank ? kFailureGrace : kBystanderGrace;
-    case Ending::kEcho: return first == rank ? kEchoGrace : kBystanderGrace;
+    case Ending::kPeerFailure: return first == rank ? kPeerFailureGrace : kBystanderGrace;
     default: return first == rank ? timeout : timeout + kBystanderGrace;
   }
 }
 
 /// Returns false if some rank stays silent.
 bool hear_every_ending(mpi::MpiFabric& fabric, Seconds timeout) {
-  const NoticeBoard& board = fabric.board();
+  const JobStatus& status = fabric.status();
   int last_speaker = kNobody;
   for (Backoff backoff;; backoff.pause()) {
     fabric.poll();
-    if (board.first_with(Ending::kNone) == kNobody && fabric.all_notices_sent()) return true;
-    if (const int now = speaker(board); std::exchange(last_speaker, now) != now) backoff = {};
-    if (backoff.waited() > patience(board, fabric.rank(), timeout)) return board.first_with(Ending::kNone) == kNobody;
+    if (status.first_with(Ending::kRunning) == kNobody && fabric.all_messages_sent()) return true;
+    if (const int now = speaker(status); std::exchange(last_speaker, now) != now) backoff = {};
+    if (backoff.waited() > patience(status, fabric.rank(), timeout))
+      return status.first_with(Ending::kRunning) == kNobody;
   }
 }
 
 Outcome agree(mpi::MpiFabric& fabric, const Verdict& verdict, Seconds timeout) {
   fabric.finish(verdict);
   const bool stuck = !hear_every_ending(fabric, timeout);
-  if (stuck) fabric.post({.kind = Notice::Kind::kGiveUp});
-  const NoticeBoard& board = fabric.board();
-  Outcome outcome{.failed = stuck || board.reporter() != kNobody, .stuck = stuck, .message = verdict.message};
+  if (stuck) fabric.post({.kind = StatusMessage::Kind::kGiveUp});
+  const JobStatus& status = fabric.status();
+  Outcome outcome{.failed = stuck || status.reporter() != kNobody, .stuck = stuck, .message = verdict.message};
   if (verdict.ending == Ending::kFailure) outcome.message = fabric.locate(verdict.message);
   try {
-    if (verdict.ending == Ending::kSuccess) board.throw_if_aborted(fabric.rank());
+    if (verdict.ending == Ending::kSuccess) status.throw_if_aborted(fabric.rank());
   } catch (const Error& error) {
     outcome.message = error.what();
   }
-  outcome.report = outcome.failed && speaker(board) == fabric.rank();
+  outcome.report = outcome.failed && speaker(status) == fabric.rank();
   if (outcome.report && verdict.ending == Ending::kSuccess) {
     outcome.message = fmt::format(
         "rank {} had not finished {:g} s after rank {}. It may be stopped or stuck; if it is only slow, raise the "
         "timeout",
-        straggler(board), timeout.count(), fabric.rank());
+        straggler(status), timeout.count(), fabric.rank());
   }
   return outcome;
 }
@@ -92,7 +94,7 @@ struct MpiJob::State {
   mpi::Placement placement;
   Seconds timeout = CommunicatorOptions().timeout;
   std::optional<Outcome> outcome;
-  std::optional<std::string> wrong_launch;  // Only connecting fails by it, so that help and exports work anywhere.
+  std::optional<std::string> wrong_launch;  // Only connect() throws this, so help and exports work anywhere.
   int exceptions_at_birth = std::uncaught_exceptions();
 };
 
@@ -124,7 +126,7 @@ std::unique_ptr<Communicator> MpiJob::connect(const CommunicatorOptions& options
   const Group all = Group::whole(topology().rank, topology().size);
   const auto bootstrap = make_host_communicator(state_->fabric, all, state_->fabric->bootstrap(), options);
   state_->timeout = options.timeout;
-  // Callers choose this by their node's cores, and order their calls by it.
+  // Callers choose `background` by their host's cores, and order their calls by it.
   bootstrap->barrier(options.background ? "connect with background threads" : "connect without background threads");
   return bootstrap->duplicate();
 }
@@ -141,7 +143,7 @@ Outcome MpiJob::conclude(const std::exception_ptr& error) {
     }
     // mpirun wakes a stopped rank before it kills the job, so the rest may hear every ending after one has given up.
     // If they then finalize without that one, mpirun can crash.
-    if (outcome.stuck || state_->fabric->board().given_up()) state_->world->abandon();
+    if (outcome.stuck || state_->fabric->status().given_up()) state_->world->abandon();
     if (!outcome.failed) state_->world->settle();
   }
   return state_->outcome.emplace(outcome);

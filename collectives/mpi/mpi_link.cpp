@@ -5,9 +5,9 @@
 namespace fsdp::mpi {
 namespace {
 
-constexpr int64_t kBudgetBytes = 8 << 20;  // In each direction.
-/// Below the size from which MPI over TCP asks before it sends. The answer would queue behind the data that is coming
-/// the other way, which left a busy link idle for half of the time.
+constexpr int64_t kBudgetBytes = 8 << 20;  // Each direction has this budget.
+/// Chunks stay below the size from which MPI over TCP asks before it sends. The answer would queue behind the data that
+/// is coming the other way, and leave a busy link idle for half of the time.
 constexpr int64_t kMostChunkBytes = 32 << 10;
 constexpr int kMostSlots = 64;
 
@@ -29,7 +29,7 @@ class MpiLink final : public Link {
     if (!sends_.done(next_send_)) return false;
     const std::span message = slot(sends_, next_send_).first(sizeof(Header) + payload.size());
     fill_slot(message.data(), signature, payload);
-    // Twice in each turn of the ring, so that MPI never has to buffer more than that for a peer that is behind.
+    // Two sends in each lap of the ring are confirmed, so MPI buffers at most a lap for a peer that is behind.
     const bool confirm = std::ssize(message) == slot_bytes_ && next_send_ % (slots_ / 2) == 0;
     sends_.send(next_send_, message, peer_.rank, peer_.tag, confirm ? Delivery::kConfirmed : Delivery::kAssumed);
     next_send_ = (next_send_ + 1) % slots_;

@@ -14,7 +14,7 @@
 namespace fsdp::mpi {
 namespace {
 
-/// What a rank tells the others on its node.
+/// What a rank tells the others on its host.
 struct Resident {
   int rank = 0;
   cpu_set_t cores{};
@@ -44,7 +44,7 @@ Placement place(const Resident& self, int size, std::span<const Resident> reside
                        .local_size = static_cast<int>(residents.size()),
                        .cores = std::max(1, allowed / most_sharing),
                        .allowed_cores = allowed},
-          .node = residents.front().rank};
+          .host = residents.front().rank};
 }
 
 }  // namespace
@@ -55,15 +55,15 @@ Placement find_placement() {
 }
 
 Placement find_placement(const World& world) {
-  MPI_Comm node = MPI_COMM_NULL;
-  check(MPI_Comm_split_type(world.communicator(), MPI_COMM_TYPE_SHARED, world.rank(), MPI_INFO_NULL, &node),
+  MPI_Comm host = MPI_COMM_NULL;
+  check(MPI_Comm_split_type(world.communicator(), MPI_COMM_TYPE_SHARED, world.rank(), MPI_INFO_NULL, &host),
         "MPI_Comm_split_type");
   int local_size = 0;
-  check(MPI_Comm_size(node, &local_size), "MPI_Comm_size");
+  check(MPI_Comm_size(host, &local_size), "MPI_Comm_size");
   const Resident self = this_resident(world.rank());
   std::vector<Resident> residents(local_size);
-  check(MPI_Allgather(&self, sizeof self, MPI_BYTE, residents.data(), sizeof self, MPI_BYTE, node), "MPI_Allgather");
-  check(MPI_Comm_free(&node), "MPI_Comm_free");
+  check(MPI_Allgather(&self, sizeof self, MPI_BYTE, residents.data(), sizeof self, MPI_BYTE, host), "MPI_Allgather");
+  check(MPI_Comm_free(&host), "MPI_Comm_free");
   Placement placement = place(self, world.size(), residents);
 
   using Name = std::array<char, HOST_NAME_MAX + 1>;

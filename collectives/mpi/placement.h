@@ -8,13 +8,13 @@ class World;
 
 struct Placement {
   Topology topology;
-  int node = 0;                          // The lowest rank on it.
-  std::vector<std::string> other_hosts;  // By rank. Empty for those on this node.
+  int host = 0;                          // The host's id, which is the lowest rank on it.
+  std::vector<std::string> other_hosts;  // The name of each rank's host. Empty for ranks on this host.
 };
 
-/// Of a process that is a job by itself.
+/// Finds the placement of a process that is a job by itself.
 Placement find_placement();
-/// Collective.
+/// Finds this rank's placement in `world`. Collective.
 Placement find_placement(const World& world);
 
 }  // namespace fsdp::mpi

@@ -7,7 +7,7 @@
 
 namespace fsdp::mpi {
 
-/// Zeroed memory that the ranks of a node share: one creates it, and the others open it by its name. The name lasts
+/// Zeroed memory that the ranks of a host share: one creates it, and the others open it by its name. The name lasts
 /// only as long as the creator's object, and the memory as long as anyone's data(). Failure is an answer, not an error.
 class SharedRegion {
  public:
@@ -22,9 +22,9 @@ class SharedRegion {
   int64_t create(int64_t spare_bytes);
   void open(int64_t name);
 
-  /// Null until one of those succeeds.
+  /// The memory, which is null until create() or open() succeeds.
   const std::shared_ptr<std::byte>& data() const { return data_; }
-  /// Why it did not.
+  /// Why create() or open() failed.
   const std::string& problem() const { return problem_; }
 
  private:

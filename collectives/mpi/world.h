@@ -39,9 +39,9 @@ class World {
 
   /// Keeps the memory of unfinished requests for as long as MPI may touch it.
   void adopt(Staging staging) noexcept;
-  /// Some rank will never come to finalize, so this one must not wait for it there.
+  /// Notes that some rank will never finalize MPI, so that this one does not wait for it there.
   void abandon() { abandoned_ = true; }
-  /// Every rank has ended well, so no message is still on its way.
+  /// Notes that every rank has ended well, so no message is still on its way.
   void settle() { settled_ = true; }
 
  private:

@@ -14,7 +14,7 @@ struct RankParts {
   DType dtype;
   int count;
   int own_rank;
-  const std::byte* own;  // Read instead of this rank's place among the others, which saves copying it there.
+  const std::byte* own;  // This rank's part is read from here, which saves copying it among the others.
 };
 
 /// Combines the parts in rank order and in one pass, with the arithmetic of the host's communicators. `result` has the

@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Long enough for what this rank has sent to leave it.
+/// Closing waits this long, which is enough for what this rank has sent to leave it.
 constexpr auto kClosePatience = 2s;
 
 /// A thread that stays inside NCCL for this long is blocked by the very work that an abort would end.

@@ -24,11 +24,11 @@ class NcclHandle {
   /// Says why NCCL will run in its blocking mode after all, and how to avoid that. It is empty if NCCL will not.
   static std::string_view reason_to_block();
 
-  /// Collective over `host`, which must outlive this. The rank's GPU must be current.
+  /// Creates the NCCL communicator. Collective over `host`, which must outlive this. The rank's GPU must be current.
   NcclHandle(Communicator& host, Seconds timeout);
   NcclHandle(const NcclHandle&) = delete;
   NcclHandle& operator=(const NcclHandle&) = delete;
-  /// Aborts, unless it was closed.
+  /// Aborts the communicator, unless it was closed.
   ~NcclHandle() { abort(); }
 
   /// Makes one call of NCCL, or one group of them. Once this returns, the work is on its stream.
@@ -36,14 +36,14 @@ class NcclHandle {
   /// Throws if NCCL has met an error in the background. Any thread may ask.
   void throw_if_broken();
 
-  /// The orderly end, once the stream is empty and all ranks are known to be closing. If that fails, it aborts.
+  /// Closes the communicator, once the stream is empty and all ranks are known to be closing. If that fails, it aborts.
   void close() noexcept;
-  /// Makes its work on the GPU give up, with undefined results. Any thread may call it.
+  /// Makes the communicator's work on the GPU give up, with undefined results. Any thread may call it.
   void abort() noexcept;
 
  private:
   void issue(std::string_view what, const Call& call, Seconds timeout);
-  /// With the mutex held.
+  /// Returns the communicator, or throws if it was aborted. The caller holds the mutex.
   ncclComm_t live();
   void check(ncclResult_t result, std::string_view what) const;
   bool in_progress(std::string_view what);

@@ -74,7 +74,7 @@ class NcclCommunicator final : public Communicator {
   void abort(std::string_view reason) noexcept override { host_->abort(reason); }
   void throw_if_aborted() override { host_->throw_if_aborted(); }
 
-  /// From a new id: ncclCommSplit would need this communicator to be idle.
+  /// The group gets a new NCCL id, since ncclCommSplit would need this communicator to be idle.
   std::unique_ptr<Communicator> split(int color, int key) override {
     std::unique_ptr<Communicator> group = host_->split(color, key);
     return group ? connect(family_, std::move(group), *host_) : nullptr;

@@ -9,7 +9,7 @@
 namespace fsdp {
 namespace {
 
-/// Of the types that are not always folded.
+/// Maps the dtypes that NCCL may reduce itself. The half types are always folded instead.
 ncclDataType_t to_nccl(DType dtype) {
   switch (dtype) {
     case DType::kFloat64: return ncclFloat64;
@@ -142,8 +142,8 @@ void NcclOperations::exchange(std::span<const Transfer> transfers) {
                    ? ncclSend(elements.data, elements.bytes(), ncclUint8, peer, comm, stream)
                    : ncclRecv(elements.data, elements.bytes(), ncclUint8, peer, comm, stream);
     }
-    const ncclResult_t end =
-        ncclGroupEnd();  // Even after a failure, or this thread's later calls would join the group.
+    // The group ends even after a failure, or this thread's later calls would join it.
+    const ncclResult_t end = ncclGroupEnd();
     return result == ncclSuccess || result == ncclInProgress ? end : result;
   });
 }

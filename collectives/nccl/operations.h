@@ -45,7 +45,7 @@ class NcclOperations {
   /// Folds the ranks' parts into the call's output, each chunk while the next one travels.
   void fold_in_chunks(const Collective& collective, const Elements& own_part, const ChunkTransfer& transfer);
 
-  /// As one group, so that no transfer waits for another.
+  /// Issues the transfers as one NCCL group, so that no transfer waits for another.
   void exchange(std::span<const Transfer> transfers);
 
   CudaDevice& device_;

@@ -18,8 +18,9 @@ class NcclStaging {
   NcclStaging(Device& device, Stream& stream, int ranks, bool deterministic)
       : device_(device), stream_(stream), ranks_(ranks), deterministic_(deterministic) {}
 
-  /// For a reduction. NCCL's own reductions sum in an order that depends on the machine, round 16-bit sums at every
-  /// hop, and drop NaNs from a maximum. Where that matters, the ranks exchange their parts unreduced.
+  /// True if the ranks exchange their parts of this reduction unreduced, and a kernel of ours folds them. NCCL's own
+  /// reductions sum in an order that depends on the machine, round 16-bit sums at every hop, and drop NaNs from a
+  /// maximum.
   bool folds(const Collective& collective) const;
   /// How many elements of each rank are folded at once.
   int64_t chunk_numel(DType dtype) const;
@@ -37,7 +38,7 @@ class NcclStaging {
   Stream& stream_;
   int ranks_;
   bool deterministic_;
-  Block block_;  // Kept: from the pool it would come with other communicators' fences.
+  Block block_;  // The block is kept, since a new one would come with other communicators' fences.
 };
 
 /// Calls `transfer` and then `fold` for each chunk, with the stream on which to enqueue that work. A fold goes on

@@ -9,7 +9,7 @@
 namespace fsdp {
 namespace {
 
-constexpr auto kPatrolPeriod = std::chrono::milliseconds(20);
+constexpr auto kPollPeriod = std::chrono::milliseconds(20);
 
 std::string message_of(const std::exception_ptr& failure) {
   try {
@@ -22,7 +22,7 @@ std::string message_of(const std::exception_ptr& failure) {
 }  // namespace
 
 Watchdog::Watchdog(std::shared_ptr<CudaContext> context, Seconds timeout)
-    : context_(std::move(context)), timeout_(timeout), thread_([this] { patrol(); }) {}
+    : context_(std::move(context)), timeout_(timeout), thread_([this] { poll(); }) {}
 
 Watchdog::~Watchdog() {
   {
@@ -35,17 +35,17 @@ Watchdog::~Watchdog() {
 
 void Watchdog::add(NcclHandle& handle, Communicator& host) {
   const std::scoped_lock lock(mutex_);
-  wards_.push_back({&handle, &host});
+  watched_.push_back({&handle, &host});
 }
 
 void Watchdog::remove(NcclHandle& handle) {
   const std::scoped_lock lock(mutex_);
-  wards_.remove_if([&](const Ward& ward) { return ward.handle == &handle; });
+  watched_.remove_if([&](const Watched& watched) { return watched.handle == &handle; });
 }
 
 void Watchdog::watch(NcclHandle& handle, Call call) {
   const std::scoped_lock lock(mutex_);
-  std::ranges::find(wards_, &handle, &Ward::handle)->calls.push_back(std::move(call));
+  std::ranges::find(watched_, &handle, &Watched::handle)->calls.push_back(std::move(call));
 }
 
 void Watchdog::give_up(const std::exception_ptr& failure) noexcept {
@@ -53,28 +53,29 @@ void Watchdog::give_up(const std::exception_ptr& failure) noexcept {
   end_all(failure);
 }
 
-void Watchdog::patrol() {
+void Watchdog::poll() {
   std::unique_lock lock(mutex_);
-  while (!stop_.wait_for(lock, kPatrolPeriod, [&] { return stopping_; })) {
+  while (!stop_.wait_for(lock, kPollPeriod, [&] { return stopping_; })) {
     try {
-      for (Ward& ward : wards_) inspect(ward);
+      for (Watched& watched : watched_) inspect(watched);
     } catch (const std::exception&) {
       end_all(std::current_exception());
     }
   }
 }
 
-void Watchdog::inspect(Ward& ward) const {
+void Watchdog::inspect(Watched& watched) const {
   // The host has its own deadline for a rank that stays away, and can say which one it is.
-  for (; !ward.calls.empty() && ward.calls.front().agreed.ready(); ward.calls.pop_front(), ward.overdue = {}) {
-    const Call& call = ward.calls.front();
+  for (; !watched.calls.empty() && watched.calls.front().agreed.ready();
+       watched.calls.pop_front(), watched.overdue = {}) {
+    const Call& call = watched.calls.front();
     call.agreed.wait();
-    ward.host->throw_if_aborted();  // Even if the call is done: a peer that aborts can let it finish with garbage.
+    watched.host->throw_if_aborted();  // A peer that aborts can let a call finish with garbage.
     if (call.done.ready()) continue;
 
-    ward.handle->throw_if_broken();
-    ward.overdue += kPatrolPeriod;
-    require(ward.overdue <= timeout_,
+    watched.handle->throw_if_broken();
+    watched.overdue += kPollPeriod;
+    require(watched.overdue <= timeout_,
             "{} did not finish on the GPU within the timeout of {:g} s, although every rank has called it. A GPU or a "
             "link may have failed; if one is only slow, raise the timeout",
             to_string(call.signature), timeout_.count());
@@ -83,15 +84,15 @@ void Watchdog::inspect(Ward& ward) const {
 }
 
 void Watchdog::end_all(const std::exception_ptr& failure) noexcept {
-  context_->fail(failure);  // First, so that nobody takes the end of the GPU's work for success.
+  context_->fail(failure);  // This comes first, so that nobody takes the end of the GPU's work for success.
   std::vector<std::jthread> aborts;
-  for (Ward& ward : wards_) {
-    ward.host->abort(message_of(failure));
-    ward.calls.clear();
-    // All at once: an abort waits for the GPU, which another communicator's call may be holding up.
-    aborts.emplace_back([this, &ward] {
+  for (Watched& watched : watched_) {
+    watched.host->abort(message_of(failure));
+    watched.calls.clear();
+    // The aborts run at once, since an abort waits for the GPU, which another communicator's call may be holding up.
+    aborts.emplace_back([this, &watched] {
       discard(cudaSetDevice(context_->ordinal()));
-      ward.handle->abort();
+      watched.handle->abort();
     });
   }
 }

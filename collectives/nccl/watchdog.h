@@ -22,7 +22,7 @@ class Watchdog {
  public:
   struct Call {
     Signature signature;
-    Event agreed;  // Of the host: all ranks have made the same call.
+    Event agreed;  // This host event says that all ranks have made the same call.
     Event done;
   };
 
@@ -37,23 +37,23 @@ class Watchdog {
   void give_up(const std::exception_ptr& failure) noexcept;
 
  private:
-  struct Ward {
+  struct Watched {
     NcclHandle* handle;
     Communicator* host;
     std::deque<Call> calls;
-    /// How long nothing but the GPUs has kept the first call waiting. Counted in patrols, so that a job that is stopped
-    /// as a whole can go on.
+    /// How long nothing but the GPUs has kept the first call waiting. It is counted in polls, so that a job that is
+    /// stopped as a whole can go on.
     Seconds overdue{0};
   };
 
-  void patrol();
-  void inspect(Ward& ward) const;
+  void poll();
+  void inspect(Watched& watched) const;
   void end_all(const std::exception_ptr& failure) noexcept;
 
   std::shared_ptr<CudaContext> context_;
   Seconds timeout_;
   std::mutex mutex_;
-  std::list<Ward> wards_;
+  std::list<Watched> watched_;
   bool stopping_ = false;
   std::condition_variable stop_;
   std::thread thread_;

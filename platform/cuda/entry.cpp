@@ -1,4 +1,4 @@
-// The face of libfsdp_cuda.so.
+// The entry points of libfsdp_cuda.so.
 #include <unistd.h>
 
 #include <algorithm>
@@ -83,7 +83,7 @@ std::string host_identity() {
   return name.data() + boot;
 }
 
-/// By NCCL's own test, which is for the same host and the same place on its bus.
+/// Applies NCCL's own test: two ranks share a GPU if they have the same host and the same PCI bus address.
 bool ranks_share_a_gpu(const CudaDevice& device, Communicator& host) {
   std::array<char, 32> bus{};
   check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), device.ordinal()), "cudaDeviceGetPCIBusId");

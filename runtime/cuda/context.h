@@ -28,10 +28,10 @@ class CudaContext {
   /// The event need not have been reached: a stream waits for the record that was the latest when it was told to.
   void give_back(cudaEvent_t event);
 
-  /// For the thread that records a timeline.
+  /// Only the thread that records a timeline may use the clock.
   GpuClock& clock() { return clock_; }
 
-  /// Keeps the first failure.
+  /// Marks the device as failed. Only the first failure is kept.
   void fail(std::exception_ptr failure) noexcept;
   void throw_if_failed() const;
 

@@ -6,7 +6,7 @@
 namespace fsdp {
 namespace {
 
-/// Of the GPU's memory, or of pinned host memory.
+/// Allocates the GPU's memory, or pinned host memory.
 class CudaAllocator final : public Allocator {
  public:
   CudaAllocator(int ordinal, Space space) : ordinal_(ordinal), space_(space) {}

@@ -18,7 +18,7 @@ class CudaDevice final : public Device {
 
   int ordinal() const override { return context_->ordinal(); }
   int multiprocessors() const { return multiprocessors_; }
-  /// Makes it current on this thread.
+  /// Makes the GPU current on this thread.
   void activate() const { context_->activate(); }
   const std::shared_ptr<CudaContext>& context() const { return context_; }
 
@@ -31,14 +31,15 @@ class CudaDevice final : public Device {
   std::shared_ptr<CudaContext> context_;
   std::string name_;
   int multiprocessors_;
-  Uploader uploader_;  // Outlives the stream, whose destructor waits for the uploads.
+  Uploader uploader_;  // The uploader outlives the stream, whose destructor waits for the uploads.
   std::unique_ptr<CudaStream> compute_;
 };
 
-/// Computes on `borrowed` if there is one, which must outlive the device. The default stream is cudaStreamLegacy.
+/// The device computes on `borrowed` if that is given, and the stream must outlive the device. The default stream is
+/// cudaStreamLegacy.
 std::unique_ptr<CudaDevice> make_cuda_device(int ordinal, cudaStream_t borrowed = nullptr);
 
-/// Throws if the stream is not a GPU's.
+/// Returns the stream's CUDA handle. Throws if the stream is not a GPU's.
 cudaStream_t native(Stream& stream);
 
 }  // namespace fsdp

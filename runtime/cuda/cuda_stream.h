@@ -12,12 +12,12 @@ namespace fsdp {
 
 class CudaStream final : public Stream {
  public:
-  /// Higher ones take multiprocessors first, as they come free.
+  /// Streams of higher priority take multiprocessors first, as they come free.
   enum class Priority : uint8_t { kNormal, kHigh };
 
-  /// A stream of its own, which does not synchronise with the default stream.
+  /// Creates a CUDA stream, which does not synchronise with the default stream.
   CudaStream(std::shared_ptr<CudaContext> context, Priority priority);
-  /// Someone else's stream, which must outlive this.
+  /// Wraps the caller's CUDA stream, which must outlive this object.
   CudaStream(std::shared_ptr<CudaContext> context, cudaStream_t borrowed);
   /// Waits for queued work.
   ~CudaStream() override;
@@ -43,7 +43,7 @@ class CudaStream final : public Stream {
   cudaStream_t handle_ = nullptr;
   bool owned_;
   uint64_t records_ = 0;
-  std::vector<Event> conditions_;  // At most one for each host stream.
+  std::vector<Event> conditions_;  // There is at most one condition for each host stream.
 };
 
 }  // namespace fsdp

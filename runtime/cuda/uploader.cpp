@@ -19,7 +19,7 @@ PinnedMemory allocate_pinned(int64_t bytes) {
 
 void Uploader::upload(Stream& stream, std::byte* to, const std::byte* from, int64_t bytes) {
   for (int64_t done = 0; done < bytes;) {
-    if (filled_bytes_ == kSlabBytes) turn(stream);
+    if (filled_bytes_ == kSlabBytes) next_slab(stream);
     const int64_t part = std::min(bytes - done, kSlabBytes - filled_bytes_);
     std::byte* staged = slabs_.back().memory.get() + filled_bytes_;
     std::memcpy(staged, from + done, part);
@@ -29,9 +29,9 @@ void Uploader::upload(Stream& stream, std::byte* to, const std::byte* from, int6
   }
 }
 
-void Uploader::turn(Stream& stream) {
+void Uploader::next_slab(Stream& stream) {
   if (slabs_.empty()) {
-    // A spare from the start, or small uploads would allocate it many steps into a run.
+    // A spare slab exists from the start, or small uploads would allocate it many steps into a run.
     slabs_.push_back({allocate_pinned(kSlabBytes), {}});
     slabs_.push_back({allocate_pinned(kSlabBytes), {}});
   } else {

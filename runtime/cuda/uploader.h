@@ -33,9 +33,9 @@ class Uploader {
     Event drained;
   };
 
-  void turn(Stream& stream);
+  void next_slab(Stream& stream);
 
-  std::deque<Slab> slabs_;  // The oldest first. The last is being filled.
+  std::deque<Slab> slabs_;  // The oldest slab comes first, and the last is being filled.
   int64_t filled_bytes_ = kSlabBytes;
 };
 

@@ -21,11 +21,11 @@ void verify_part(const Path& checkpoint, const Manifest& manifest, int part) {
 
     const SafetensorsReader file(path);
     for (const Manifest::Array& array : manifest.arrays) {
-      const auto stretch = std::ranges::find(array.stretches, part, &Manifest::Stretch::part);
-      if (stretch == array.stretches.end()) continue;
+      const auto range = std::ranges::find(array.ranges, part, &Manifest::Range::part);
+      if (range == array.ranges.end()) continue;
       const auto stored = file.tensors().find(array.names.front());
       require(stored != file.tensors().end() && stored->second.dtype == array.dtype &&
-                  stored->second.shape.numel() == stretch->numel,
+                  stored->second.shape.numel() == range->numel,
               "{} is damaged: it does not hold {} as the manifest says", path.string(), quote(array.names.front()));
     }
   } catch (const Error& error) {
@@ -43,11 +43,11 @@ class Checkpoint::Reader {
 
   void read(const Manifest::Array& array, int64_t first, const Tensor& to) {
     int64_t start = 0;
-    for (const Manifest::Stretch& stretch : array.stretches) {
-      const Piece overlap = Piece{.offset = start, .numel = stretch.numel}.within(first, to.numel());
+    for (const Manifest::Range& range : array.ranges) {
+      const Piece overlap = Piece{.offset = start, .numel = range.numel}.within(first, to.numel());
       if (overlap.numel > 0)
-        open(stretch.part).read(array.names.front(), overlap.first, to.slice(overlap.offset, overlap.numel));
-      start += stretch.numel;
+        open(range.part).read(array.names.front(), overlap.first, to.slice(overlap.offset, overlap.numel));
+      start += range.numel;
     }
   }
 

@@ -23,9 +23,9 @@ void verify_part(const Path& checkpoint, const Manifest& manifest, int part);
 /// A saved checkpoint whose every byte has been verified.
 class Checkpoint {
  public:
-  /// In one process, with no ranks and no device.
+  /// Opens and verifies the checkpoint in one process, with no ranks and no device.
   explicit Checkpoint(const Path& folder);
-  /// Collective: the ranks share the verifying, and all throw the same error.
+  /// Opens the checkpoint collectively. The ranks share the work of verifying it, and all throw the same error.
   Checkpoint(const Path& folder, Communicator& host);
   Checkpoint(Checkpoint&&) noexcept;
   Checkpoint& operator=(Checkpoint&&) noexcept;
@@ -40,7 +40,7 @@ class Checkpoint {
   /// may be null. If anything does not fit, all ranks throw, and nothing has changed. Collective.
   LoadReport load(Engine& engine, Optimizer* optimizer, Strictness strictness = Strictness::kStrict) const;
 
-  /// The model's weights and buffers, whole, into a folder that exists. It streams, in a few MiB.
+  /// Writes the model's whole weights and buffers into a folder that exists. It streams, in a few MiB.
   void export_weights(const Path& folder, const ExportOptions& options = {}) const;
 
  private:

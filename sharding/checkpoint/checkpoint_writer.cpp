@@ -56,7 +56,7 @@ class CheckpointWriter::Save {
     }
   }
 
-  /// False if it would take more than `limit_bytes`, or than there is.
+  /// Returns false if the snapshot would take more than `limit_bytes`, or more than the system has.
   bool take_snapshot(int64_t limit_bytes) {
     const auto room_for = [](const Own& each) { return round_up(each.piece.numel * size_of(each.slot.dtype), 64); };
     int64_t bytes = 0;
@@ -105,7 +105,7 @@ class CheckpointWriter::Save {
   struct Own {
     Slot slot;
     Piece piece;
-    Tensor copy;  // In the snapshot, if there is one.
+    Tensor copy;  // The piece's copy in the snapshot, if there is one.
   };
 
   bool writes() const { return host_.rank() < std::ssize(manifest_.parts); }
@@ -113,7 +113,7 @@ class CheckpointWriter::Save {
   void list(const Slot& slot) {
     Manifest::Array& array = manifest_.arrays.emplace_back(Manifest::Array{slot.names, slot.shape, slot.dtype});
     for (int part = 0; part < std::ssize(manifest_.parts); ++part) {
-      if (const int64_t numel = slot.owned_by(part).numel; numel > 0) array.stretches.push_back({part, numel});
+      if (const int64_t numel = slot.owned_by(part).numel; numel > 0) array.ranges.push_back({part, numel});
     }
   }
 
@@ -154,7 +154,7 @@ class CheckpointWriter::Save {
   CheckpointSeries series_;
   const CheckpointOptions& options_;
   Communicator& host_;
-  Device& device_;  // Only without a snapshot.
+  Device& device_;  // Only a save without a snapshot uses the device.
   SnapshotMemory& snapshot_;
   ExtraState extra_;
   Manifest manifest_;  // Only rank 0 lists the arrays.

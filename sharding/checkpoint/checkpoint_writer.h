@@ -9,7 +9,7 @@
 namespace fsdp {
 
 struct CheckpointOptions {
-  /// How many to keep. 0 keeps all.
+  /// How many checkpoints to keep. 0 keeps all.
   int64_t keep = 0;
   /// The most host memory that this rank may take for a snapshot. By default there is no limit, but for shards that
   /// are offloaded to disk, which get none. On the CPU it must also fit in what the pools leave of their budget.
@@ -35,7 +35,7 @@ class CheckpointWriter {
   /// Blocks until the last save is committed. If it failed on any rank, all throw the same error, which names that
   /// rank, and the earlier checkpoints are as they were.
   void wait();
-  /// Throws likewise if the last save is known to have failed. It neither blocks nor communicates.
+  /// Throws what wait() would, if the last save is known to have failed. It neither blocks nor communicates.
   void throw_if_failed();
 
  private:
@@ -44,7 +44,7 @@ class CheckpointWriter {
   Engine& engine_;
   CheckpointSeries series_;
   CheckpointOptions options_;
-  std::unique_ptr<Communicator> host_;  // For the saves alone, which run beside training.
+  std::unique_ptr<Communicator> host_;  // Only saves use this communicator, since they run beside training.
   SnapshotMemory snapshot_;
   std::future<void> running_;
 };

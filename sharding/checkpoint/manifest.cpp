@@ -22,7 +22,7 @@ constexpr std::array kDTypes{DType::kFloat32, DType::kInt32, DType::kInt64, DTyp
 
 std::string hex(uint64_t checksum) { return fmt::format("{:016x}", checksum); }
 
-/// Of the object without its own checksum, with sorted keys and no white space. No later version may change this rule.
+/// Hashes the object without its own checksum, with sorted keys and no white space. No later version may change this.
 std::string checksum_of(const Json& json) {
   const std::string text = json.dump();
   return hex(checksum(std::as_bytes(std::span(text))));
@@ -75,14 +75,13 @@ Manifest::Array parse_array(const Json& json, int64_t parts) {
 
   int64_t left = array.shape.numel();
   for (const Json& pair : list(json, "stretches")) {
-    require(pair.is_array() && pair.size() == 2, "{} has a stretch that is not a pair", name);
-    const Manifest::Stretch stretch{static_cast<int>(count(pair[0], parts)), count(pair[1], left + 1)};
-    require(array.stretches.empty() || array.stretches.back().part < stretch.part, "{} has stretches out of order",
-            name);
-    array.stretches.push_back(stretch);
-    left -= stretch.numel;
+    require(pair.is_array() && pair.size() == 2, "{} has a range that is not a pair", name);
+    const Manifest::Range range{static_cast<int>(count(pair[0], parts)), count(pair[1], left + 1)};
+    require(array.ranges.empty() || array.ranges.back().part < range.part, "{} has ranges out of order", name);
+    array.ranges.push_back(range);
+    left -= range.numel;
   }
-  require(left == 0, "the stretches of {} do not cover it", name);
+  require(left == 0, "the ranges of {} do not cover it", name);
   return array;
 }
 
@@ -140,12 +139,12 @@ std::string Manifest::text() const {
     json["parts"].push_back({{"file", file}, {"bytes", part.bytes}, {"xxh3", hex(part.checksum)}});
   }
   for (const Array& array : arrays) {
-    Json stretches = Json::array();
-    for (const Stretch& each : array.stretches) stretches.push_back({each.part, each.numel});
+    Json ranges = Json::array();
+    for (const Range& each : array.ranges) ranges.push_back({each.part, each.numel});
     json["arrays"].push_back({{"names", array.names},
                               {"dtype", to_string(array.dtype)},
                               {"shape", std::vector(array.shape.extents().begin(), array.shape.extents().end())},
-                              {"stretches", std::move(stretches)}});
+                              {"stretches", std::move(ranges)}});
   }
 
   // What a reader wants first comes first, and each part and array has a line.

@@ -29,7 +29,7 @@ struct Manifest {
   };
 
   /// The next `numel` elements of an array, and the part that holds them.
-  struct Stretch {
+  struct Range {
     int part = 0;
     int64_t numel = 0;
   };
@@ -38,7 +38,7 @@ struct Manifest {
     std::vector<std::string> names;  // Each starts with its section, as in "model/". Parts use the first.
     Shape shape;
     DType dtype = DType::kFloat32;
-    std::vector<Stretch> stretches;
+    std::vector<Range> ranges;
   };
 
   /// Throws DamagedCheckpoint, or Error for a sound manifest of a later version.
@@ -47,11 +47,11 @@ struct Manifest {
   std::string text() const;
 
   int64_t step = 0;
-  std::vector<Part> parts;  // One for each rank of the sharding group.
+  std::vector<Part> parts;  // There is a part for each rank of the sharding group.
   std::vector<Array> arrays;
 };
 
-/// "rank-00003.safetensors".
+/// Returns the name of a part's file, such as "rank-00003.safetensors".
 std::string part_name(int part);
 
 /// Throws DamagedCheckpoint if the file is missing. One that may not be read could be sound, so that is a plain Error.

@@ -57,7 +57,7 @@ std::vector<Path> entries_of(const Path& folder) {
   return {fs::directory_iterator(folder, absent), {}};
 }
 
-/// A link does not, since only the link itself is ever removed.
+/// A symbolic link never counts as holding other files, since only the link itself is ever removed.
 bool holds_other_files(const Path& checkpoint) {
   return !fs::is_symlink(checkpoint) && !std::ranges::all_of(entries_of(checkpoint), is_checkpoint_file);
 }
@@ -140,7 +140,7 @@ void CheckpointSeries::commit(int64_t step, int64_t keep, const Logger& log) con
   }
 }
 
-/// It loses its name first, so that nothing is ever both named and partial.
+/// The checkpoint loses its name first, so that nothing is ever both named and partial.
 void CheckpointSeries::remove(int64_t step) const {
   if (holds_other_files(committed(step))) return remove_in_place(committed(step));
   const Path doomed = folder_ / name_of(kRemoved, step);

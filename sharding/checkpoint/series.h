@@ -17,23 +17,24 @@ class CheckpointSeries {
 
   const Path& folder() const { return folder_; }
   Path committed(int64_t step) const;
-  /// Oldest first.
+  /// Returns the steps of the committed checkpoints, the oldest first.
   std::vector<int64_t> steps() const;
 
   /// Throws DamagedCheckpoint if committed(step) is a copy of another step.
   void check_name(int64_t step, const Manifest& manifest) const;
 
-  /// The newest that is sound, or nothing if there has never been one. It warns of each newer one, naming the damaged
-  /// file, and renames it to damaged-step-N. If all are damaged, it throws and renames none. Collective.
+  /// Opens the newest sound checkpoint, or returns nothing if there has never been one. It warns of each newer one,
+  /// naming the damaged file, and renames it to damaged-step-N. If all are damaged, it throws and renames none.
+  /// Collective.
   std::optional<Checkpoint> open_newest(Communicator& host, const Logger& log = {}) const;
 
-  // A save, for one rank to do.
+  // One rank makes the following calls, which are the steps of a save.
 
   /// Clears up after saves that were cut short, and makes an empty pending(step).
   void begin(int64_t step) const;
   Path pending(int64_t step) const;
   /// Gives pending(step) its name, durably, and only then removes all but the `keep` newest up to it. 0 keeps all.
-  /// One that cannot be removed is only a warning.
+  /// A checkpoint that cannot be removed only causes a warning.
   void commit(int64_t step, int64_t keep, const Logger& log = {}) const;
   /// Moves the whole checkpoint in `from`, which is on the same file system, to committed(step).
   void adopt(const Path& from, int64_t step) const;

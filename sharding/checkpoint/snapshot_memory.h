@@ -13,9 +13,9 @@ class SnapshotMemory {
   SnapshotMemory& operator=(const SnapshotMemory&) = delete;
   ~SnapshotMemory() { unmap(); }
 
-  /// Uninitialised, or null if the system has none.
+  /// Returns uninitialised memory, or null if the system has none.
   std::byte* take(size_t bytes);
-  /// Its contents are no longer needed.
+  /// Tells the system that the contents are no longer needed, so that it may reclaim the pages.
   void offer_back() const;
 
  private:

@@ -38,7 +38,7 @@ void expect_mismatch(const std::function<Event(Communicator&, const Tensor&, boo
   expect_failure_everywhere(body, parts);
 }
 
-TEST(HostMismatch, OfLabelsNamesBothAndLetsNoDataThrough) {
+TEST(HostMismatch, ADifferentLabelNamesBothAndLetsNoDataThrough) {
   const auto body = [](Communicator& job) {
     std::vector<float> values(3, static_cast<float>(job.rank()));
     const Tensor full = Tensor::borrow(values);
@@ -52,7 +52,7 @@ TEST(HostMismatch, OfLabelsNamesBothAndLetsNoDataThrough) {
   expect_failure_everywhere(body, {"diverged"});
 }
 
-TEST(HostMismatch, OfLongLabelsIsFoundInTheMiddleThatIsNotShown) {
+TEST(HostMismatch, LongLabelsThatDifferOnlyInTheirHiddenMiddleFail) {
   const std::string filler(100, 'x');
   const auto call = [&](Communicator& job, const Tensor& values, bool odd) {
     return job.all_reduce(values, Reduction::kSum, "head" + filler + (odd ? "a" : "b") + filler + "tail");
@@ -60,7 +60,7 @@ TEST(HostMismatch, OfLongLabelsIsFoundInTheMiddleThatIsNotShown) {
   expect_mismatch(call, {"'headx", "x...x", "xtail'"});
 }
 
-TEST(HostMismatch, OfOperationsIsFoundInEmptyTensors) {
+TEST(HostMismatch, DifferentOperationsFailEvenOnEmptyTensors) {
   const auto call = [](Communicator& job, const Tensor& values, bool odd) {
     const Tensor none = values.slice(0, 0);
     return odd ? job.all_gather(none, none) : job.reduce_scatter(none, none);
@@ -68,36 +68,36 @@ TEST(HostMismatch, OfOperationsIsFoundInEmptyTensors) {
   expect_mismatch(call, {"rank 1 called all_gather", "reduce_scatter"});
 }
 
-TEST(HostMismatch, OfSizes) {
+TEST(HostMismatch, DifferentSizesFail) {
   expect_mismatch([](auto& job, auto& values, bool odd) { return job.all_reduce(odd ? values.slice(0, 5) : values); },
                   {" 5 x fp32", "300000 x fp32"});
 }
 
-TEST(HostMismatch, OfDTypes) {
+TEST(HostMismatch, DifferentDTypesFail) {
   const auto call = [](Communicator& job, const Tensor& values, bool odd) {
     return job.all_reduce(Tensor::borrow(values.data(), 4, odd ? DType::kBFloat16 : DType::kFloat16));
   };
   expect_mismatch(call, {"bf16", "fp16"});
 }
 
-TEST(HostMismatch, OfRoots) {
+TEST(HostMismatch, DifferentRootsFail) {
   expect_mismatch([](auto& job, auto& values, bool odd) { return job.broadcast(values, odd ? 1 : 0); },
                   {"root 0", "root 1"});
 }
 
-TEST(HostMismatch, OfReductions) {
+TEST(HostMismatch, DifferentReductionsFail) {
   const auto call = [](Communicator& job, const Tensor& values, bool odd) {
     return job.all_reduce(values, odd ? Reduction::kMax : Reduction::kSum);
   };
   expect_mismatch(call, {"sum", "max"});
 }
 
-TEST(HostMismatch, OfASendAndACollective) {
+TEST(HostMismatch, ASendThatMeetsACollectiveFails) {
   expect_mismatch([](auto& job, auto& values, bool odd) { return odd ? job.send(values, 0) : job.all_reduce(values); },
                   {"rank 0 called all_reduce", "rank 1 called send_receive"});
 }
 
-TEST(HostMismatch, InASubgroupNamesRanksOfTheJobAndEndsAllOfIt) {
+TEST(HostMismatch, AMismatchInASubgroupNamesRanksOfTheJobAndEndsAllOfIt) {
   const auto body = [](Communicator& job) {
     const auto group = job.split(job.rank() == 0 ? Communicator::kNobody : 0, -job.rank());
     if (group) group->barrier(job.rank() == 1 ? "left" : "right");
@@ -106,7 +106,7 @@ TEST(HostMismatch, InASubgroupNamesRanksOfTheJobAndEndsAllOfIt) {
   expect_failure_everywhere(body, {"rank 1 called barrier 'left'", "rank 2 called barrier 'right'"});
 }
 
-TEST(HostAbort, ReachesEveryCommunicatorAsAnEcho) {
+TEST(HostAbort, ReachesEveryCommunicatorAsAPeerError) {
   const auto body = [](Communicator& job) {
     const auto twin = job.duplicate();
     if (job.rank() == 2) std::thread([&] { job.abort("the disk is full"); }).join();
@@ -118,8 +118,8 @@ TEST(HostAbort, ReachesEveryCommunicatorAsAnEcho) {
   run_on_threads(3, [&](Communicator& job) {
     try {
       body(job);
-    } catch (const PeerError& echo) {
-      EXPECT_STREQ(echo.what(), "rank 2 reports: the disk is full");
+    } catch (const PeerError& peer_error) {
+      EXPECT_STREQ(peer_error.what(), "rank 2 reports: the disk is full");
       ++echoes;
     } catch (const Error&) {
       EXPECT_EQ(job.rank(), 2);
@@ -128,7 +128,7 @@ TEST(HostAbort, ReachesEveryCommunicatorAsAnEcho) {
   EXPECT_EQ(echoes, 2);
 }
 
-TEST(HostException, OfTheLowestRankThatFailedByItselfIsThrownAgain) {
+TEST(HostException, TheLowestRankThatFailedByItselfHasItsErrorRethrown) {
   const auto body = [](Communicator& job) {
     if (job.rank() == 2) throw std::out_of_range("rank 2's");
     if (job.rank() == 3) throw std::domain_error("rank 3's");

@@ -76,8 +76,8 @@ TEST(SendReceive, PassesUnequalSizesRoundARing) {
     const int to = (rank.index() + 1) % rank.size();
     const int from = (rank.index() + rank.size() - 1) % rank.size();
     const std::vector<int64_t> counts = awkward_counts(rank.size());
-    for (size_t turn = 0; turn < counts.size(); ++turn) {
-      const auto values_of = [&](int sender) { return sequence(sender, 0, counts[(turn + sender) % counts.size()]); };
+    for (size_t index = 0; index < counts.size(); ++index) {
+      const auto values_of = [&](int sender) { return sequence(sender, 0, counts[(index + sender) % counts.size()]); };
       const Tensor sent = put(rank, values_of(rank.index()));
       const Tensor received = put(rank, Values(values_of(from).size()));
       after_compute(rank).send_receive(sent, to, received, from).wait();

@@ -20,7 +20,7 @@ MpiJob& job() { return shared_job ? *shared_job : shared_job.emplace(); }
 
 bool choose_transport(std::string_view name) {
   if (name == "mpi") chosen_options.shared_memory.clear();
-  if (name == "mixed") chosen_options.ranks_per_node = 2;
+  if (name == "mixed") chosen_options.ranks_per_host = 2;
   return name == "shared" || name == "mpi" || name == "mixed";
 }
 
@@ -44,7 +44,7 @@ void on_each_job(const std::function<void(const Rank&)>& body) {
 
 int64_t chunk_bytes(int ranks) {
   if (chosen_options.shared_memory.empty()) return mpi::best_chunk_bytes(ranks);
-  return Rings::best_chunk_bytes(chosen_options.ranks_per_node > 0 ? chosen_options.ranks_per_node : ranks);
+  return Rings::best_chunk_bytes(chosen_options.ranks_per_host > 0 ? chosen_options.ranks_per_host : ranks);
 }
 
 void on_two_hosts(const std::function<void(Communicator&)>& body) {

@@ -8,15 +8,15 @@
 namespace fsdp {
 namespace {
 
-TEST(HostRelays, BringEachShardToEachOtherNodeOnceAndToEveryRank) {
+TEST(HostRelays, BringEachShardToEachOtherHostOnceAndToEveryRank) {
   std::mt19937 generator(1);
   for (int trial = 0; trial < 200; ++trial) {
     const auto ranks = static_cast<int>(1 + generator() % 12);
-    std::vector<int64_t> nodes(ranks);
-    std::ranges::generate(nodes, [&] { return generator() % (1 + trial % 5); });
+    std::vector<int64_t> hosts(ranks);
+    std::ranges::generate(hosts, [&] { return generator() % (1 + trial % 5); });
     std::vector<Relays> all;
     all.reserve(ranks);
-    for (int rank = 0; rank < ranks; ++rank) all.emplace_back(nodes, rank, ranks);
+    for (int rank = 0; rank < ranks; ++rank) all.emplace_back(hosts, rank, ranks);
 
     for (int rank = 0; rank < ranks; ++rank) {
       std::vector<int> arrived;
@@ -31,8 +31,8 @@ TEST(HostRelays, BringEachShardToEachOtherNodeOnceAndToEveryRank) {
       for (int peer = 0; peer < ranks; ++peer) {
         EXPECT_EQ(std::ranges::count(arrived, peer), 1);
         EXPECT_EQ(std::ranges::count(all[rank].targets, peer), std::ranges::count(all[peer].sources, rank));
-        if (nodes[peer] == nodes[rank]) continue;
-        EXPECT_EQ(std::ranges::count_if(all[rank].targets, [&](int target) { return nodes[target] == nodes[peer]; }),
+        if (hosts[peer] == hosts[rank]) continue;
+        EXPECT_EQ(std::ranges::count_if(all[rank].targets, [&](int target) { return hosts[target] == hosts[peer]; }),
                   1);
       }
     }

@@ -145,7 +145,7 @@ TEST_F(CudaKernels, TiledAttentionTakesWorkspaceLinearInTheLength) {
   });
 }
 
-TEST_F(CudaKernels, OnlyALargeHalfProductWithOddRowsIsStaged) {
+TEST_F(CudaKernels, OnlyALargeHalfMatmulWithOddRowsIsStaged) {
   on_gpu([&](Backend& gpu) {
     const auto launches = [&](int64_t n, DType dtype) {
       const Tensor c = filled({128, n}, 0, dtype);
@@ -165,7 +165,7 @@ TEST_F(CudaKernels, OnlyALargeHalfProductWithOddRowsIsStaged) {
   EXPECT_EQ(lines_with("padded copies"), 1);
 }
 
-TEST_F(CudaKernels, AProductWithNoAlgorithmAtAllIsAnError) {
+TEST_F(CudaKernels, AMatmulWithNoAlgorithmAtAllIsAnError) {
   const ScopedVariable mode("FSDP_EMULATOR_CUBLAS", "none");
   on_gpu([&](Backend& gpu) {
     EXPECT_TRUE(fails_with(

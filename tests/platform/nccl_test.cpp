@@ -62,7 +62,7 @@ void check_reductions(const Rank& rank) {
   EXPECT_EQ(maxima[1], -1);
 }
 
-TEST_F(Nccl, ItsOwnReductionsHonourFactorAddAndNaN) {
+TEST_F(Nccl, NativeReductionsHonourFactorAddAndNaN) {
   for_each_schedule([] { run_on_gpus(3, check_reductions); }, 4);
 }
 
@@ -144,7 +144,7 @@ TEST_F(Nccl, TheFoldOfOneChunkOverlapsTheTransferOfTheNext) {
   main->synchronize();
 }
 
-TEST_F(Nccl, ItsBlockingModeIsWarnedOfWhereRanksMustConnect) {
+TEST_F(Nccl, BlockingModeIsWarnedOfWhereRanksMustConnect) {
   for (const auto& [setting, ranks, warned] : {std::tuple("1", 2, true), {"1", 1, false}, {"0", 2, false}}) {
     const ScopedVariable blocking("NCCL_COMM_BLOCKING", setting);
     LogBook log;

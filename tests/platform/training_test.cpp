@@ -85,7 +85,7 @@ TEST_P(Training, InRankOrderGivesTheBitsOfOneGpuUnderEverySchedule) {
   for_each_schedule([&] { EXPECT_TRUE(states_identical(train(GetParam(), {.deterministic = true}), expected)); });
 }
 
-TEST_P(Training, OnOneSharedGpuGivesThoseBitsToo) {
+TEST_P(Training, RanksThatShareAGpuGiveTheBitsOfOneRank) {
   const State expected = train(1, {.deterministic = true});
   for (const uint64_t seed : {0, 1, 11}) {
     emulator::reset({.seed = seed, .gpus = 1});

@@ -17,7 +17,7 @@ TimedSpan span(Activity activity, int64_t begin, int64_t end) {
   return {"", "", {activity, 10, activity == Activity::kMatmul ? 7.0 : 0}, begin * kSecond, end * kSecond};
 }
 
-TEST(Breakdown, CountsEachMomentOnceAndCommunicationOnlyWhereNothingHidesIt) {
+TEST(Breakdown, CountsEachInstantOnceAndCommunicationOnlyWhereNothingHidesIt) {
   const std::vector spans{span(Activity::kMatmul, 1, 5),         span(Activity::kCommunication, 3, 8),
                           span(Activity::kCommunication, 7, 9),  span(Activity::kDisk, 8, 11),
                           span(Activity::kOptimizer, 12, 30),    span(Activity::kMark, 0, 20),

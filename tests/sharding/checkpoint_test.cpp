@@ -121,7 +121,7 @@ TEST_F(Checkpoints, ExportWholeWeightsWithNoRanks) {
   }
 }
 
-TEST_F(Checkpoints, OneForAnotherOptimizerIsRefusedWholeOrLoadedLeniently) {
+TEST_F(Checkpoints, ACheckpointOfAnotherOptimizerIsRefusedWholeOrLoadedLeniently) {
   save(2, {1});
   run_ranks(2, [&](const Rank& rank) {
     Toy toy(rank, {.rule = Sgd{.momentum = 0.9}});
@@ -190,7 +190,7 @@ TEST_F(Checkpoints, ABackgroundSaveHoldsTheStateAtItsCall) {
   }
 }
 
-TEST_F(HostCheckpoints, OldOnesArePrunedAndOtherFilesLeftAlone) {
+TEST_F(HostCheckpoints, OldCheckpointsArePrunedAndOtherFilesLeftAlone) {
   folder.write("checkpoints/step-007/mine", "");
   folder.write("checkpoints/saving-1/stale", "");
   save(2, {1, 2, 9, 10}, {}, 2);
@@ -200,7 +200,7 @@ TEST_F(HostCheckpoints, OldOnesArePrunedAndOtherFilesLeftAlone) {
   run_ranks(2, [&](const Rank& rank) { EXPECT_FALSE(series.open_newest(rank.communicator)); });
 }
 
-TEST_F(HostCheckpoints, AnOldOneStaysIfItCannotBeRemovedOrTheNewOneIsNotDurable) {
+TEST_F(HostCheckpoints, AnOldCheckpointStaysIfItCannotBeRemovedOrTheNewOneIsNotDurable) {
   save(2, {1});
   {
     const FileFaults faults([](std::string_view call, const std::string& path) {
@@ -326,14 +326,14 @@ TEST_F(HostCheckpoints, NoChangeToAByteOfTheManifestGoesUnnoticed) {
   }
 }
 
-TEST(HostManifest, OneThatContradictsItselfIsRefusedWhateverItsChecksum) {
+TEST(HostManifest, AManifestThatContradictsItselfIsRefusedWhateverItsChecksum) {
   const Manifest sound{.parts = {{}, {}}, .arrays = {{{"model/w"}, {5}, DType::kFloat32, {{0, 3}, {1, 2}}}}};
   EXPECT_EQ(Manifest::parse(sound.text(), "it").text(), sound.text());
   const std::vector<std::pair<std::function<void(Manifest::Array&)>, std::string_view>> faults{
       {[](auto& array) { array.shape = {int64_t{1} << 50}; }, "do not cover"},
-      {[](auto& array) { array.stretches[1].numel = 3; }, "out of range"},
-      {[](auto& array) { array.stretches[1].part = 2; }, "out of range"},
-      {[](auto& array) { array.stretches[1].part = 0; }, "out of order"},
+      {[](auto& array) { array.ranges[1].numel = 3; }, "out of range"},
+      {[](auto& array) { array.ranges[1].part = 2; }, "out of range"},
+      {[](auto& array) { array.ranges[1].part = 0; }, "out of order"},
       {[](auto& array) { array.dtype = DType::kBool; }, "unknown dtype"},
       {[](auto& array) { array.names.clear(); }, "no name"},
       {[](auto& array) { array.names.emplace_back("model/w"); }, "twice"}};

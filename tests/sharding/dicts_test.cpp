@@ -59,7 +59,7 @@ TEST(StateDicts, CarryARunToOtherRanksAndUnitsByLoadingOrScattering) {
   });
 }
 
-TEST(StateDicts, ShardedOnesLoadInPlaceAndConsolidateOffline) {
+TEST(StateDicts, ShardedStateDictsLoadInPlaceAndConsolidateOffline) {
   std::vector<StateDict> models(4), optimizers(4);
   State expected;
   run_ranks(4, [&](const Rank& rank) {

@@ -249,7 +249,7 @@ TEST(Engine, AnUpdateReplacesCopiesThatWereKeptOrPrefetched) {
   });
 }
 
-TEST(Engine, LargeAndSmallUnitsInTurnDoNotFragmentMemory) {
+TEST(Engine, LargeAndSmallUnitsThatAlternateDoNotFragmentMemory) {
   run_ranks(2, [](const Rank& rank) {
     constexpr int kUnits = 6;
     Engine engine(rank.backend, rank.communicator);

@@ -213,7 +213,7 @@ TEST(Accumulation, ReducesEachTimeInFlatMemoryOrOnceInWholeBuffers) {
   }
 }
 
-TEST(Accumulation, WhatWasPutOffIsCompletedByALaterBackwardOrTheUpdate) {
+TEST(Accumulation, ADeferredReductionIsCompletedByALaterBackwardOrTheUpdate) {
   run_ranks(4, [](const Rank& rank) {
     for (const Sync sync : {Sync::kShardGroup, Sync::kNone}) {
       Engine engine(rank.backend, rank.communicator, {.gradients = kSum, .shard_size = 2});

@@ -8,24 +8,25 @@
 
 namespace fsdp {
 
-/// A flat array that a rank keeps for the whole run: a shard, its gradient or a moment. It lies in memory or in a file,
-/// and remembers the work that is enqueued on it, so that each new use can wait for what it must.
-class Store {
+/// A flat array that a rank keeps for the whole run: a shard of master weights, of their gradient or of an optimizer's
+/// state. It lies in memory or in a file, and remembers the work that is enqueued on it, so that each new use can wait
+/// for what it must.
+class ShardArray {
  public:
-  /// Undefined: stands for an array that is not needed.
-  Store() = default;
-  explicit Store(Tensor memory) : numel_(memory.numel()), dtype_(memory.dtype()), memory_(std::move(memory)) {}
+  /// An undefined array stands for one that is not needed.
+  ShardArray() = default;
+  explicit ShardArray(Tensor memory) : numel_(memory.numel()), dtype_(memory.dtype()), memory_(std::move(memory)) {}
   /// In a dry run the file is null.
-  Store(std::shared_ptr<const File> file, int64_t offset_bytes, int64_t numel, DType dtype)
+  ShardArray(std::shared_ptr<const File> file, int64_t offset_bytes, int64_t numel, DType dtype)
       : numel_(numel), dtype_(dtype), in_file_(true), file_(std::move(file)), offset_bytes_(offset_bytes) {}
-  Store(Store&&) = default;
-  Store& operator=(Store&&) = default;
-  ~Store();
+  ShardArray(ShardArray&&) = default;
+  ShardArray& operator=(ShardArray&&) = default;
+  ~ShardArray();
 
   bool defined() const { return memory_.defined() || in_file_; }
   int64_t numel() const { return numel_; }
   DType dtype() const { return dtype_; }
-  /// Undefined if it is in a file.
+  /// The tensor is undefined if the array is in a file.
   const Tensor& memory() const { return memory_; }
 
   /// Enqueue a copy of as many elements as the tensor has, from `first` on. For a file, the tensor is on the host.
@@ -36,7 +37,7 @@ class Store {
   void before_read(Stream& stream) const;
   void before_write(Stream& stream) const;
   void after_read(const Event& done) { add_latest(reads_, done); }
-  /// Only after before_write(), so that `done` implies all earlier uses.
+  /// Call this only after before_write(), so that `done` implies all earlier uses.
   void after_write(const Event& done);
 
  private:
@@ -47,7 +48,7 @@ class Store {
   std::shared_ptr<const File> file_;
   int64_t offset_bytes_ = 0;
   Event written_;
-  std::vector<Event> reads_;  // Since then.
+  std::vector<Event> reads_;  // The reads since that write.
 };
 
 }  // namespace fsdp
