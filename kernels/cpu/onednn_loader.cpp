@@ -12,7 +12,7 @@ const OneDnnModule& load() {
   // Binding deeply also bypasses a program's own malloc, and sanitizers refuse it, so it is only for where it is
   // needed.
   const bool another_is_linked = dlsym(RTLD_DEFAULT, "dnnl_version") != nullptr;
-  const Path path = module_path("libfsdp_onednn.so");
+  const std::filesystem::path path = module_path("libfsdp_onednn.so");
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | (another_is_linked ? RTLD_DEEPBIND : 0));
   const void* functions = module != nullptr ? dlsym(module, "fsdp_onednn") : nullptr;
   if (functions == nullptr)
