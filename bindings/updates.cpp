@@ -33,28 +33,12 @@ Optimizer& optimizer_of(Guest& guest) {
   return *guest.optimizer;
 }
 
-/// With different settings, each rank would update its part of a parameter in its own way.
-std::string describe_rules(const Guest& guest) {
-  std::string text;
-  for (size_t group = 0; guest.optimizer && group < guest.optimizer->rules().size(); ++group) {
-    const UpdateRule& rule = guest.optimizer->rules()[group];
-    if (const auto* adamw = std::get_if<AdamW>(&rule)) {
-      text += fmt::format(", AdamW({}, {}, {}, {}, {})", adamw->lr, adamw->beta1, adamw->beta2, adamw->epsilon,
-                          adamw->weight_decay);
-    } else {
-      const Sgd& sgd = std::get<Sgd>(rule);
-      text += fmt::format(", SGD({}, {}, {})", sgd.lr, sgd.momentum, sgd.weight_decay);
-    }
-    text += fmt::format(" of {} parameters", guest.optimizer->count_parameters(group));
-  }
-  return text;
-}
-
 /// Collective.
 float agree_on_limit(Guest& guest, float max_norm, float loss_scale) {
   guest.engine.require_idle("clip or step");
   require_agreement(guest.engine.host(), "the update",
-                    fmt::format("max_norm {}, loss_scale {}{}", max_norm, loss_scale, describe_rules(guest)));
+                    fmt::format("max_norm {}, loss_scale {}, {}", max_norm, loss_scale,
+                                guest.optimizer ? guest.optimizer->describe() : "no optimizer"));
   require(max_norm >= 0 && loss_scale > 0 && std::isfinite(loss_scale),
           "max_norm and loss_scale are {} and {}. Give 0 for no limit and 1 for no scale, or positive numbers",
           max_norm, loss_scale);

@@ -5,7 +5,7 @@ target_link_libraries(fsdp_manifest PUBLIC fsdp::io)
 fsdp_add_layer(sharding
   access_order.cpp flat_parameter.cpp clip.cpp engine.cpp engine_units.cpp disk_pipeline.cpp full_parameters.cpp
   gradient_reducer.cpp groups.cpp layout.cpp loss_scaler.cpp memory_use.cpp optimizer.cpp slots.cpp spec.cpp state_dict.cpp
-  state_source.cpp shard_array.cpp offloader.cpp weight_files.cpp weights_writer.cpp
+  state_source.cpp shard_array.cpp offloader.cpp unfused_update.cpp update_rule.cpp weight_files.cpp weights_writer.cpp
   checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/series.cpp checkpoint/shared_folder.cpp
   checkpoint/snapshot_memory.cpp)
 target_link_libraries(fsdp_sharding PUBLIC fsdp::collectives fsdp::manifest)

@@ -20,7 +20,8 @@ struct OffloadOptions {
   std::string folder;
   /// How many threads update shards on a GPU's host. By default there is one for each core that the process may use.
   int threads = 0;
-  /// Files are read, updated and written in chunks of this many elements: a multiple of kernels::kSumBlock.
+  /// Files are read, updated and written in chunks of this many elements, which is a multiple of kernels::kSumBlock. It
+  /// also sizes the chunks that a user's optimizer gets, with or without offload.
   int64_t chunk_numel = int64_t{1} << 18;
   /// Warnings about settings that will be slow go here.
   Logger log;

@@ -14,7 +14,7 @@ namespace {
 template <class Copy>
 void through(const Tensor& staging, const Tensor& on_device, Copy copy) {
   for (int64_t first = 0; first < on_device.numel(); first += staging.numel()) {
-    const Tensor part = on_device.slice(first, std::min(staging.numel(), on_device.numel() - first));
+    const Tensor part = on_device.flatten().slice(first, std::min(staging.numel(), on_device.numel() - first));
     copy(first, part, Tensor::borrow(staging.data(), part.numel(), part.dtype()));
   }
 }
@@ -106,30 +106,30 @@ Span Offloader::transfer(Stream& stream, std::string_view name, int64_t bytes) c
   return {backend_.device().timeline(), stream, name, {activity, bytes}};
 }
 
-Event Offloader::read(Stream& uploads, const Tensor& to, ShardArray& from) const {
+Event Offloader::read(Stream& uploads, const Tensor& to, ShardArray& from, int64_t first) const {
   from.before_read(uploads);
   if (const Span span = transfer(uploads, "read", to.bytes()); upload_staging_.defined()) {
-    through(upload_staging_, to, [&](int64_t first, const Tensor& part, const Tensor& staged) {
-      from.enqueue_read(uploads, staged, first);
+    through(upload_staging_, to, [&](int64_t start, const Tensor& part, const Tensor& staged) {
+      from.enqueue_read(uploads, staged, first + start);
       uploads.copy(part.data(), staged.data(), part.bytes());
     });
   } else {
-    from.enqueue_read(uploads, to, 0);
+    from.enqueue_read(uploads, to, first);
   }
   Event done = uploads.record();
   from.after_read(done);
   return done;
 }
 
-Event Offloader::write(Stream& downloads, ShardArray& to, const Tensor& from) const {
+Event Offloader::write(Stream& downloads, ShardArray& to, const Tensor& from, int64_t first) const {
   to.before_write(downloads);
   if (const Span span = transfer(downloads, "write", from.bytes()); download_staging_.defined()) {
-    through(download_staging_, from, [&](int64_t first, const Tensor& part, const Tensor& staged) {
+    through(download_staging_, from, [&](int64_t start, const Tensor& part, const Tensor& staged) {
       downloads.copy(staged.data(), part.data(), part.bytes());
-      to.enqueue_write(downloads, first, staged);
+      to.enqueue_write(downloads, first + start, staged);
     });
   } else {
-    to.enqueue_write(downloads, 0, from);
+    to.enqueue_write(downloads, first, from);
   }
   Event done = downloads.record();
   to.after_write(done);

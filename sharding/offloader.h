@@ -31,9 +31,9 @@ class Offloader {
   /// Return the stream for read() or write(): `user` itself if arrays are resident, or else one that runs beside it.
   Stream& uploads(Stream& user) const { return resident() ? user : *uploads_; }
   Stream& downloads(Stream& user) const { return resident() ? user : *downloads_; }
-  /// Copy between a whole array and a tensor on the device, and return the event of their completion.
-  Event read(Stream& uploads, const Tensor& to, ShardArray& from) const;
-  Event write(Stream& downloads, ShardArray& to, const Tensor& from) const;
+  /// Copy between a tensor on the device and the elements from `first` on, and return the event of their completion.
+  Event read(Stream& uploads, const Tensor& to, ShardArray& from, int64_t first = 0) const;
+  Event write(Stream& downloads, ShardArray& to, const Tensor& from, int64_t first = 0) const;
 
   /// Copy between a host tensor and the elements from `first` on. They block, and follow the compute stream.
   void load(const Tensor& to, const ShardArray& from, int64_t first) const;

@@ -1,39 +1,29 @@
 #include "sharding/optimizer.h"
 
+#include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "runtime/check.h"
 #include "sharding/flat_parameter.h"
+#include "sharding/unfused_update.h"
 
 namespace fsdp {
 namespace {
 
-void require_not_negative(std::string_view name, double value) {
-  require(std::isfinite(value) && value >= 0, "the optimizer's {} must be 0 or more, not {}", name, value);
-}
+/// A fused rule has at most this many arrays of state, which Offloader::for_each_chunk passes over.
+constexpr size_t kFusedStates = 2;
 
-void require_fraction(std::string_view name, double value) {
-  require(value >= 0 && value < 1, "the optimizer's {} must be at least 0 and below 1, not {}", name, value);
-}
-
-void check(const AdamW& rule) {
-  require_not_negative("learning rate", rule.lr);
-  require_not_negative("weight decay", rule.weight_decay);
-  require_fraction("beta1", rule.beta1);
-  require_fraction("beta2", rule.beta2);
-  require(rule.epsilon > 0, "the optimizer's epsilon must be positive, not {}", rule.epsilon);
-}
-
-void check(const Sgd& rule) {
-  require_not_negative("learning rate", rule.lr);
-  require_not_negative("weight decay", rule.weight_decay);
-  require_not_negative("momentum", rule.momentum);
-}
-
-size_t count_states(const UpdateRule& rule) {
-  const auto* sgd = std::get_if<Sgd>(&rule);
-  if (sgd == nullptr) return 2;
-  return sgd->momentum == 0 ? 0 : 1;
+/// Tells all ranks of the exception that is being handled, which arose in a rule.
+void abort_job(Engine& engine, const UpdateRule& rule) {
+  engine.host().note_failure(engine.groups().label("in the optimizer " + rule.name()));
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    engine.host().abort(error.what());
+  } catch (...) {
+    engine.host().abort("an exception of unknown type was thrown");
+  }
 }
 
 }  // namespace
@@ -51,7 +41,8 @@ Optimizer::Optimizer(Engine& engine, const std::vector<ParameterGroup>& groups)
 }
 
 void Optimizer::add_group(const ParameterGroup& group) {
-  std::visit([](const auto& rule) { check(rule); }, group.rule);
+  check_rule(group.rule);
+  if (RuleAccess::kind(group.rule) == RuleKind::kElementwise) require_elementwise(engine_.backend(), group.rule);
   std::vector<Progress> progress = progress_;
   for (const ParameterId id : group.parameters) {
     const std::string& name = engine_.spec(id).name;
@@ -66,17 +57,27 @@ void Optimizer::add_group(const ParameterGroup& group) {
   }
 }
 
-int64_t Optimizer::count_parameters(size_t group) const {
-  return std::ranges::count(progress_, static_cast<int>(group), &Progress::group);
+std::string Optimizer::describe() const {
+  std::string text;
+  for (int group = 0; group < std::ssize(rules_); ++group) {
+    text += fmt::format("{}{} of {} parameters", group > 0 ? ", " : "", rules_[group].describe(),
+                        std::ranges::count(progress_, group, &Progress::group));
+    if (is_fused(group)) continue;
+    for (const std::string& name : rules_[group].state_names()) text += " with " + name;
+  }
+  return text;
 }
+
+bool Optimizer::is_fused(int group) const { return RuleAccess::kind(rules_[group]) == RuleKind::kFused; }
 
 Optimizer::~Optimizer() { last_norm_.storage().unbind().fence(norm_arrival_.value_or(Event())); }
 
 void Optimizer::allocate(FlatParameter& flat) {
   size_t count = 0;
   for (int member = 0; member < flat.layout().members(); ++member) {
-    if (const UpdateRule* own = rule(flat.member(member).id)) count = std::max(count, count_states(*own));
+    if (const UpdateRule* own = rule(flat.member(member).id)) count = std::max(count, own->state_names().size());
   }
+  state(flat).resize(std::max(count, kFusedStates));
   for (ShardArray& array : std::span(state(flat)).first(count)) {
     if (!array.defined())
       array = engine_.offloader().allocate(flat.layout().shard_numel(), DType::kFloat32, Use::kOptimizer);
@@ -107,13 +108,15 @@ void Optimizer::set_lr(double lr) {
 
 void Optimizer::set_lr(size_t group, double lr) {
   require(group < rules_.size(), "the optimizer has {} groups, so no group {}", rules_.size(), group);
-  require_not_negative("learning rate", lr);
-  std::visit([lr](auto& rule) { rule.lr = lr; }, rules_[group]);
+  UpdateRule changed = rules_[group];
+  changed.set_lr(lr);
+  check_rule(changed);
+  rules_[group] = std::move(changed);
 }
 
 Tensor Optimizer::step(float max_norm, Norm kind, float loss_scale) {
   const Clipping clipping = measure_gradients(engine_, max_norm, kind, loss_scale);
-  update(clipping.factor);
+  update(clipping);
   Stream& compute = engine_.backend().device().compute();
   compute.copy(last_norm_.data(), clipping.norm.data(), last_norm_.bytes());
   norm_arrival_ = compute.record();
@@ -128,7 +131,7 @@ void Optimizer::settle() {
   for (size_t id = 0; id < progress_.size(); ++id) progress_[id].steps -= counted_[id];
 }
 
-void Optimizer::update(const Tensor& grad_factor) {
+void Optimizer::update(const Clipping& clipping) {
   require(engine_.parameters().size() == progress_.size(),
           "a unit was added after the optimizer was made. Make the optimizer last");
   engine_.require_idle("change parameters");
@@ -141,30 +144,32 @@ void Optimizer::update(const Tensor& grad_factor) {
   }
   // Off the device, the next forward pass can start on the first flat parameters while the rest are being updated.
   const auto update_all = [&] {
-    for (FlatParameter* flat : engine_.flat_parameters_by_need()) update_flat_parameter(*flat, grad_factor);
+    for (FlatParameter* flat : engine_.flat_parameters_by_need()) update_fused(*flat, clipping.factor);
+    update_unfused(clipping);
   };
   engine_.update_shards(update_all, Engine::Casts::kWritten);
   engine_.set_step(engine_.step() + 1);
 }
 
-/// A run spans the padding between its members, where zero weights and gradients stay zero under either rule.
+/// A run spans the padding between its members, where zero weights and gradients stay zero under a fused rule.
 std::vector<Optimizer::Run> Optimizer::plan_runs(const FlatParameter& flat) const {
   std::vector<Run> runs;
   bool adjacent = false;
   for (int member = 0; member < flat.layout().members(); ++member) {
     const auto id = static_cast<size_t>(flat.member(member).id);
     const Piece piece = flat.own_piece(member);
-    if (counted_[id] != 0 && adjacent && runs.back().progress == progress_[id]) {
+    const bool included = counted_[id] != 0 && is_fused(progress_[id].group);
+    if (included && adjacent && runs.back().progress == progress_[id]) {
       runs.back().piece.numel = piece.offset + piece.numel - runs.back().piece.offset;
-    } else if (counted_[id] != 0) {
+    } else if (included) {
       runs.push_back({piece, progress_[id]});
     }
-    adjacent = counted_[id] != 0;
+    adjacent = included;
   }
   return runs;
 }
 
-void Optimizer::update_flat_parameter(FlatParameter& flat, const Tensor& grad_factor) {
+void Optimizer::update_fused(FlatParameter& flat, const Tensor& grad_factor) {
   const std::vector<Run> runs = plan_runs(flat);
   if (runs.empty()) return;
   const Executor on = engine_.offloader().updater();
@@ -175,13 +180,16 @@ void Optimizer::update_flat_parameter(FlatParameter& flat, const Tensor& grad_fa
       const auto part = [&](size_t i) {
         return chunks[i].defined() ? chunks[i].slice(piece.offset, piece.numel) : Tensor();
       };
-      const kernels::Update tensors{.weight = part(0), .grad = part(1), .grad_factor = grad_factor, .copy = part(2)};
-      if (const auto* adamw = std::get_if<AdamW>(&rules_[run.progress.group])) {
-        kernels::adamw_step(on, tensors, part(3), part(4), *adamw, run.progress.steps);
-      } else {
-        const Sgd& sgd = std::get<Sgd>(rules_[run.progress.group]);
-        kernels::sgd_step(on, tensors, sgd.momentum == 0 ? Tensor() : part(3), sgd);
-      }
+      const UpdateRule& fused = rules_[run.progress.group];
+      RuleArguments arguments{.on = on,
+                              .weight = part(0),
+                              .grad = part(1),
+                              .state = {part(3), part(4)},
+                              .step = run.progress.steps,
+                              .grad_factor = grad_factor,
+                              .copy = part(2)};
+      arguments.state.resize(fused.state_names().size());
+      RuleAccess::apply(fused, arguments);
     }
   };
   State& moments = state(flat);
@@ -191,6 +199,50 @@ void Optimizer::update_flat_parameter(FlatParameter& flat, const Tensor& grad_fa
                                       {moments[0], Access::kUpdate},
                                       {moments[1], Access::kUpdate}},
                                      update_chunks);
+}
+
+UnfusedUpdate Optimizer::plan_unfused(int group, bool used_only) {
+  std::vector<UnfusedUpdate::Parameter> parameters;
+  for (const ParameterId id : engine_.parameters()) {
+    const Progress& progress = progress_[static_cast<size_t>(id)];
+    const auto [flat, member] = engine_.place(id);
+    if (progress.group != group || !flat->trainable() || (used_only && counted_[static_cast<size_t>(id)] == 0))
+      continue;
+    parameters.push_back({flat, member, state(*flat), progress.steps});
+  }
+  return {engine_, rules_[group], std::move(parameters)};
+}
+
+/// A user's rule cannot skip a step on the device, as a fused kernel does, so the host waits for the norm first.
+void Optimizer::update_unfused(const Clipping& clipping) {
+  std::vector<int> groups;
+  for (int group = 0; group < std::ssize(rules_); ++group) {
+    if (!is_fused(group)) groups.push_back(group);
+  }
+  if (groups.empty()) return;
+  const bool clipped = clipping.norm.defined();
+  const bool skipped = clipped && !std::isfinite(to_host<float>(engine_.backend().device(), clipping.norm).front());
+  Device& updater = engine_.offloader().updater().backend.device();
+  const float grad_factor = clipped ? to_host<float>(updater, clipping.factor).front() : 1;
+
+  const bool first_step = !std::exchange(warmed_up_, true);
+  for (const int group : groups) {
+    try {
+      if (first_step) plan_unfused(group, false).warm_up();
+      if (!skipped) plan_unfused(group, true).run(grad_factor);
+    } catch (...) {
+      abort_job(engine_, rules_[group]);
+      throw;
+    }
+  }
+  if (skipped) return;
+  for (FlatParameter* flat : engine_.flat_parameters_by_need()) {
+    const auto changed = [&](int member) {
+      const auto id = static_cast<size_t>(flat->member(member).id);
+      return counted_[id] != 0 && !is_fused(progress_[id].group);
+    };
+    if (std::ranges::any_of(std::views::iota(0, flat->layout().members()), changed)) flat->refresh_cast_shard();
+  }
 }
 
 }  // namespace fsdp

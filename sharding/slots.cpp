@@ -1,6 +1,7 @@
 #include "sharding/slots.h"
 
 #include "sharding/flat_parameter.h"
+#include "sharding/update_rule.h"
 
 namespace fsdp {
 namespace {
@@ -39,12 +40,6 @@ std::vector<std::string> names_of(const ParameterSpec& spec, std::string_view su
   return names;
 }
 
-std::vector<std::string_view> state_suffixes(const UpdateRule& rule) {
-  if (std::holds_alternative<AdamW>(rule)) return {"/exp_avg", "/exp_avg_sq"};
-  if (std::get<Sgd>(rule).momentum != 0) return {"/momentum_buffer"};
-  return {};
-}
-
 }  // namespace
 
 Slot make_slot(Engine& engine, ParameterId id, const ShardArray& array) {
@@ -77,10 +72,10 @@ std::vector<Slot> optimizer_slots(Optimizer& optimizer) {
   for (const ParameterId id : engine.parameters()) {
     const UpdateRule* rule = optimizer.rule(id);
     if (rule == nullptr) continue;
-    slots.push_back(steps_slot(optimizer, id, names_of(engine.spec(id), "/step")));
+    slots.push_back(steps_slot(optimizer, id, names_of(engine.spec(id), state_suffix(*rule, "step"))));
     const ShardArray* array = optimizer.state(*engine.place(id).flat).data();
-    for (const std::string_view suffix : state_suffixes(*rule)) {
-      slots.emplace_back(make_slot(engine, id, *array++)).names = names_of(engine.spec(id), suffix);
+    for (const std::string& name : rule->state_names()) {
+      slots.emplace_back(make_slot(engine, id, *array++)).names = names_of(engine.spec(id), state_suffix(*rule, name));
     }
   }
   return slots;

@@ -39,8 +39,8 @@ Slot make_slot(Engine& engine, ParameterId id, const ShardArray& array);
 /// Returns the slots of the parameters and then of the buffers, with floating values as fp32.
 std::vector<Slot> model_slots(Engine& engine);
 
-/// For each parameter that is updated, "NAME/step" and PyTorch's names for its state: "NAME/exp_avg" and
-/// "NAME/exp_avg_sq", or "NAME/momentum_buffer".
+/// Returns, for each parameter that is updated, the slots of its step count and of its rule's state. state_suffix says
+/// how they are named.
 std::vector<Slot> optimizer_slots(Optimizer& optimizer);
 
 /// `values` is a flat host tensor for the elements from `first` on, valid during the call.

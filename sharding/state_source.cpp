@@ -57,6 +57,10 @@ LoadPlan::LoadPlan(std::vector<Slot> targets, const StateSource& from, Strictnes
     if (entry.alias_of.empty() && !claimed.contains(name)) report.unexpected.push_back(name);
   }
   if (strictness == Strictness::kLenient) return;
+  if (!report.missing.empty() && !report.unexpected.empty()) {
+    fail("{} lacks {}, and holds {} instead. {}", source.describe(), first_of(report.missing),
+         first_of(report.unexpected), kRemedy);
+  }
   if (!report.missing.empty()) fail("{} lacks {}. {}", source.describe(), first_of(report.missing), kRemedy);
   if (!report.unexpected.empty()) {
     fail("{} holds {}, for which there is no place. {}", source.describe(), first_of(report.unexpected), kRemedy);

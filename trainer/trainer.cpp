@@ -17,8 +17,7 @@ namespace {
 /// Biases and norms' scales are not decayed.
 std::vector<ParameterGroup> split_by_decay(const Engine& engine, const UpdateRule& rule) {
   ParameterGroup decayed{rule};
-  ParameterGroup others{rule};
-  std::visit([](auto& undecayed) { undecayed.weight_decay = 0; }, others.rule);
+  ParameterGroup others{rule.without_weight_decay()};
   for (const ParameterId id : engine.parameters()) {
     (engine.spec(id).shape.dims() >= 2 ? decayed : others).parameters.push_back(id);
   }

@@ -14,6 +14,7 @@
 #include "fsdp/nn/modes.h"
 #include "fsdp/nn/recompute.h"
 #include "fsdp/nn/transformer.h"
+#include "fsdp/nn/update.h"
 #include "fsdp/nn/vision.h"
 
 namespace fsdp::nn {

@@ -80,12 +80,12 @@ class Reference {
     const auto steps = static_cast<double>(++moments.steps);
     for (size_t i = 0; i < weights.size(); ++i) {
       const double g = gradient[i] * factor;
-      if (const auto* sgd = std::get_if<Sgd>(&training_.rule)) {
+      if (const auto* sgd = training_.rule.target<Sgd>()) {
         moments.first[i] = sgd->momentum * moments.first[i] + g + sgd->weight_decay * weights[i];
         weights[i] -= sgd->lr * moments.first[i];
         continue;
       }
-      const AdamW& rule = std::get<AdamW>(training_.rule);
+      const AdamW& rule = *training_.rule.target<AdamW>();
       moments.first[i] = rule.beta1 * moments.first[i] + (1 - rule.beta1) * g;
       moments.second[i] = rule.beta2 * moments.second[i] + (1 - rule.beta2) * g * g;
       const double mean = moments.first[i] / (1 - std::pow(rule.beta1, steps));

@@ -102,7 +102,8 @@ double reference_step(std::vector<Reference>& references, int step, int ranks, d
   for (auto& entry : grads) {
     for (double& value : entry.second) value *= std::min(1.0, max_norm / (norm + 1e-6));
     if (const int group = all[entry.first].group; group >= 0) {
-      std::visit([&](const auto& rule) { references[entry.first].step(rule, entry.second); }, rules()[group]);
+      if (const auto* adamw = rules()[group].target<AdamW>()) references[entry.first].step(*adamw, entry.second);
+      if (const auto* sgd = rules()[group].target<Sgd>()) references[entry.first].step(*sgd, entry.second);
     }
   }
   return norm;

@@ -13,7 +13,7 @@ namespace {
 /// AdamW moves every weight by about the rate in each step. SGD moves it by the rate times its gradient, for which the
 /// usual rate is gentle enough already.
 double default_rate(const UpdateRule& rule, StartingWeights weights) {
-  if (weights == StartingWeights::kRandom || std::holds_alternative<Sgd>(rule)) return 1e-3;
+  if (weights == StartingWeights::kRandom || rule.target<Sgd>() != nullptr) return 1e-3;
   return weights == StartingWeights::kLanguageModel ? 5e-5 : 1e-4;
 }
 

@@ -10,7 +10,7 @@ namespace {
 // Checkpoints keep these texts and compare them, so they never change.
 
 std::string describe_rule(const UpdateRule& rule) {
-  if (const auto* sgd = std::get_if<Sgd>(&rule)) return sgd->momentum == 0 ? "sgd" : "sgd with momentum";
+  if (const auto* sgd = rule.target<Sgd>()) return sgd->momentum == 0 ? "sgd" : "sgd with momentum";
   return "adamw";
 }
 
@@ -80,21 +80,20 @@ RunState describe_run(const TrainOptions& options, const DeclaredModel& declared
                       {"optimizer", describe_rule(settings.rule)},
                       {"freeze", describe_frozen(declared.stack())}});
   const Schedule& schedule = settings.schedule;
-  state.free.insert(
-      {{"steps", text(settings.steps)},
-       {"global-batch", text(settings.global_batch)},
-       {"micro-batch", text(settings.micro_batch)},
-       {"param-dtype", text(options.step.compute_dtype())},
-       {"lr", text(schedule.lr)},
-       {"min-lr", text(schedule.min_lr)},
-       {"warmup", text(schedule.warmup_steps)},
-       {"schedule", schedule.kind == Schedule::Kind::kCosine ? "cosine" : "constant"},
-       {"keep", text(keep)},
-       {"clip", text(settings.clip)},
-       {"weight-decay", text(std::visit([](const auto& rule) { return rule.weight_decay; }, settings.rule))}});
-  if (const auto* adamw = std::get_if<AdamW>(&settings.rule))
+  state.free.insert({{"steps", text(settings.steps)},
+                     {"global-batch", text(settings.global_batch)},
+                     {"micro-batch", text(settings.micro_batch)},
+                     {"param-dtype", text(options.step.compute_dtype())},
+                     {"lr", text(schedule.lr)},
+                     {"min-lr", text(schedule.min_lr)},
+                     {"warmup", text(schedule.warmup_steps)},
+                     {"schedule", schedule.kind == Schedule::Kind::kCosine ? "cosine" : "constant"},
+                     {"keep", text(keep)},
+                     {"clip", text(settings.clip)},
+                     {"weight-decay", text(settings.rule.weight_decay().value_or(0))}});
+  if (const auto* adamw = settings.rule.target<AdamW>())
     state.free["betas"] = fmt::format("{} {}", adamw->beta1, adamw->beta2);
-  if (const auto* sgd = std::get_if<Sgd>(&settings.rule)) state.free["momentum"] = text(sgd->momentum);
+  if (const auto* sgd = settings.rule.target<Sgd>()) state.free["momentum"] = text(sgd->momentum);
   return state;
 }
 
