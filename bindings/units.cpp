@@ -1,8 +1,7 @@
 // Declaring a model, and its passes.
 #include <cmath>
 
-#include "bindings/arguments.h"
-#include "bindings/guest.h"
+#include "bindings/calls.h"
 #include "runtime/check.h"
 
 using namespace fsdp;
@@ -13,6 +12,8 @@ namespace {
 static_assert(static_cast<int>(Init::Kind::kNormal) == FSDP_NORMAL &&
               static_cast<int>(Init::Kind::kUniform) == FSDP_UNIFORM &&
               static_cast<int>(Phase::kBackward) == FSDP_BACKWARD);
+static_assert(static_cast<int>(Sync::kShardGroup) == FSDP_SYNC_SHARD_GROUP &&
+              static_cast<int>(Sync::kNone) == FSDP_SYNC_NONE);
 
 constexpr size_t kFirstUnitSize = offsetof(fsdp_unit, keep_gathered) + sizeof(int32_t);
 
@@ -31,108 +32,113 @@ int32_t count_parameters(const Engine& engine) { return static_cast<int32_t>(eng
 }  // namespace
 
 fsdp_status fsdp_add_unit(fsdp_job* job, const fsdp_unit* spec, int32_t* unit, int32_t* first_parameter) {
-  return call(job, [&](Guest& guest) {
+  return call(job, [&](JobState& state) {
     const fsdp_unit given = read_sized(spec, kFirstUnitSize, "fsdp_unit");
     require_pointer(unit, "unit");
     UnitSpec own{
         .name = to_text(given.name, "the unit's name"),
         .precision = {to_dtype(given.parameter_dtype, "parameter_dtype"), to_dtype(given.reduce_dtype, "reduce_dtype")},
-        .reshard_after_forward = given.keep_gathered == 0};
-    require(!guest.optimizer, "unit {} comes after the optimizer. Add all units first", own.name);
+        .reshard_after_forward = given.keep_gathered == 0,
+        .flatten = given.unflattened == 0};
+    require(given.reserved == 0, "the reserved field of unit {} is set. Start from zeros", own.name);
+    require(state.find_optimizer() == nullptr, "unit {} comes after the optimizer. Add all units first", own.name);
     for (const fsdp_parameter& parameter : to_span(given.parameters, given.count, "the array of parameters")) {
       own.parameters.push_back(to_spec(parameter));
     }
-    const int32_t first = count_parameters(guest.engine);
-    *unit = static_cast<int32_t>(guest.engine.add_unit(std::move(own)));
+    const int32_t first = count_parameters(state.engine());
+    *unit = static_cast<int32_t>(state.engine().add_unit(std::move(own)));
     if (first_parameter != nullptr) *first_parameter = first;
   });
 }
 
 fsdp_status fsdp_add_alias(fsdp_job* job, int32_t parameter, const char* name) {
-  return call(job, [&](Guest& guest) {
-    const ParameterSpec& spec = guest.engine.spec(ParameterId{parameter});
+  return call(job, [&](JobState& state) {
+    const ParameterSpec& spec = state.engine().spec(ParameterId{parameter});
     std::vector names{spec.name};
     names.insert(names.end(), spec.aliases.begin(), spec.aliases.end());
     names.push_back(to_text(name, "the alias"));
-    guest.engine.host().barrier(fmt::format("'{}' is also '{}'", spec.name, name));
-    guest.engine.rename({.parameters = {{ParameterId{parameter}, std::move(names)}}});
+    state.engine().host().barrier(fmt::format("'{}' is also '{}'", spec.name, name));
+    state.engine().rename({.parameters = {{ParameterId{parameter}, std::move(names)}}});
   });
 }
 
 fsdp_status fsdp_add_buffer(fsdp_job* job, const char* name, const int64_t* shape, int32_t ndim, DLDataType dtype,
                             DLTensor* buffer) {
-  return call(job, [&](Guest& guest) {
+  return call(job, [&](JobState& state) {
     const std::string own_name = to_text(name, "the buffer's name");
     require_pointer(buffer, "buffer");
     const DType stored = to_dtype(dtype, own_name);
     const bool floating = is_compute_type(stored);
-    guest.engine.add_unit(
+    state.engine().add_unit(
         {.name = own_name,
          .precision = {.buffers = floating ? stored : DType::kFloat32},
          .buffers = {{own_name, to_shape(shape, ndim, own_name), floating ? DType::kFloat32 : stored}}});
-    const Tensor& values = guest.engine.buffers().back().values;
-    *buffer = to_dlpack(guest.device(), values, guest.buffer_shapes.emplace_back(values.shape()));
+    const Tensor& values = state.engine().buffers().back().values;
+    *buffer = to_dlpack(state.device(), values, job->buffer_shapes.emplace_back(values.shape()));
   });
 }
 
 fsdp_status fsdp_count_parameters(fsdp_job* job, int32_t* count) {
-  return call(job, [&](Guest& guest) { dereference(count, "count") = count_parameters(guest.engine); });
+  return call(job, [&](JobState& state) { dereference(count, "count") = count_parameters(state.engine()); });
 }
 
 fsdp_status fsdp_describe_parameter(fsdp_job* job, int32_t parameter, fsdp_parameter* description) {
-  return call(job, [&](Guest& guest) {
-    const ParameterSpec& spec = guest.engine.spec(ParameterId{parameter});
-    dereference(description, "description") = {.name = spec.name.c_str(),
-                                               .shape = spec.shape.extents().data(),
-                                               .ndim = spec.shape.dims(),
-                                               .frozen = spec.trainable ? 0 : 1,
-                                               .init = static_cast<int32_t>(spec.init.kind),
-                                               .init_value = spec.init.value};
+  return call(job, [&](JobState& state) {
+    dereference(description, "description") = describe_for_c(state.engine().spec(ParameterId{parameter}));
   });
 }
 
 fsdp_status fsdp_gather(fsdp_job* job, int32_t unit, int32_t phase) {
-  return call(job, [&](Guest& guest) {
-    Lease lease = guest.engine.acquire(UnitId{unit}, to_choice<Phase>(phase, FSDP_BACKWARD, "the phase"));
-    guest.leases[UnitId{unit}].push_back(std::move(lease));
+  return call(job, [&](JobState& state) {
+    require(state.shares_stream(), "on a GPU, ranks that are threads serve fsdp::nn only. Use processes under mpirun");
+    Lease lease = state.engine().acquire(UnitId{unit}, to_choice<Phase>(phase, FSDP_BACKWARD, "the phase"));
+    job->leases[UnitId{unit}].push_back(std::move(lease));
   });
 }
 
 fsdp_status fsdp_release(fsdp_job* job, int32_t unit) {
-  return call(job, [&](Guest& guest) {
-    const std::string& label = guest.engine.label(UnitId{unit});
-    std::vector<Lease>& leases = guest.leases[UnitId{unit}];
+  return call(job, [&](JobState& state) {
+    const std::string& label = state.engine().label(UnitId{unit});
+    std::vector<Lease>& leases = job->leases[UnitId{unit}];
     require(!leases.empty(), "{} was released more often than it was gathered. Call fsdp_gather first", label);
     leases.pop_back();
   });
 }
 
 fsdp_status fsdp_get_parameter(fsdp_job* job, int32_t parameter, DLTensor* values) {
-  return call(job, [&](Guest& guest) {
+  return call(job, [&](JobState& state) {
     const ParameterId id{parameter};
-    const ParameterSpec& spec = guest.engine.spec(id);
+    const ParameterSpec& spec = state.engine().spec(id);
     // A unit that is only prefetched has memory too, but not yet its values.
-    const UnitId unit = guest.engine.unit_of(id);
-    require(!guest.leases[unit].empty(), "parameter '{}' is not gathered. Call fsdp_gather on {} first", spec.name,
-            guest.engine.label(unit));
-    dereference(values, "values") = to_dlpack(guest.device(), guest.engine.parameter(id), spec.shape);
+    const UnitId unit = state.engine().unit_of(id);
+    require(!job->leases[unit].empty(), "parameter '{}' is not gathered. Call fsdp_gather on {} first", spec.name,
+            state.engine().label(unit));
+    dereference(values, "values") = to_dlpack(state.device(), state.engine().parameter(id), spec.shape);
   });
 }
 
 fsdp_status fsdp_get_gradient(fsdp_job* job, int32_t parameter, DLTensor* gradient, int32_t* add) {
-  return call(job, [&](Guest& guest) {
+  return call(job, [&](JobState& state) {
     require_pointer(gradient, "gradient");
     require_pointer(add, "add");
-    const kernels::Output output = guest.engine.grad(ParameterId{parameter});
-    *gradient = to_dlpack(guest.device(), output.tensor, guest.engine.spec(ParameterId{parameter}).shape);
+    const kernels::Output output = state.engine().grad(ParameterId{parameter});
+    *gradient = to_dlpack(state.device(), output.tensor, state.engine().spec(ParameterId{parameter}).shape);
     *add = output.write == kernels::Write::kAdd ? 1 : 0;
   });
 }
 
 fsdp_status fsdp_reduce(fsdp_job* job, int32_t unit) {
-  return call(job, [&](Guest& guest) { guest.engine.reduce(UnitId{unit}); });
+  return call(job, [&](JobState& state) { state.engine().reduce(UnitId{unit}); });
 }
 
 fsdp_status fsdp_finish_pass(fsdp_job* job) {
-  return call(job, [](Guest& guest) { guest.engine.finish_backward(); });
+  return call(job, [](JobState& state) { state.engine().finish_backward(); });
+}
+
+fsdp_status fsdp_set_sync(fsdp_job* job, int32_t sync) {
+  return forward(job, [&](Job& owner) { owner.set_sync(to_choice<Sync>(sync, FSDP_SYNC_NONE, "sync")); });
+}
+
+fsdp_status fsdp_set_divide_factors(fsdp_job* job, int32_t unit, float pre, float post) {
+  return call(job, [&](JobState& state) { state.engine().set_divide_factors(UnitId{unit}, {pre, post}); });
 }

@@ -4,14 +4,13 @@
 #include <string>
 #include <string_view>
 
+#include "fsdp/core/training.h"
 #include "runtime/stream.h"
 #include "runtime/tensor.h"
 
 namespace fsdp {
 
 struct Collective;
-
-enum class Reduction : uint8_t { kSum, kMax };
 
 struct ReduceScatterOptions {
   float factor = 1;  // Multiplies each rank's contribution, in fp32.

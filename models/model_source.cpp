@@ -5,6 +5,7 @@
 #include <set>
 
 #include "io/hub_cache.h"
+#include "nn/module_access.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "sharding/weights_writer.h"
@@ -98,9 +99,9 @@ std::optional<WeightFiles> ModelSource::open_weights(const nn::Module& model, co
   if (weights.empty()) return {};
   WeightFiles files(weights, rename, left_out);
   std::vector<ParameterSpec> parameters;
-  for (const nn::Parameter& parameter : model.parameters()) parameters.push_back(parameter.spec());
+  for (const nn::Parameter& parameter : model.parameters()) parameters.push_back(nn::ModuleAccess::spec(parameter));
   std::vector<BufferSpec> buffers;
-  for (const nn::Buffer& buffer : model.buffers()) buffers.push_back(buffer.spec());
+  for (const nn::Buffer& buffer : model.buffers()) buffers.push_back(nn::ModuleAccess::spec(buffer));
   files.check(parameters, buffers);
   return files;
 }

@@ -4,7 +4,6 @@
 
 #include "fsdp/nn/batch_norm.h"
 #include "fsdp/nn/vision.h"
-#include "nn/fully_shard.h"
 #include "runtime/check.h"
 
 namespace fsdp::models {
@@ -107,7 +106,7 @@ nn::Variable RegNet::forward(const nn::Variable& images) const {
   return nn::global_avg_pool(x);
 }
 
-void RegNet::shard(nn::ShardedContext& context, const nn::ShardOptions& options) {
+void RegNet::shard(nn::JobContext& context, const nn::ShardOptions& options) {
   for (nn::Module* block : blocks_) nn::fully_shard(*block, context, options);
   nn::fully_shard(*this, context, options);
 }

@@ -91,7 +91,7 @@ nn::Variable ResNet::forward(const nn::Variable& images) const {
   return head_(nn::global_avg_pool(x));
 }
 
-void ResNet::shard(nn::ShardedContext& context, const nn::ShardOptions& options) {
+void ResNet::shard(nn::JobContext& context, const nn::ShardOptions& options) {
   nn::ShardOptions own = options;
   own.precision.buffers = DType::kFloat32;
   Stack::shard(context, own);

@@ -40,7 +40,7 @@ class ResNet : public Stack {
 
   /// Also synchronises batch norm over all ranks. Its running statistics stay in fp32, since a step's change to them is
   /// below a half type's precision.
-  void shard(nn::ShardedContext& context, const nn::ShardOptions& options) override;
+  void shard(nn::JobContext& context, const nn::ShardOptions& options) override;
 
   const ResNetOptions& options() const { return options_; }
   /// The side of the square of pixels that becomes one position in the last stage.

@@ -1,8 +1,8 @@
 #include "fsdp/models/spatial_bottleneck.h"
 
+#include "fsdp/job.h"
 #include "fsdp/nn/batch_norm.h"
 #include "fsdp/nn/functional.h"
-#include "nn/fully_shard.h"
 #include "nn/halo_convolution.h"
 #include "runtime/check.h"
 
@@ -40,16 +40,14 @@ nn::Variable SpatialBottleneck::forward(const nn::Variable& x) const {
   return nn::relu(y);
 }
 
-void sum_gradients_within(const nn::Group& group, const nn::Module& model, nn::ShardedContext& context) {
-  require(model.unit().has_value(), "module '{}' is not sharded yet. Call sum_gradients_within after fully_shard",
-          model.name());
-  const Engine& engine = context.engine();
-  const int ranks = engine.host().size();
+void sum_gradients_within(const nn::Group& group, const nn::Module& model, nn::JobContext& context) {
+  require(model.sharded(), "module '{}' is not sharded yet. Call sum_gradients_within after fully_shard", model.name());
+  const int ranks = context.job().size();
   require(ranks % group.size() == 0,
           "the model is sharded over {} rank(s), which groups of {} do not divide. Take the group from its context",
           ranks, group.size());
-  const bool mean = engine.options().gradients == EngineOptions::Combine::kMean;
-  nn::set_gradient_divide_factors(model, context, DivideFactors::mean(mean ? ranks / group.size() : 1));
+  const bool mean = !context.job().sums_gradients();
+  nn::set_gradient_divide_factors(model, DivideFactors::mean(mean ? ranks / group.size() : 1));
 }
 
 }  // namespace fsdp::models

@@ -13,7 +13,7 @@ class Stack : public nn::Module {
   void keep_last_block_gathered() { kept_block_ = blocks_.back(); }
 
   /// Makes a unit of each block, of each module that asked for one, and of the rest.
-  virtual void shard(nn::ShardedContext& context, const nn::ShardOptions& options) {
+  virtual void shard(nn::JobContext& context, const nn::ShardOptions& options) {
     nn::ShardOptions kept = options;
     kept.reshard_after_forward = false;
     for (nn::Module* block : blocks_) nn::fully_shard(*block, context, block == kept_block_ ? kept : options);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "nn/clustering.h"
-#include "nn/fully_shard.h"
 #include "runtime/check.h"
 
 namespace fsdp::models {
@@ -39,23 +38,23 @@ nn::Variable SwavHead::forward(const nn::Variable& features) const {
   return prototypes_(nn::l2_normalize(projection_(features)));
 }
 
-void SwavHead::shard(nn::ShardedContext& context, const nn::ShardOptions& options) {
+void SwavHead::shard(nn::JobContext& context, const nn::ShardOptions& options) {
   nn::ShardOptions unflattened = options;
   unflattened.flatten = false;
   nn::fully_shard(prototypes_, context, unflattened);
   nn::fully_shard(*this, context, options);
 }
 
-void SwavHead::normalize_prototypes(nn::ShardedContext& context) const {
-  require(prototypes_->weight.binding().has_value(), "the prototypes have no values yet. Shard the model first");
-  const FullParameters whole = nn::summon_full_params(prototypes_, context);
-  const Tensor& weight = whole[prototypes_->weight.spec().name];
-  kernels::copy(context.backend(), weight, value_of(nn::l2_normalize(make_variable(context, weight))));
+void SwavHead::normalize_prototypes(nn::JobContext& /*context*/) const {
+  const nn::Parameter& weight = prototypes_->weight;
+  require(weight.sharded(), "the prototypes have no values yet. Shard the model first");
+  const nn::FullParams whole = nn::summon_full_params(prototypes_);
+  whole.set(weight, nn::l2_normalize(whole[weight]));
 }
 
-void SwavHead::drop_prototype_gradients(nn::ShardedContext& context) const {
-  require(prototypes_->weight.binding().has_value(), "the prototypes have no gradients yet. Shard the model first");
-  context.engine().drop_grad(prototypes_->weight.binding()->id);
+void SwavHead::drop_prototype_gradients(nn::JobContext& /*context*/) const {
+  require(prototypes_->weight.sharded(), "the prototypes have no gradients yet. Shard the model first");
+  prototypes_->weight.drop_gradient();
 }
 
 Swav::Swav(const RegNetOptions& trunk_options, const SwavHeadOptions& head_options)
@@ -69,7 +68,7 @@ nn::Variable Swav::forward(const std::vector<nn::Variable>& batches) const {
   return head(features);
 }
 
-void Swav::shard(nn::ShardedContext& context, const nn::ShardOptions& options) {
+void Swav::shard(nn::JobContext& context, const nn::ShardOptions& options) {
   trunk->shard(context, options);
   head->shard(context, options);
   nn::fully_shard(*this, context, options);

@@ -2,6 +2,7 @@
 
 #include "kernels/batch_norm.h"
 #include "nn/autograd.h"
+#include "nn/group_access.h"
 #include "runtime/check.h"
 
 namespace fsdp::nn {
@@ -47,7 +48,7 @@ Variable normalize(const Variable& x, const Tensor& statistics, const Variable& 
     }
     if (!d.wanted(0)) return;
     if (!batch) return kernels::batch_norm_backward(d.backend, d.of(0), d.of_output, statistics, w);
-    batch->group.all_reduce(d.context, sums, "backward of " + batch->layer);
+    GroupAccess::all_reduce(batch->group, d.context, sums, "backward of " + batch->layer);
     kernels::batch_norm_backward(d.backend, d.of(0), d.of_output, statistics, w, input, sums);
   };
   return record(std::move(y), {x, weight, bias}, std::move(backward));
@@ -88,7 +89,7 @@ Tensor BatchNorm::batch_statistics(const Variable& x) const {
   kernels::merge_moments(
       context.backend(), statistics,
       {value_of(running_mean), value_of(running_var), value_of(num_batches_tracked), options_.momentum},
-      group_.all_gather(context, moments, describe(*this)), options_.epsilon);
+      GroupAccess::all_gather(group_, context, moments, describe(*this)), options_.epsilon);
 
   // Only the device knows the group's count. If that is one, no rank has more, so the others need not wait to see it.
   if (x.shape().rows() <= 1 && to_host<float>(context.device(), statistics.slice(2 * channels, 1)).front() == 1) {

@@ -5,6 +5,7 @@
 #include "fsdp/nn/functional.h"
 #include "fsdp/nn/transformer.h"
 #include "kernels/distributions.h"
+#include "nn/group_access.h"
 #include "runtime/check.h"
 
 namespace fsdp::nn {
@@ -35,7 +36,7 @@ Variable log_sinkhorn(const Variable& scores, float epsilon, int iterations, con
     if (iterations == 0) kernels::log_softmax(backend, log_q, log_q, 1);
     for (int i = 0; i < iterations; ++i) {
       kernels::log_sum_exp_columns(backend, own_weight, log_q);
-      kernels::log_sum_exp_columns(backend, weight, group.all_gather(context, own_weight, "Sinkhorn"));
+      kernels::log_sum_exp_columns(backend, weight, GroupAccess::all_gather(group, context, own_weight, "Sinkhorn"));
       kernels::log_softmax(backend, log_q, log_q, 1, weight);
     }
     return log_q;

@@ -1,10 +1,15 @@
 #include "nn/fully_shard.h"
 
 #include <algorithm>
+#include <map>
 
 #include "fsdp/nn/functional.h"
+#include "nn/group_access.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
+#include "sharding/cleanup.h"
+#include "sharding/full_parameters.h"
+#include "sharding/job_handle.h"
 
 namespace fsdp::nn {
 namespace {
@@ -80,8 +85,8 @@ VariableVisitor cast_floats_to(DType dtype) {
 
 class Sharded final : public CallWrapper {
  public:
-  Sharded(ShardedContext& context, std::vector<UnitId> units, const ShardOptions& options)
-      : context_(context), units_(std::move(units)), options_(options) {}
+  Sharded(JobContext& context, std::vector<UnitId> units, const ShardOptions& options)
+      : context_(context), engine_(engine_of(context)), units_(std::move(units)), options_(options) {}
 
   void around(Call& call, const Rest& rest) override {
     const DType inputs = options_.inputs.value_or(options_.precision.parameters);
@@ -94,14 +99,14 @@ class Sharded final : public CallWrapper {
 
  private:
   void forward(Call& call, const Rest& rest) {
-    const auto scope = std::make_shared<UnitScope>(context_.engine(), units_, context_.scope());
+    const auto scope = std::make_shared<UnitScope>(engine_, units_, context_.scope());
     const InScope inside(context_, scope);
-    const Leases leases(context_.engine(), scope->units(), Phase::kForward);
+    const Leases leases(engine_, scope->units(), Phase::kForward);
     rest(call);
   }
 
   void recompute(Call& call, const Rest& rest) {
-    std::optional<Leases> leases(std::in_place, context_.engine(), units_, Phase::kRecompute);
+    std::optional<Leases> leases(std::in_place, engine_, units_, Phase::kRecompute);
     try {
       rest(call);
     } catch (const ActivationAllocator::Refilled&) {
@@ -110,132 +115,244 @@ class Sharded final : public CallWrapper {
     }
   }
 
-  ShardedContext& context_;
+  Context& context_;
+  Engine& engine_;
   std::vector<UnitId> units_;
   ShardOptions options_;
 };
 
-bool not_sharded(const Module& module) { return !module.unit(); }
+bool not_sharded(const Module& module) { return !module.sharded(); }
 
 void add_once(std::vector<UnitId>& units, UnitId unit) {
   if (std::ranges::find(units, unit) == units.end()) units.push_back(unit);
 }
 
+/// Returns the units that hold a module's parameters, or also those of the sharded modules below it.
+std::vector<UnitId> units_of(const Module& module, Recurse recurse) {
+  const Module::Filter enter = recurse == Recurse::kYes ? Module::Filter() : not_sharded;
+  std::vector<UnitId> units;
+  for (const Module* each : module.modules(enter)) {
+    if (each->sharded()) units.push_back(ModuleAccess::binding(*each)->unit);
+  }
+  for (const Parameter& parameter : module.parameters(enter)) {
+    if (parameter.sharded()) add_once(units, ModuleAccess::binding(parameter)->unit);
+  }
+  return units;
+}
+
+JobContext& context_of(const Module& module) {
+  for (const Module* each : module.modules()) {
+    if (each->sharded()) return *ModuleAccess::binding(*each)->context;
+  }
+  for (const Parameter& parameter : module.parameters()) {
+    if (parameter.sharded()) return *ModuleAccess::binding(parameter)->context;
+  }
+  fail("module '{}' is not sharded yet. Call fully_shard on it, or on the whole model, first", module.name());
+}
+
+const ModuleBinding& own_unit(const Module& module) {
+  require(module.sharded(), "module '{}' is not a unit, so it has no training state", module.name());
+  return *ModuleAccess::binding(module);
+}
+
+Job& owner_of(fsdp_job* job) {
+  require(job != nullptr && job->state, "a context needs a job that fsdp_create has made without an error");
+  return job->owner;
+}
+
 /// What was sharded before it became a part of `module` has been known by shorter names.
-void refresh_names(const Module& module, ShardedContext& context) {
-  Engine& engine = context.engine();
+void refresh_names(const Module& module, const JobContext& context) {
+  Engine& engine = engine_of(context);
   Engine::Names names;
   for (const Parameter& parameter : module.parameters()) {
-    if (!parameter.binding()) continue;
-    ParameterSpec now = parameter.spec();
-    require(&parameter.binding()->variable.context() == &context, "'{}' is sharded already, in another context",
-            now.name);
-    const ParameterSpec& known = engine.spec(parameter.binding()->id);
-    if (now.name == known.name && now.aliases == known.aliases) continue;
-    now.aliases.insert(now.aliases.begin(), now.name);
-    names.parameters.emplace_back(parameter.binding()->id, std::move(now.aliases));
+    const ParameterBinding* binding = ModuleAccess::binding(parameter);
+    if (binding == nullptr) continue;
+    const ParameterSpec now = ModuleAccess::spec(parameter);
+    require(binding->context == &context, "'{}' is sharded already, in another context", now.name);
+    const ParameterSpec& known = engine.spec(binding->id);
+    if (now.name != known.name || now.aliases != known.aliases) {
+      names.parameters.emplace_back(binding->id, parameter.names());
+    }
   }
   for (const Buffer& buffer : module.buffers()) {
-    if (buffer.binding()) names.buffers.emplace_back(buffer.binding()->id, buffer.spec().name);
+    if (const BufferBinding* binding = ModuleAccess::binding(buffer)) {
+      names.buffers.emplace_back(binding->id, buffer.name());
+    }
   }
   if (!names.parameters.empty() || !names.buffers.empty()) engine.rename(names);
 }
 
-UnitId add_unit(const Module& module, ShardedContext& context, const ShardOptions& options) {
+UnitId add_unit(const Module& module, JobContext& context, const ShardOptions& options) {
   std::vector<Parameter> parameters = module.parameters(not_sharded);
   std::vector<Buffer> buffers = module.buffers(not_sharded);
-  const auto bound = [](const auto& each) { return each.binding().has_value(); };
+  const auto bound = [](const auto& each) { return ModuleAccess::binding(each) != nullptr; };
   std::erase_if(parameters, bound);
   std::erase_if(buffers, bound);
+  require(parameters.empty() || JobAccess::state(context.job()).find_optimizer() == nullptr,
+          "module '{}' is sharded after the optimizer was added. Shard the whole model first", module.name());
 
   UnitSpec spec{.name = module.name(),
                 .precision = options.precision,
                 .reshard_after_forward = options.reshard_after_forward.value_or(!module.is_root()),
                 .flatten = options.flatten};
-  for (const Parameter& parameter : parameters) spec.parameters.push_back(parameter.spec());
-  for (const Buffer& buffer : buffers) spec.buffers.push_back(buffer.spec());
-  Engine& engine = context.engine();
+  for (const Parameter& parameter : parameters) spec.parameters.push_back(ModuleAccess::spec(parameter));
+  for (const Buffer& buffer : buffers) spec.buffers.push_back(ModuleAccess::spec(buffer));
+  Engine& engine = engine_of(context);
   const UnitId unit = engine.add_unit(std::move(spec));
 
   for (size_t i = 0; i < parameters.size(); ++i) {
     const ParameterId id = engine.parameters(unit)[i];
     const Tensor value = engine.parameter(id);
     auto node = engine.spec(id).trainable ? std::make_shared<ParameterNode>(engine, id, value) : nullptr;
-    parameters[i].bind({unit, id, make_variable(context, value, std::move(node))});
+    ModuleAccess::bind(parameters[i], {&context, unit, id, make_variable(context, value, std::move(node))});
   }
   for (size_t i = 0; i < buffers.size(); ++i) {
     const BufferId id = engine.buffers(unit)[i];
-    buffers[i].bind({id, make_variable(context, engine.buffers()[static_cast<size_t>(id)].values)});
+    ModuleAccess::bind(buffers[i], {id, make_variable(context, engine.buffers()[static_cast<size_t>(id)].values)});
   }
   return unit;
 }
 
 }  // namespace
 
-ShardedContext::ShardedContext(Backend& backend, Communicator& ranks, const EngineOptions& options)
-    : ShardedContext(std::make_unique<Engine>(backend, ranks, options), ranks) {}
+/// It asks the job for the engine each time, since that may be replaced until the first unit is declared.
+class JobContext::State final : public Context {
+ public:
+  explicit State(JobState& job) : Context(job.backend()), job_(job) { follow_seed(); }
 
-ShardedContext::ShardedContext(std::unique_ptr<Engine> engine, Communicator& ranks) : ShardedContext(*engine, ranks) {
-  own_engine_ = std::move(engine);
+  /// Until the caller says which samples this rank has, its masks should at least differ from the other ranks'.
+  void follow_seed() {
+    const uint64_t seed = job_.engine_options().seed;
+    if (std::exchange(seed_, seed) == seed) return;
+    seed_dropout(derive_key(seed, static_cast<uint64_t>(job_.topology().rank)), 0);
+  }
+
+  Group group(int size) {
+    Communicator& ranks = job_.communicator();
+    if (size == 0) size = ranks.size();
+    if (const auto found = groups_.find(size); found != groups_.end()) return found->second;
+    job_.engine().host().barrier(fmt::format("new groups of {} ranks", size));
+    require(size > 0 && ranks.size() % size == 0,
+            "{} ranks cannot be cut into groups of {}. Choose a size that divides the number of ranks", ranks.size(),
+            size);
+    if (size == 1) return groups_[size];
+    std::unique_ptr<Communicator> part = ranks.consecutive(size);
+    part->report_to(device().timeline(), "layers");
+    // Smaller groups are free to make different calls from each other.
+    if (size == ranks.size()) part->share_sequence(job_.engine().groups().sequence);
+    return groups_[size] = GroupAccess::make(std::move(part));
+  }
+
+  std::string label(std::string_view what) const override { return job_.engine().groups().label(what); }
+  void finish_forward() noexcept override {
+    ignoring_failure([this] { job_.engine().finish_forward(); });
+  }
+  void finish_backward() override { job_.engine().finish_backward(); }
+
+ private:
+  JobState& job_;
+  std::optional<uint64_t> seed_;
+  std::map<int, Group> groups_;
+};
+
+JobContext::JobContext(Job& job) : job_(job), state_(std::make_unique<State>(JobAccess::state(job))) {}
+
+JobContext::JobContext(fsdp_job* job) : JobContext(owner_of(job)) {}
+
+JobContext::~JobContext() = default;
+
+Group JobContext::group(int size) { return state_->group(size); }
+
+void JobContext::seed_dropout(uint64_t key, int64_t first_sample) {
+  static_cast<Context&>(*this).seed_dropout(key, first_sample);
 }
 
-ShardedContext::ShardedContext(Engine& engine, Communicator& ranks)
-    : Context(engine.backend()), ranks_(ranks), engine_(engine) {
-  // Until the caller says which samples this rank has, its masks should at least differ from the other ranks'.
-  seed_dropout(derive_key(engine.options().seed, static_cast<uint64_t>(ranks.rank())), 0);
+JobContext::operator Context&() {
+  state_->follow_seed();
+  return *state_;
 }
 
-Group ShardedContext::group(int size) {
-  if (size == 0) size = ranks_.size();
-  if (const auto found = groups_.find(size); found != groups_.end()) return found->second;
-  engine_.host().barrier(fmt::format("new groups of {} ranks", size));
-  require(size > 0 && ranks_.size() % size == 0,
-          "{} ranks cannot be cut into groups of {}. Choose a size that divides the number of ranks", ranks_.size(),
-          size);
-  if (size == 1) return groups_[size];
-  std::unique_ptr<Communicator> part = ranks_.consecutive(size);
-  part->report_to(device().timeline(), "layers");
-  // Smaller groups are free to make different calls from each other.
-  if (size == ranks_.size()) part->share_sequence(engine_.groups().sequence);
-  return groups_[size] = Group(std::move(part));
-}
-
-void fully_shard(Module& module, ShardedContext& context, const ShardOptions& options) {
-  require(!module.unit(), "module '{}' is sharded already", module.name());
+void fully_shard(Module& module, JobContext& context, const ShardOptions& options) {
+  require(!module.sharded(), "module '{}' is sharded already", module.name());
   for (const std::optional<DType> dtype : {options.inputs, options.outputs}) {
     if (dtype)
       require(is_compute_type(*dtype), "module '{}' cannot cast to {}. Give fp32, bf16 or fp16", module.name(), *dtype);
   }
   refresh_names(module, context);
-  module.set_unit(add_unit(module, context, options));
-  module.add_wrapper(std::make_unique<Sharded>(context, units_of(module, Recurse::kNo), options));
+  ModuleAccess::bind(module, {&context, add_unit(module, context, options)});
+  ModuleAccess::add_wrapper(module, std::make_unique<Sharded>(context, units_of(module, Recurse::kNo), options));
 }
 
-std::vector<UnitId> units_of(const Module& module, Recurse recurse) {
-  const Module::Filter enter = recurse == Recurse::kYes ? Module::Filter() : not_sharded;
-  std::vector<UnitId> units;
-  for (const Module* each : module.modules(enter)) {
-    if (each->unit()) units.push_back(*each->unit());
+void Parameter::drop_gradient() const {
+  require(sharded(), "'{}' has no gradient yet. Shard the model first", name());
+  const ParameterBinding& binding = *ModuleAccess::binding(*this);
+  engine_of(*binding.context).drop_grad(binding.id);
+}
+
+struct FullParams::State {
+  State(const Module& module, const SummonOptions& options)
+      : context(context_of(module)),
+        whole(engine_of(context), units_of(module, options.recurse),
+              options.writeback ? FullParameters::Edits::kKeep : FullParameters::Edits::kDiscard) {}
+
+  /// A parameter keeps the name that the engine knows it by, even if its module has moved since.
+  const std::string& name_of(const Parameter& parameter) const {
+    const ParameterBinding* binding = ModuleAccess::binding(parameter);
+    require(binding != nullptr && binding->context == &context,
+            "'{}' was not summoned, since this job has not sharded it", parameter.name());
+    return engine_of(context).spec(binding->id).name;
   }
-  for (const Parameter& parameter : module.parameters(enter)) {
-    if (parameter.binding()) add_once(units, parameter.binding()->unit);
-  }
-  return units;
+
+  JobContext& context;
+  FullParameters whole;
+};
+
+FullParams::FullParams(const Module& module, const SummonOptions& options)
+    : state_(std::make_unique<State>(module, options)) {}
+
+FullParams::~FullParams() = default;
+
+std::vector<std::string> FullParams::names() const {
+  std::vector<std::string> all;
+  for (const auto& [name, tensor] : state_->whole.tensors()) all.push_back(name);
+  return all;
 }
 
-FullParameters summon_full_params(const Module& module, ShardedContext& context, FullParameters::Edits edits,
-                                  Recurse recurse) {
-  return {context.engine(), units_of(module, recurse), edits};
+Variable FullParams::operator[](const std::string& name) const {
+  return make_variable(state_->context, state_->whole[name]);
 }
 
-void set_gradient_divide_factors(const Module& module, ShardedContext& context, DivideFactors factors,
-                                 Recurse recurse) {
-  for (const UnitId unit : units_of(module, recurse)) context.engine().set_divide_factors(unit, factors);
+Variable FullParams::operator[](const Parameter& parameter) const { return (*this)[state_->name_of(parameter)]; }
+
+void FullParams::set(const std::string& name, const Variable& values) const {
+  const Tensor& whole = state_->whole[name];
+  require(values.shape() == whole.shape() && is_compute_type(values.dtype()),
+          "'{}' needs floating values of shape {}, not {} of shape {}", name, whole.shape(), values.dtype(),
+          values.shape());
+  Context& context = state_->context;
+  require(&values.context() == &context, "the values for '{}' belong to another context", name);
+  kernels::copy(context.backend(), whole, value_of(values));
 }
 
-TrainingState training_state(const Module& module, ShardedContext& context) {
-  require(module.unit().has_value(), "module '{}' is not a unit, so it has no training state", module.name());
-  return context.engine().state(*module.unit());
+void FullParams::set(const Parameter& parameter, const Variable& values) const {
+  set(state_->name_of(parameter), values);
+}
+
+FullParams summon_full_params(const Module& module, const SummonOptions& options) { return {module, options}; }
+
+void set_gradient_divide_factors(const Module& module, DivideFactors factors, Recurse recurse) {
+  Engine& engine = engine_of(context_of(module));
+  for (const UnitId unit : units_of(module, recurse)) engine.set_divide_factors(unit, factors);
+}
+
+TrainingState training_state(const Module& module) {
+  const auto [context, unit] = own_unit(module);
+  return engine_of(*context).state(unit);
+}
+
+void assert_state(const Module& module, TrainingState expected) {
+  const auto [context, unit] = own_unit(module);
+  engine_of(*context).assert_state(unit, expected);
 }
 
 }  // namespace fsdp::nn

@@ -6,7 +6,8 @@
 
 #include "collectives/communicator.h"
 #include "kernels/vision.h"
-#include "nn/binding.h"
+#include "nn/autograd.h"
+#include "nn/group_access.h"
 #include "nn/weighted.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
@@ -86,7 +87,7 @@ class HaloExchange {
     const Band sent = to == Communicator::kNobody ? Band() : cut(context_, slice, edge(opposite, height, count));
     Band halo = from == Communicator::kNobody ? Band() : Band::like(context_, slice, beyond(side, height, count));
     in_flight_.insert(in_flight_.end(), {sent.images, halo.images});
-    add_latest(arrivals_, group_.send_receive(context_, sent.images, to, halo.images, from, what));
+    add_latest(arrivals_, GroupAccess::send_receive(group_, context_, sent.images, to, halo.images, from, what));
     return halo;
   }
 
@@ -205,8 +206,8 @@ HaloConv2d::HaloConv2d(int64_t inputs, int64_t outputs, int64_t size, Group grou
   require(size % 2 == 1 && options.stride >= 1 && options.dilation >= 1,
           "a split convolution needs a window of odd size and a positive stride and dilation, not {}, {} and {}", size,
           options.stride, options.dilation);
-  const ParameterSpec whole = Conv2d(inputs, outputs, size, {.groups = options.groups}).weight.spec();
-  weight = add_parameter("weight", whole.shape, whole.init);
+  const Parameter whole = Conv2d(inputs, outputs, size, {.groups = options.groups}).weight;
+  weight = add_parameter("weight", whole.shape(), whole.init());
 }
 
 Variable HaloConv2d::forward(const Variable& x) const {
@@ -228,8 +229,9 @@ Variable HaloConv2d::forward(const Variable& x) const {
 
 void HaloConv2d::check_slice(const Variable& x) const {
   // Once the shapes agree, so do the checks that follow.
-  group_.require_agreement(fmt::format("the slices for '{}', which must be equal parts of the height", name()),
-                           to_string(x.shape()));
+  GroupAccess::require_agreement(group_,
+                                 fmt::format("the slices for '{}', which must be equal parts of the height", name()),
+                                 to_string(x.shape()));
   require(x.shape().dims() == 4, "'{}' needs images of [batch, height, width, channels], not {}", name(), x.shape());
   const int64_t height = x.shape()[1];
   const int64_t stride = options_.stride.height;

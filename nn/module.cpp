@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "nn/binding.h"
+#include "nn/module_access.h"
 #include "runtime/check.h"
 
 namespace fsdp::nn {
@@ -23,7 +23,7 @@ struct Parameter::State {
   Init init;
   bool trainable = true;
   std::vector<Owner> owners;
-  std::optional<Binding> binding;
+  std::optional<ParameterBinding> binding;
 };
 
 Parameter::State& Parameter::state() const {
@@ -31,52 +31,93 @@ Parameter::State& Parameter::state() const {
   return *state_;
 }
 
-ParameterSpec Parameter::spec() const {
-  ParameterSpec spec{.shape = state().shape, .init = state().init, .trainable = state().trainable};
-  for (const auto& [module, name] : state().owners) {
-    (spec.name.empty() ? spec.name : spec.aliases.emplace_back()) = join(module->path(), name);
-  }
-  return spec;
+std::string Parameter::name() const {
+  const auto& owners = state().owners;
+  return owners.empty() ? std::string() : join(owners.front().module->path(), owners.front().name);
 }
+
+std::vector<std::string> Parameter::names() const {
+  std::vector<std::string> all;
+  for (const auto& [module, own_name] : state().owners) all.push_back(join(module->path(), own_name));
+  return all;
+}
+
+const Shape& Parameter::shape() const { return state().shape; }
+
+Init Parameter::init() const { return state().init; }
+
+bool Parameter::trainable() const { return state().trainable; }
+
+bool Parameter::sharded() const { return state().binding.has_value(); }
 
 void Parameter::freeze() const {
-  if (binding()) fail("'{}' is sharded already. Freeze it before fully_shard", spec().name);
+  if (sharded()) fail("'{}' is sharded already. Freeze it before fully_shard", name());
   state().trainable = false;
 }
-
-const std::optional<Parameter::Binding>& Parameter::binding() const { return state().binding; }
-
-void Parameter::bind(Binding binding) const { state().binding = std::move(binding); }
 
 Parameter::operator const Variable&() const {
   static const Variable undefined;
   if (!defined()) return undefined;
-  if (!binding()) fail("'{}' has no memory yet. Call fully_shard on its module, or on the whole model", spec().name);
-  return binding()->variable;
+  if (!sharded()) fail("'{}' has no memory yet. Call fully_shard on its module, or on the whole model", name());
+  return state_->binding->variable;
 }
 
 struct Buffer::State {
   const Module* owner;
   BufferSpec spec;
-  std::optional<Binding> binding;
+  std::optional<BufferBinding> binding;
 };
 
-BufferSpec Buffer::spec() const {
-  BufferSpec spec = state_->spec;
-  if (state_->owner != nullptr) spec.name = join(state_->owner->path(), spec.name);
+std::string Buffer::name() const {
+  return state_->owner != nullptr ? join(state_->owner->path(), state_->spec.name) : state_->spec.name;
+}
+
+const Shape& Buffer::shape() const { return state_->spec.shape; }
+
+DType Buffer::dtype() const { return state_->spec.dtype; }
+
+Buffer::operator const Variable&() const {
+  if (!state_->binding) fail("'{}' has no memory yet. Call fully_shard on its module, or on the whole model", name());
+  return state_->binding->variable;
+}
+
+ParameterSpec ModuleAccess::spec(const Parameter& parameter) {
+  ParameterSpec spec{parameter.name(), parameter.shape(), parameter.init(), parameter.trainable(), parameter.names()};
+  if (!spec.aliases.empty()) spec.aliases.erase(spec.aliases.begin());
   return spec;
 }
 
-const std::optional<Buffer::Binding>& Buffer::binding() const { return state_->binding; }
-
-void Buffer::bind(Binding binding) const {
-  state_->binding = std::move(binding);
-  state_->spec.values = std::vector<double>();
+BufferSpec ModuleAccess::spec(const Buffer& buffer) {
+  BufferSpec spec = buffer.state_->spec;
+  spec.name = buffer.name();
+  return spec;
 }
 
-Buffer::operator const Variable&() const {
-  if (!binding()) fail("'{}' has no memory yet. Call fully_shard on its module, or on the whole model", spec().name);
-  return binding()->variable;
+const ParameterBinding* ModuleAccess::binding(const Parameter& parameter) {
+  return parameter.sharded() ? &*parameter.state_->binding : nullptr;
+}
+
+const BufferBinding* ModuleAccess::binding(const Buffer& buffer) {
+  return buffer.state_->binding ? &*buffer.state_->binding : nullptr;
+}
+
+const ModuleBinding* ModuleAccess::binding(const Module& module) { return module.binding_.get(); }
+
+void ModuleAccess::bind(const Parameter& parameter, ParameterBinding binding) {
+  parameter.state().binding = std::move(binding);
+}
+
+void ModuleAccess::bind(const Buffer& buffer, BufferBinding binding) {
+  buffer.state_->binding = std::move(binding);
+  buffer.state_->spec.values = std::vector<double>();
+}
+
+void ModuleAccess::bind(Module& module, ModuleBinding binding) {
+  module.binding_ = std::make_shared<ModuleBinding>(binding);
+}
+
+void ModuleAccess::add_wrapper(Module& module, std::unique_ptr<CallWrapper> wrapper) {
+  module.wrappers_.push_back(std::move(wrapper));
 }
 
 Module::~Module() {
@@ -137,7 +178,7 @@ Parameter Module::add_parameter(std::string name, const Shape& shape, Init init)
 }
 
 Parameter Module::add_parameter(std::string name, const Parameter& tied) {
-  if (tied.binding()) fail("'{}' is sharded already. Tie it before fully_shard", tied.spec().name);
+  if (tied.sharded()) fail("'{}' is sharded already. Tie it before fully_shard", tied.name());
   tied.state().owners.push_back({this, std::move(name)});
   return parameters_.emplace_back(tied);
 }

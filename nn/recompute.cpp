@@ -1,6 +1,7 @@
 #include "fsdp/nn/recompute.h"
 
 #include "nn/autograd.h"
+#include "nn/module_access.h"
 #include "nn/override.h"
 #include "nn/parked_tensors.h"
 #include "runtime/check.h"
@@ -95,7 +96,7 @@ class Checkpointed final : public CallWrapper {
 
 void checkpoint_activations(Module& module, Context& context, const RecomputeOptions& options) {
   const bool offload_inputs = options.offload_inputs && context.device().space() != Space::kHost;
-  module.add_wrapper(std::make_unique<Checkpointed>(context, module, offload_inputs));
+  ModuleAccess::add_wrapper(module, std::make_unique<Checkpointed>(context, module, offload_inputs));
 }
 
 }  // namespace fsdp::nn

@@ -1,4 +1,4 @@
-#include "nn/wrap.h"
+#include "fsdp/nn/wrap.h"
 
 #include <algorithm>
 
@@ -18,16 +18,15 @@ int depth(const Module& module) { return module.is_root() ? 0 : 1 + depth(*modul
 int64_t unsharded_numel(const Module& module) {
   int64_t numel = 0;
   for (const Parameter& parameter : module.parameters()) {
-    if (!parameter.binding()) numel += parameter.spec().shape.numel();
+    if (!parameter.sharded()) numel += parameter.shape().numel();
   }
   return numel;
 }
 
-void wrap_children(const Module& parent, ShardedContext& context, const WrapPolicy& policy,
-                   const ShardOptions& options) {
+void wrap_children(const Module& parent, JobContext& context, const WrapPolicy& policy, const ShardOptions& options) {
   if (parent.wrapping() == Module::Wrapping::kWhole) return;
   for (const auto& child : parent.children()) {
-    if (child->unit()) continue;  // It is in the tree twice.
+    if (child->sharded()) continue;  // It is in the tree twice.
     wrap_children(*child, context, policy, options);
     if (child->wrapping() != Module::Wrapping::kNotItself && policy(*child, unsharded_numel(*child))) {
       fully_shard(*child, context, adjusted(options, *child));
@@ -37,13 +36,13 @@ void wrap_children(const Module& parent, ShardedContext& context, const WrapPoli
 
 }  // namespace
 
-WrapScope::WrapScope(ShardedContext& context, const ShardOptions& defaults) : context_(context), defaults_(defaults) {
+WrapScope::WrapScope(JobContext& context, const ShardOptions& defaults) : context_(context), defaults_(defaults) {
   require(context.wrap_scope_ == nullptr,
           "a wrap scope is open already, and they do not nest. Give wrap the differences");
   context.wrap_scope_ = this;
 }
 
-void WrapScope::mark(std::shared_ptr<Module> module, ShardedContext& context, const AdjustOptions& adjust) {
+void WrapScope::mark(std::shared_ptr<Module> module, JobContext& context, const AdjustOptions& adjust) {
   WrapScope* scope = context.wrap_scope_;
   if (scope == nullptr) return;
   ShardOptions options = adjusted(scope->defaults_, *module);
@@ -61,15 +60,15 @@ WrapPolicy by_size(int64_t min_numel) {
   return [min_numel](const Module& /*module*/, int64_t numel) { return numel >= min_numel; };
 }
 
-void auto_wrap(Module& root, ShardedContext& context, const WrapPolicy& policy, const ShardOptions& options) {
+void auto_wrap(Module& root, JobContext& context, const WrapPolicy& policy, const ShardOptions& options) {
   for (const Module* module : root.modules()) {
-    require(!module->unit(), "auto_wrap needs a model without units, but '{}' is sharded already", module->name());
+    require(!module->sharded(), "auto_wrap needs a model without units, but '{}' is sharded already", module->name());
   }
   wrap_children(root, context, policy, options);
   fully_shard(root, context, adjusted(options, root));
 }
 
-void shard_batch_norms(Module& model, ShardedContext& context, const AdjustOptions& adjust) {
+void shard_batch_norms(Module& model, JobContext& context, const AdjustOptions& adjust) {
   for (BatchNorm* layer : batch_norms(model)) {
     ShardOptions options = adjusted({}, *layer);
     if (adjust) adjust(options);

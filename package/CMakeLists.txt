@@ -1,7 +1,7 @@
 # What other projects see: libfsdp.so, the adapter's source, and the ways to find and ship them.
 
-add_library(fsdp SHARED job_context.cpp ${PROJECT_SOURCE_DIR}/kernels/cpu/onednn_loader.cpp
-  $<TARGET_OBJECTS:fsdp_bindings> $<TARGET_OBJECTS:fsdp_nn> $<TARGET_OBJECTS:fsdp_vision_models>)
+add_library(fsdp SHARED ${PROJECT_SOURCE_DIR}/kernels/cpu/onednn_loader.cpp
+  $<TARGET_OBJECTS:fsdp_job> $<TARGET_OBJECTS:fsdp_bindings> $<TARGET_OBJECTS:fsdp_nn> $<TARGET_OBJECTS:fsdp_vision_models>)
 add_library(fsdp::fsdp ALIAS fsdp)
 fsdp_configure(fsdp)
 fsdp_export_only(fsdp ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

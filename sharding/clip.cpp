@@ -8,11 +8,15 @@
 
 namespace fsdp {
 
+static_assert(static_cast<kernels::Norm>(Norm::kOne) == kernels::Norm::kOne &&
+              static_cast<kernels::Norm>(Norm::kMax) == kernels::Norm::kMax);
+
 Clipping measure_gradients(Engine& engine, float max_norm, Norm kind, float loss_scale) {
   require(max_norm > 0, "cannot clip gradients to a norm of {}. Give a positive one, or infinity", max_norm);
   require(loss_scale > 0 && std::isfinite(loss_scale), "a loss scale must be positive and finite, not {}", loss_scale);
   engine.require_idle("measure gradients");
   engine.complete_gradients();
+  const auto measured = static_cast<kernels::Norm>(kind);
   const Executor on = engine.offloader().updater();
   const auto scratch = [&](const Shape& shape, DType dtype) {
     return Tensor::empty(on.backend.device().pool(Use::kActivations), on.stream, shape, dtype);
@@ -24,9 +28,10 @@ Clipping measure_gradients(Engine& engine, float max_norm, Norm kind, float loss
   const std::vector<FlatParameter*> flat_parameters = engine.flat_parameters_by_need();
   std::for_each(flat_parameters.rbegin(), flat_parameters.rend(), [&](FlatParameter* flat) {
     if (!flat->has_grad()) return;
-    engine.offloader().for_each_chunk(
-        {{flat->grad_shard(), Access::kRead}},
-        [&](int64_t /*first*/, std::span<const Tensor> chunks) { kernels::add_to_norm(on, total, chunks[0], kind); });
+    engine.offloader().for_each_chunk({{flat->grad_shard(), Access::kRead}},
+                                      [&](int64_t /*first*/, std::span<const Tensor> chunks) {
+                                        kernels::add_to_norm(on, total, chunks[0], measured);
+                                      });
   });
 
   // Replicas hold the same gradients, so the sharding group alone counts each once.
@@ -38,7 +43,7 @@ Clipping measure_gradients(Engine& engine, float max_norm, Norm kind, float loss
   on.stream.wait(group.all_reduce(total, merge, groups.label("gradient norm")));
 
   Clipping clipping{scratch({}, DType::kFloat32), scratch({}, DType::kFloat32)};
-  kernels::clip_factor(on, clipping.norm, clipping.factor, total, max_norm, kind, loss_scale);
+  kernels::clip_factor(on, clipping.norm, clipping.factor, total, max_norm, measured, loss_scale);
   if (!on_device) {
     on.stream.synchronize();
     clipping.norm = to_device(engine.backend().device(), clipping.norm.values<float>(), {});

@@ -7,8 +7,6 @@
 
 namespace fsdp {
 
-using kernels::Norm;
-
 /// The result of measuring gradients: two fp32 scalars.
 struct Clipping {
   /// The global norm, on the device.

@@ -48,14 +48,6 @@ struct EngineOptions {
   bool accumulate_in_place = true;
 };
 
-/// How far a backward pass reduces its gradients during gradient accumulation. The next pass with kAll, or the
-/// optimizer's step, completes what is left.
-enum class Sync : uint8_t {
-  kAll,
-  kShardGroup,  // Gradients reach the shards, but not HSDP's replicas. This costs no memory.
-  kNone,        // Nothing is reduced (no_sync). Every rank keeps whole gradients, as without sharding.
-};
-
 /// Keeps a unit gathered. Ending it never communicates.
 class [[nodiscard]] Lease {
  public:
@@ -251,20 +243,6 @@ class Engine {
   bool in_backward_ = false;
   bool summoned_ = false;
   bool failure_noted_ = false;
-};
-
-/// While a NoSync lives, backward passes accumulate whole gradients on each rank. The first pass after it reduces their
-/// total.
-class NoSync {
- public:
-  explicit NoSync(Engine& engine) : engine_(engine), before_(engine.sync_) { engine.set_sync(Sync::kNone); }
-  NoSync(const NoSync&) = delete;
-  NoSync& operator=(const NoSync&) = delete;
-  ~NoSync() { engine_.sync_ = before_; }
-
- private:
-  Engine& engine_;
-  Sync before_;
 };
 
 }  // namespace fsdp

@@ -149,7 +149,7 @@ void Offloader::save(const ShardArray& to, int64_t first, const Tensor& from) co
 }
 
 Tensor Offloader::expose(const ShardArray& array) const {
-  require(array.memory().defined(), "shards that are offloaded to disk have no address. Use stream_out and stream_in");
+  require(array.memory().defined(), "shards that are offloaded to disk have no address. Use a state dict");
   if (!resident()) array.before_write(*now_);
   return array.memory();
 }

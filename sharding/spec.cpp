@@ -25,12 +25,6 @@ std::string_view to_string(TrainingState state) {
   return "unknown";
 }
 
-DivideFactors DivideFactors::mean(int ranks) {
-  int pre = 1;
-  while (ranks % pre == 0 && pre * pre < ranks) pre *= 2;
-  return {static_cast<float>(pre), static_cast<float>(ranks) / static_cast<float>(pre)};
-}
-
 std::string describe(const UnitSpec& spec) {
   int64_t numel = 0;
   uint64_t details = 0;

@@ -7,6 +7,7 @@
 
 #include "fsdp/core/parameters.h"
 #include "fsdp/core/shape.h"
+#include "fsdp/core/training.h"
 
 namespace fsdp {
 
@@ -18,12 +19,7 @@ enum class BufferId : int {};
 /// kRecompute is a forward pass that backward runs again, to refill activations.
 enum class Phase : uint8_t { kForward, kBackward, kRecompute };
 
-/// Where a unit is in a step. It is kBackwardPre from the start of its backward, and kBackwardPost from its reduction
-/// until all of backward ends. A frozen unit has no reduction.
-enum class TrainingState : uint8_t { kIdle, kForward, kBackwardPre, kBackwardPost, kSummoned };
-
 std::string_view to_string(Phase phase);
-std::string_view to_string(TrainingState state);
 
 struct ParameterSpec {
   std::string name;
@@ -39,18 +35,6 @@ struct BufferSpec {
   Shape shape;
   DType dtype = DType::kFloat32;  // fp32, int32 or int64. fp32 stands for the unit's Precision::buffers.
   std::vector<double> values;     // Give no values for zeros, one for all elements, or one for each.
-};
-
-/// The ranks' gradients are divided by `pre`, summed, and divided by `post`. Sums are formed in fp32, so the split
-/// matters only where fp32 gradients travel as fp16: `pre` then keeps them from overflowing on the way.
-struct DivideFactors {
-  /// Returns the factors of a mean, with `pre` near the root of the number of ranks.
-  static DivideFactors mean(int ranks);
-
-  bool operator==(const DivideFactors&) const = default;
-
-  float pre = 1;
-  float post = 1;
 };
 
 /// Parameters that are gathered together.

@@ -22,18 +22,11 @@ void convert(const Tensor& to, const Tensor& from) {
   }
 }
 
-void check_entry(const std::string& name, const StateEntry& entry) {
-  require(entry.values.defined() && entry.values.space() == Space::kHost && entry.first >= 0 &&
-              entry.first + entry.values.numel() <= entry.shape.numel(),
-          "'{}' in the state dict needs values on the host that lie within its shape, {}", name, entry.shape);
-}
-
 class DictSource final : public StateSource {
  public:
   explicit DictSource(const StateDict& state) : state_(state) {
     for (const auto& [name, entry] : state) {
-      check_entry(name, entry);
-      entries_[name] = {entry.shape, entry.values.dtype(), {.first = entry.first, .numel = entry.values.numel()}};
+      entries_[name] = {entry.shape(), entry.dtype(), {.first = entry.first(), .numel = entry.numel()}};
     }
   }
 
@@ -42,7 +35,7 @@ class DictSource final : public StateSource {
 
   void read(const std::string& name, int64_t first, const Tensor& to) const override {
     const StateEntry& entry = state_.at(name);
-    convert(to, entry.values.flatten().slice(first - entry.first, to.numel()));
+    convert(to, tensor_of(entry).slice(first - entry.first(), to.numel()));
   }
 
  private:
@@ -64,9 +57,9 @@ StateDict gather(Engine& engine, const std::vector<Slot>& slots, GatherTo to, Ti
   StateDict state;
   Staging staging;
   for (const Slot& slot : slots) {
-    const StateEntry entry = wanted ? StateEntry::make(slot.shape, slot.dtype) : StateEntry();
+    const StateEntry entry = wanted ? StateEntry(slot.shape, slot.dtype) : StateEntry();
     broadcast_slot(engine, slot, staging, [&](int64_t first, const Tensor& values) {
-      if (wanted) convert(entry.values.slice(first, values.numel()), values);
+      if (wanted) convert(tensor_of(entry).slice(first, values.numel()), values);
     });
     if (wanted) insert(state, slot, entry, ties);
   }
@@ -78,8 +71,8 @@ StateDict read_own(Engine& engine, const std::vector<Slot>& slots, Ties ties) {
   StateDict state;
   for (const Slot& slot : slots) {
     const Piece held = slot.held_by(engine.groups().shard_host().rank());
-    const StateEntry entry = StateEntry::make(slot.shape, slot.dtype, held.first, held.numel);
-    if (held.numel > 0) slot.read(held.first, entry.values);
+    const StateEntry entry(slot.shape, slot.dtype, held.first, held.numel);
+    if (held.numel > 0) slot.read(held.first, tensor_of(entry));
     insert(state, slot, entry, ties);
   }
   return state;
@@ -130,40 +123,71 @@ LoadReport scatter(Engine& engine, const std::vector<Slot>& slots, const StateDi
   return plan ? plan->report : LoadReport();
 }
 
-/// Nothing if the shards leave a gap.
+std::vector<Slot> gradient_slots(Engine& engine) {
+  engine.require_idle("read the gradients");
+  engine.complete_gradients();
+  std::vector<Slot> slots;
+  for (const ParameterId id : engine.parameters()) {
+    FlatParameter& flat = *engine.place(id).flat;
+    if (flat.has_grad()) slots.push_back(make_slot(engine, id, flat.grad_shard()));
+  }
+  return slots;
+}
+
+/// Returns nothing if the shards leave a gap.
 std::optional<StateEntry> join(const std::string& name, std::span<const StateDict> shards) {
   std::vector<const StateEntry*> parts;
   for (const StateDict& shard : shards) {
     const auto found = shard.find(name);
     if (found == shard.end()) continue;
     const StateEntry& part = *parts.emplace_back(&found->second);
-    check_entry(name, part);
-    require(part.shape == parts.front()->shape && part.values.dtype() == parts.front()->values.dtype(),
+    require(part.shape() == parts.front()->shape() && part.dtype() == parts.front()->dtype(),
             "the shards disagree on the shape or dtype of '{}'. They must all come from one model", name);
   }
   std::ranges::stable_sort(parts, {}, &StateEntry::first);
-  StateEntry whole = StateEntry::make(parts.front()->shape, parts.front()->values.dtype());
+  StateEntry whole(parts.front()->shape(), parts.front()->dtype());
   int64_t covered = 0;
   for (const StateEntry* part : parts) {
-    const int64_t fresh = part->first + part->values.numel() - covered;
-    if (part->first > covered || fresh <= 0) continue;
-    convert(whole.values.slice(covered, fresh), part->values.flatten().slice(covered - part->first, fresh));
+    const int64_t fresh = part->first() + part->numel() - covered;
+    if (part->first() > covered || fresh <= 0) continue;
+    convert(tensor_of(whole).slice(covered, fresh), tensor_of(*part).slice(covered - part->first(), fresh));
     covered += fresh;
   }
-  return covered == whole.shape.numel() ? std::optional(whole) : std::nullopt;
+  return covered == whole.numel() ? std::optional(whole) : std::nullopt;
 }
 
 }  // namespace
 
-StateEntry StateEntry::make(const Shape& shape, DType dtype, int64_t first, int64_t numel) {
-  struct Owner {
-    explicit Owner(int64_t size) : bytes(size), storage(Space::kHost, size) { storage.borrow(bytes.data()); }
-    std::vector<std::byte> bytes;
-    Storage storage;
-  };
-  const auto owner = std::make_shared<Owner>(numel * size_of(dtype));
-  return {shape, first, Tensor(std::shared_ptr<Storage>(owner, &owner->storage), {numel}, dtype)};
+StateEntry::StateEntry(const Shape& shape, DType dtype, int64_t first, int64_t numel)
+    : shape_(shape), dtype_(dtype), first_(first), numel_(numel) {
+  require(first >= 0 && numel >= 0 && numel <= shape.numel() - first,
+          "a state entry of shape {} has no {} elements from {} on", shape, numel, first);
+  const auto owner = std::make_shared<std::vector<std::byte>>(numel * size_of(dtype));
+  data_ = {owner, owner->data()};
 }
+
+StateEntry::StateEntry(const Shape& shape, std::span<const float> values) : StateEntry(shape) {
+  require(std::ssize(values) == numel_, "a state entry of shape {} needs {} values, not {}", shape, numel_,
+          values.size());
+  std::ranges::copy(values, this->values().begin());
+}
+
+StateEntry StateEntry::borrow(const Shape& shape, DType dtype, void* data) {
+  require(data != nullptr || shape.numel() == 0, "a state entry of shape {} cannot borrow a null pointer", shape);
+  StateEntry entry;
+  entry.shape_ = shape;
+  entry.dtype_ = dtype;
+  entry.numel_ = shape.numel();
+  entry.data_ = {std::shared_ptr<void>(), static_cast<std::byte*>(data)};
+  return entry;
+}
+
+void StateEntry::require_dtype(DType expected) const {
+  require(dtype_ == expected, "a state entry of {} was read as {}. Ask for its own type, or for its bytes", dtype_,
+          expected);
+}
+
+Tensor tensor_of(const StateEntry& entry) { return Tensor::borrow(entry.bytes().data(), entry.numel(), entry.dtype()); }
 
 StateDict full_state_dict(Engine& engine, GatherTo to) {
   return gather(engine, model_slots(engine), to, Ties::kEveryName);
@@ -171,6 +195,10 @@ StateDict full_state_dict(Engine& engine, GatherTo to) {
 
 StateDict full_state_dict(Optimizer& optimizer, GatherTo to) {
   return gather(optimizer.engine(), optimizer_slots(optimizer), to, Ties::kFirstName);
+}
+
+StateDict full_gradients(Engine& engine, GatherTo to) {
+  return gather(engine, gradient_slots(engine), to, Ties::kFirstName);
 }
 
 StateDict sharded_state_dict(Engine& engine) { return read_own(engine, model_slots(engine), Ties::kEveryName); }
@@ -217,8 +245,10 @@ ShardMetadata shard_metadata(const Engine& engine) {
     const int64_t numel = flat->layout().shard_numel();
     ShardMetadata::Shard shard{.label = flat->label(), .numel = numel, .padding = numel};
     for (int index = 0; index < flat->layout().members(); ++index) {
-      shard.members.push_back({flat->member(index).spec, flat->own_piece(index)});
-      shard.padding -= shard.members.back().piece.numel;
+      const ParameterSpec& spec = flat->member(index).spec;
+      const Piece own = flat->own_piece(index);
+      shard.members.push_back({spec.name, spec.aliases, spec.shape, own.first, own.numel, own.offset});
+      shard.padding -= own.numel;
     }
     metadata.shards.push_back(std::move(shard));
   }
@@ -237,20 +267,6 @@ void stream_out(Engine& engine, const PieceVisitor& read, Contents contents) {
     broadcast_slot(engine, make_slot(engine, id, gradients ? flat.grad_shard() : flat.shard()), staging,
                    [&](int64_t first, const Tensor& values) { read(engine.spec(id), first, values); });
   }
-}
-
-void stream_in(Engine& engine, const PieceVisitor& fill) {
-  engine.update_shards([&] {
-    Staging staging;
-    for (const ParameterId id : engine.parameters()) {
-      const Slot slot = make_slot(engine, id, engine.place(id).flat->shard());
-      staging.for_each_chunk(slot.held_by(engine.groups().shard_host().rank()), slot.dtype,
-                             [&](int64_t first, const Tensor& values) {
-                               fill(engine.spec(id), first, values);
-                               slot.write(first, values);
-                             });
-    }
-  });
 }
 
 }  // namespace fsdp

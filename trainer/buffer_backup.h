@@ -13,17 +13,17 @@ class BufferBackup {
  public:
   explicit BufferBackup(Engine& engine) : engine_(engine), slots_(model_slots(engine)) {
     slots_.erase(slots_.begin(), slots_.begin() + std::ssize(engine.parameters()));
-    for (const Slot& slot : slots_) copies_.push_back(StateEntry::make(slot.shape, slot.dtype));
+    for (const Slot& slot : slots_) copies_.emplace_back(slot.shape, slot.dtype);
   }
 
   void take() const {
-    for (size_t i = 0; i < slots_.size(); ++i) slots_[i].read(0, copies_[i].values);
+    for (size_t i = 0; i < slots_.size(); ++i) slots_[i].read(0, tensor_of(copies_[i]));
   }
 
   void restore() const {
     if (slots_.empty()) return;
     engine_.update_shards([&] {
-      for (size_t i = 0; i < slots_.size(); ++i) slots_[i].write(0, copies_[i].values);
+      for (size_t i = 0; i < slots_.size(); ++i) slots_[i].write(0, tensor_of(copies_[i]));
     });
   }
 

@@ -35,16 +35,18 @@ data::Batch deal(const Communicator& ranks, const data::SampleOrder& order, int6
 }
 
 /// All ranks hear of a damaged sample before any begins its forward pass, so they stay in step and can still save.
-void fetch_together(nn::ShardedContext& context, const Task& task, const data::Batch& batch) {
+void fetch_together(nn::JobContext& context, const Task& task, const data::Batch& batch) {
   if (!task.may_meet_bad_data()) return;
   std::optional<std::string> bad_data;
   try {
-    const Span span(context.device().timeline(), context.device().compute(), "batch", {Activity::kData});
+    const Span span(JobAccess::state(context.job()).device().timeline(),
+                    JobAccess::state(context.job()).device().compute(), "batch", {Activity::kData});
     task.fetch(batch);
   } catch (const BadData& error) {
     bad_data = error.what();
   }
-  if (const auto first = first_complaint(context.engine().host(), bad_data, "samples read")) throw BadData(first->text);
+  if (const auto first = first_complaint(nn::engine_of(context).host(), bad_data, "samples read"))
+    throw BadData(first->text);
 }
 
 }  // namespace
@@ -55,18 +57,19 @@ int64_t peak_bytes_of_any_rank(Engine& engine) {
   return peak[0];
 }
 
-Trainer::Trainer(nn::ShardedContext& context, const Task& task, const TrainSettings& settings)
+Trainer::Trainer(nn::JobContext& context, const Task& task, const TrainSettings& settings)
     : context_(context),
       task_(task),
       settings_(settings),
       order_(task.samples(), settings.shuffle ? std::optional(derive_key(settings.seed, "shuffle")) : std::nullopt),
-      optimizer_(context.engine(), split_by_decay(context.engine(), settings.rule)) {
-  task.check_training_round((settings.global_batch - 1) % (context.engine().host().size() * settings.micro_batch) + 1);
+      optimizer_(nn::engine_of(context), split_by_decay(nn::engine_of(context), settings.rule)) {
+  task.check_training_round(
+      (settings.global_batch - 1) % (nn::engine_of(context).host().size() * settings.micro_batch) + 1);
   // Batch norm cannot train on a lone sample, so a last round of one takes the next sample too.
   if (std::optional<int64_t>& last = settings_.last_batch; last && task.mixes_samples()) {
-    if (*last % (context.engine().host().size() * settings.micro_batch) == 1) ++*last;
+    if (*last % (nn::engine_of(context).host().size() * settings.micro_batch) == 1) ++*last;
   }
-  if (settings.scale_loss) scaler_.emplace(context.engine());
+  if (settings.scale_loss) scaler_.emplace(context.job());
 }
 
 Position Trainer::position() const {
@@ -80,8 +83,9 @@ void Trainer::restore(const Position& position) {
 
 StepMetrics Trainer::step(int64_t number) {
   const auto started = std::chrono::steady_clock::now();
-  Engine& engine = context_.engine();
-  const Span span(context_.device().timeline(), context_.device().compute(), "step " + std::to_string(number));
+  Engine& engine = nn::engine_of(context_);
+  const Span span(JobAccess::state(context_.job()).device().timeline(),
+                  JobAccess::state(context_.job()).device().compute(), "step " + std::to_string(number));
   StepMetrics metrics{.step = number, .lr = settings_.schedule.rate(number, settings_.steps)};
   const int64_t count =
       number == settings_.steps && settings_.last_batch ? *settings_.last_batch : settings_.global_batch;
@@ -97,7 +101,7 @@ StepMetrics Trainer::step(int64_t number) {
 }
 
 void Trainer::update(StepMetrics& metrics, int64_t count) {
-  Engine& engine = context_.engine();
+  Engine& engine = nn::engine_of(context_);
   const auto targets = static_cast<double>(metrics.targets);
   const float scale = metrics.loss_scale.value_or(1);
   const uint64_t dropout_key = derive_key(derive_key(settings_.seed, "dropout"), static_cast<uint64_t>(metrics.step));
@@ -127,7 +131,7 @@ void Trainer::update(StepMetrics& metrics, int64_t count) {
 
   // The step is enqueued. Only now does the host wait for the device.
   metrics.loss = kernels::read_exact_total(engine.backend(), total_loss) / targets;
-  metrics.grad_norm = to_host<float>(context_.device(), norm).front();
+  metrics.grad_norm = to_host<float>(JobAccess::state(context_.job()).device(), norm).front();
   const bool skipped = scaler_ && scaler_->update(metrics.grad_norm, metrics.loss);
   optimizer_.zero_grad();
   if (skipped || (std::isfinite(metrics.loss) && std::isfinite(metrics.grad_norm))) return;
@@ -141,10 +145,10 @@ int64_t count_targets(const Task& task) {
   return targets;
 }
 
-Evaluation evaluate(nn::ShardedContext& context, const Task& task, int64_t micro_batch) {
+Evaluation evaluate(nn::JobContext& context, const Task& task, int64_t micro_batch) {
   const int64_t targets = count_targets(task);
   require(targets > 0, "there is no loss to evaluate, since no sample has a target");
-  Engine& engine = context.engine();
+  Engine& engine = nn::engine_of(context);
   const nn::NoGrad no_grad(context);
   task.model().eval();
   const Tensor total_loss = kernels::make_exact_total(engine.backend());

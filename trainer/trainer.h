@@ -3,7 +3,8 @@
 #include <optional>
 
 #include "data/sample_order.h"
-#include "sharding/loss_scaler.h"
+#include "fsdp/job.h"
+#include "nn/fully_shard.h"
 #include "sharding/optimizer.h"
 #include "trainer/schedule.h"
 #include "trainer/task.h"
@@ -53,7 +54,7 @@ struct Position {
 class Trainer {
  public:
   /// The task's model is sharded in `context`, whose engine sums gradients.
-  Trainer(nn::ShardedContext& context, const Task& task, const TrainSettings& settings);
+  Trainer(nn::JobContext& context, const Task& task, const TrainSettings& settings);
 
   /// Collective. `number` counts from 1. A step without targets has a loss of 0, and changes no weight and no moment.
   /// Nor does one whose scaled gradients overflow. Otherwise a loss or a gradient that is not finite throws Diverged.
@@ -69,7 +70,7 @@ class Trainer {
   /// Trains on the next `count` samples, and fills in the loss and the norm.
   void update(StepMetrics& metrics, int64_t count);
 
-  nn::ShardedContext& context_;
+  nn::JobContext& context_;
   const Task& task_;
   TrainSettings settings_;
   data::SampleOrder order_;
@@ -85,6 +86,6 @@ int64_t peak_bytes_of_any_rank(Engine& engine);
 int64_t count_targets(const Task& task);
 
 /// Without dropout, and with batch norm's running statistics. Collective, as is its BadData.
-Evaluation evaluate(nn::ShardedContext& context, const Task& task, int64_t micro_batch);
+Evaluation evaluate(nn::JobContext& context, const Task& task, int64_t micro_batch);
 
 }  // namespace fsdp::trainer

@@ -38,7 +38,8 @@ bool World::exists() {
 World::World(MPI_Comm original) : initialised_here_(!is_initialised()) {
   int finalized = 0;
   check(MPI_Finalized(&finalized), "MPI_Finalized");
-  require(finalized == 0, "MPI was finalized, and cannot start again. Keep one MpiJob for the life of the process");
+  require(finalized == 0,
+          "MPI was finalized, and cannot start again. For several jobs in turn, start and end MPI yourself");
   int level = MPI_THREAD_SINGLE;
   check(initialised_here_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level) : MPI_Query_thread(&level),
         "starting MPI");

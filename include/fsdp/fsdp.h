@@ -38,8 +38,11 @@ typedef enum fsdp_status {
 enum fsdp_dtype { FSDP_FP32 = 0, FSDP_BF16 = 1, FSDP_FP16 = 2 };
 enum fsdp_init { FSDP_CONSTANT = 0, FSDP_NORMAL = 1, FSDP_UNIFORM = 2 };
 enum fsdp_log_level { FSDP_LOG_INFO = 0, FSDP_LOG_WARNING = 1, FSDP_LOG_ERROR = 2 };
+enum fsdp_norm { FSDP_NORM_TWO = 0, FSDP_NORM_ONE = 1, FSDP_NORM_MAX = 2 };
 enum fsdp_offload { FSDP_OFFLOAD_NONE = 0, FSDP_OFFLOAD_HOST = 1, FSDP_OFFLOAD_DISK = 2 };
 enum fsdp_phase { FSDP_FORWARD = 0, FSDP_BACKWARD = 1 };
+enum fsdp_prefetch { FSDP_NO_PREFETCH = -1 };
+enum fsdp_sync { FSDP_SYNC_ALL = 0, FSDP_SYNC_SHARD_GROUP = 1, FSDP_SYNC_NONE = 2 };
 
 /// One rank's part of one model's training state.
 typedef struct fsdp_job fsdp_job;
@@ -57,12 +60,19 @@ typedef struct fsdp_options {
   double timeout_seconds;      // For a rank that makes no progress. By default 600.
   uint64_t seed;               // For random first values.
   int32_t threads;             // For the CPU's kernels. By default this rank's share of the host's cores.
-  int32_t shard_size;          // Consecutive ranks that share one copy of the model. By default all.
+  int32_t shard_size;          // Consecutive ranks that share a copy of the model: all, fewer (HSDP) or 1 (DDP).
   int32_t offload;             // Where shards, their gradients and the optimizer's state stay.
   int32_t sum_gradients;       // Over the ranks, instead of taking their mean.
   int32_t deterministic;       // Sum in rank order on GPUs too.
   int32_t reserved;
   int64_t memory_budget;  // The most bytes of its device's memory that the job may hold. By default there is no limit.
+  /// Reductions of up to this size wait for each other and travel together, at the price of a copy. By default none do.
+  int64_t bucket_cap_bytes;
+  /// How many units are gathered ahead of compute, and reduced behind it: by default 1, or FSDP_NO_PREFETCH.
+  int32_t prefetch;
+  /// Parameters and shards start at multiples of this many elements, by default 128. With 1 they are packed as in
+  /// fairscale, but the last bits of the gradient norm then depend on the number of ranks.
+  int32_t alignment;
 } fsdp_options;
 
 /// The most bytes that a rank has held so far. Later releases may add fields at the end.
@@ -94,7 +104,9 @@ typedef struct fsdp_unit {
   int32_t count;
   int32_t parameter_dtype;  // As gathered. Shards, their gradients and the optimizer's state are always fp32.
   int32_t reduce_dtype;     // Of gradients, as they travel.
-  int32_t keep_gathered;    // From forward until backward: one gather less, for memory.
+  int32_t keep_gathered;    // From forward until backward (ZeRO-2): one gather less, for memory.
+  int32_t unflattened;      // Each parameter is sharded, gathered and reduced by itself.
+  int32_t reserved;
 } fsdp_unit;
 
 // Jobs.
@@ -153,6 +165,13 @@ fsdp_status fsdp_reduce(fsdp_job* job, int32_t unit);
 /// Collective. Ends a backward pass, or a forward pass that none follows.
 fsdp_status fsdp_finish_pass(fsdp_job* job);
 
+/// Collective, between passes. Sets how far fsdp_reduce takes gradients from now on. FSDP_SYNC_NONE keeps them whole on
+/// each rank, and FSDP_SYNC_SHARD_GROUP within each sharding group. A pass with FSDP_SYNC_ALL, or an update, completes
+/// the reduction.
+fsdp_status fsdp_set_sync(fsdp_job* job, int32_t sync);
+/// Collective, between passes. The unit's gradients are from now on divided by `pre`, summed, and divided by `post`.
+fsdp_status fsdp_set_divide_factors(fsdp_job* job, int32_t unit, float pre, float post);
+
 // Updates. All of these are collective. A parameter that no rank has given a gradient is left as it is.
 
 /// Each adds a group of parameters, with PyTorch's formulas; null stands for all that have no group yet. Add groups
@@ -163,18 +182,22 @@ fsdp_status fsdp_add_sgd(fsdp_job* job, const int32_t* parameters, int32_t count
                          double weight_decay);
 /// Of one group, or with -1 of all.
 fsdp_status fsdp_set_lr(fsdp_job* job, int32_t group, double lr);
-/// Steps as if the gradients had been divided by `loss_scale` and clipped to a 2-norm of `max_norm`, where 0 is no
+/// Chooses the norm that fsdp_step and fsdp_clip_grad_norm measure and clip. It starts as FSDP_NORM_TWO.
+fsdp_status fsdp_set_norm(fsdp_job* job, int32_t norm);
+/// Steps as if the gradients had been divided by `loss_scale` and clipped to a norm of `max_norm`, where 0 is no
 /// limit. `norm`, unless it is null, gets their norm before clipping. If that is not finite, nothing is updated.
 fsdp_status fsdp_step(fsdp_job* job, float max_norm, float loss_scale, float* norm);
 fsdp_status fsdp_zero_grad(fsdp_job* job);
+/// Forgets one parameter's gradient, so that clipping leaves it out and the next update leaves the parameter alone.
+fsdp_status fsdp_drop_gradient(fsdp_job* job, int32_t parameter);
 
 /// For an optimizer of your own: unscales and clips the gradients in place, with the arguments of fsdp_step.
 fsdp_status fsdp_clip_grad_norm(fsdp_job* job, float max_norm, float loss_scale, float* norm);
-/// Gets a flat fp32 stretch of a parameter, from its element `first` on, and the gradients of that. They are on the
+/// Gets a flat fp32 range of a parameter, from its element `first` on, and the gradients of that. They are on the
 /// device, or on the host under FSDP_OFFLOAD_HOST. It returns 0 unless it has failed, and makes no call on the job.
 typedef int32_t (*fsdp_update_function)(void* data, int32_t parameter, int64_t first, const DLTensor* weights,
                                         const DLTensor* gradients);
-/// In place of fsdp_step: calls `update` for this rank's stretch of each parameter, which is the same at every step.
+/// In place of fsdp_step: calls `update` for this rank's range of each parameter, which is the same at every step.
 fsdp_status fsdp_update_shards(fsdp_job* job, fsdp_update_function update, void* data);
 
 // State. All of these are collective, and are for the time between passes. Your tensors are dense and on the host.

@@ -1,4 +1,11 @@
-// What C++ programs use of fsdp.h, with exceptions. fsdp.h has the details of each call.
+// A job: one rank's part of one model's sharded training state.
+//
+//     fsdp::Job job;                                  // One process, or the ranks that mpirun has started.
+//     ...                                             // Shard a model with fsdp/nn.h, fsdp/torch.h or fsdp/fsdp.h.
+//     job.add_optimizer(fsdp::AdamW{.lr = 1e-3});
+//     loss.backward();
+//     job.step(/*max_norm=*/1);
+//     job.zero_grad();
 #pragma once
 
 #include <exception>
@@ -6,13 +13,16 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "fsdp/core/dtype.h"
 #include "fsdp/core/error.h"
-#include "fsdp/core/update_rules.h"
+#include "fsdp/core/internal.h"
+#include "fsdp/core/optimizer.h"
+#include "fsdp/core/state_dict.h"
+#include "fsdp/core/training.h"
 #include "fsdp/fsdp.h"
 
 namespace fsdp {
@@ -23,12 +33,12 @@ struct DryRun {
   int32_t hosts = 1;
 };
 
-/// Making it and ending it are collective, as is every call but those that are const. It must end before MPI_Finalize.
-/// If an exception ends it, the other ranks fail too instead of waiting. Its end lets a save finish, but can only log a
-/// failure, so call wait_for_save() first.
+/// Making a job and ending it are collective, as is every call but those that are const. If an exception ends a job,
+/// the other ranks fail too instead of waiting. Its end lets a save finish, but can only log a failure, so call
+/// wait_for_save() first. The constructors need no size in `options`.
 class Job {
  public:
-  /// Chooses parameters for a group. An empty one takes all that have no group yet.
+  /// Chooses parameters for a group. An empty filter takes all that have no group yet.
   using Filter = std::function<bool(const fsdp_parameter&)>;
 
   struct Saved {
@@ -36,115 +46,149 @@ class Job {
     std::string extra;
   };
 
-  /// It fills in the size of `options`.
-  explicit Job(MPI_Comm ranks, fsdp_options options = {}) {
-    options.size = sizeof options;
-    fsdp_job* created = nullptr;
-    const fsdp_status status = fsdp_create(ranks, &options, &created);
-    job_.reset(created);
-    check(status);
-  }
-  explicit Job(DryRun run, fsdp_options options = {}) {
-    options.size = sizeof options;
-    fsdp_job* created = nullptr;
-    const fsdp_status status = fsdp_create_dry(run.ranks, run.hosts, &options, &created);
-    job_.reset(created);
-    check(status);
-  }
+  /// Joins all the ranks that mpirun or srun has started. Unless MPI is running already, the job starts it and ends it,
+  /// which a process can do only once. A process that was started directly is a job of one rank, and needs no MPI.
+  explicit Job(fsdp_options options = {});
+  /// Joins the ranks of a communicator. Start MPI with MPI_THREAD_MULTIPLE, and end the job before MPI_Finalize.
+  explicit Job(MPI_Comm ranks, fsdp_options options = {});
+  explicit Job(DryRun run, fsdp_options options = {});
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
-  ~Job() {
-    if (std::uncaught_exceptions() > exceptions_at_birth_) fsdp_abort(handle(), nullptr);
-  }
+  ~Job();
 
-  void add_optimizer(const AdamW& rule, const Filter& filter = {}) {
-    add_group(filter, [&](const int32_t* parameters, int32_t count) {
-      return fsdp_add_adamw(handle(), parameters, count, rule.lr, rule.beta1, rule.beta2, rule.epsilon,
-                            rule.weight_decay);
-    });
-  }
-  void add_optimizer(const Sgd& rule, const Filter& filter = {}) {
-    add_group(filter, [&](const int32_t* parameters, int32_t count) {
-      return fsdp_add_sgd(handle(), parameters, count, rule.lr, rule.momentum, rule.weight_decay);
-    });
-  }
-  void set_lr(double lr, int32_t group = -1) { check(fsdp_set_lr(handle(), group, lr)); }
+  /// Runs `body` on `ranks` threads of this process, each with its part of one job, and waits for them. It needs no
+  /// MPI, so it suits tests. If a rank throws, the others' calls fail, and its exception is thrown again here. On
+  /// GPUs each rank has a stream of its own, so only fsdp::nn can compute there.
+  static void run_on_threads(int ranks, const std::function<void(Job&)>& body, fsdp_options options = {});
 
-  /// Both return the gradients' norm before clipping, and so wait for the device.
-  float step(float max_norm = 0, float loss_scale = 1) { return with_norm(fsdp_step, max_norm, loss_scale); }
-  float clip_grad_norm(float max_norm, float loss_scale = 1) {
-    return with_norm(fsdp_clip_grad_norm, max_norm, loss_scale);
-  }
-  void zero_grad() { check(fsdp_zero_grad(handle())); }
+  int rank() const;
+  int size() const;
+  /// True if the ranks' gradients are summed, and false if they are averaged.
+  bool sums_gradients() const;
 
-  void save(const std::filesystem::path& folder, int64_t step, int64_t keep = 0, std::string_view extra = {}) {
-    check(fsdp_save(handle(), folder.c_str(), step, keep, extra.data(), extra.size()));
-  }
-  void wait_for_save() { check(fsdp_wait_for_save(handle())); }
-  /// Nothing, if the folder has never had a checkpoint.
-  std::optional<Saved> load(const std::filesystem::path& folder) {
-    int64_t step = 0;
-    const void* extra = nullptr;
-    size_t bytes = 0;
-    check(fsdp_load(handle(), folder.c_str(), &step, &extra, &bytes));
-    if (step < 0) return std::nullopt;
-    return Saved{step, {static_cast<const char*>(extra), bytes}};
-  }
+  /// Combines host numbers over all ranks, in rank order.
+  void all_reduce(std::span<double> values, Reduction reduction = Reduction::kSum);
+  double all_reduce(double value, Reduction reduction = Reduction::kSum);
+  /// Returns whether `condition` holds on any rank. Where ranks have unequal numbers of batches, loop while any has one
+  /// left, and give the others a batch of no rows.
+  bool any_rank(bool condition);
 
-  void export_weights(const std::filesystem::path& folder, DType dtype = DType::kFloat32) {
-    check(fsdp_export(handle(), folder.c_str(), static_cast<int32_t>(dtype)));
-  }
-  void import_weights(const std::filesystem::path& path) { check(fsdp_import(handle(), path.c_str())); }
+  // Training.
 
-  int64_t peak_bytes() const {
-    int64_t bytes = 0;
-    check(fsdp_get_peak_bytes(handle(), &bytes));
-    return bytes;
-  }
+  /// Adds a group of parameters that AdamW, SGD or a rule of your own updates. Add groups after the last unit, and
+  /// before the first step or load. They are numbered from 0.
+  void add_optimizer(const UpdateRule& rule, const Filter& filter = {});
+  /// Sets the learning rate of one group, or with -1 of all.
+  void set_lr(double lr, int32_t group = -1);
 
-  fsdp_usage usage() const {
-    fsdp_usage usage{};
-    usage.size = sizeof usage;
-    check(fsdp_get_usage(handle(), &usage));
-    return usage;
-  }
+  /// Sets how far the backward passes from now on take their gradients. See also NoSync.
+  void set_sync(Sync sync);
 
-  /// For the rest of fsdp.h, as in job.check(fsdp_reduce(job.handle(), unit)).
-  fsdp_job* handle() const { return job_.get(); }
-  void check(fsdp_status status) const {
-    if (status == FSDP_OUT_OF_MEMORY) throw OutOfMemory(fsdp_error(handle()));
-    if (status == FSDP_PEER_ERROR) throw PeerError(fsdp_error(handle()));
-    if (status != FSDP_OK) throw Error(fsdp_error(handle()));
-  }
+  /// Updates the weights as if the gradients had been divided by `loss_scale` and clipped to `max_norm`, where 0 is no
+  /// limit. Returns their norm before clipping, and so waits for the device. If that is not finite, nothing changes.
+  float step(float max_norm = 0, float loss_scale = 1, Norm norm = Norm::kTwo);
+  /// Unscales and clips the gradients in place, and returns the same as step(), which needs no such pass.
+  float clip_grad_norm(float max_norm, float loss_scale = 1, Norm norm = Norm::kTwo);
+  void zero_grad();
+
+  // State in host memory. These calls are for the time between passes.
+
+  /// Returns whole arrays. Ranks that are not asked for get an empty state dict.
+  StateDict full_state_dict(StateOf part = StateOf::kModel, GatherTo to = GatherTo::kAllRanks);
+  /// Returns this rank's range of each array. consolidate() joins those of all ranks.
+  StateDict sharded_state_dict(StateOf part = StateOf::kModel) const;
+  /// Takes a full state dict, or this rank's sharded one, with floating values in fp32, bf16 or fp16. If it does not
+  /// fit on some rank, all throw, and nothing has changed.
+  LoadReport load_state_dict(const StateDict& state, StateOf part = StateOf::kModel,
+                             Strictness strictness = Strictness::kStrict);
+  /// Loads a full state dict that only rank 0 needs to have. Only rank 0 gets the report.
+  LoadReport scatter_state_dict(const StateDict& state, StateOf part = StateOf::kModel,
+                                Strictness strictness = Strictness::kStrict);
+  /// Returns the whole gradients so far, in fp32. It leaves out the units that have had no backward pass.
+  StateDict full_gradients(GatherTo to = GatherTo::kAllRanks);
+  ShardMetadata shard_metadata() const;
+
+  // State in files. fsdp.h has the details, at fsdp_save and what follows it.
+
+  void save(const std::filesystem::path& folder, int64_t step, int64_t keep = 0, std::string_view extra = {});
+  void wait_for_save();
+  /// Returns nothing if the folder has never had a checkpoint.
+  std::optional<Saved> load(const std::filesystem::path& folder);
+  void export_weights(const std::filesystem::path& folder, DType dtype = DType::kFloat32);
+  void import_weights(const std::filesystem::path& path);
+
+  /// The most memory that this rank has held so far.
+  int64_t peak_bytes() const;
+  fsdp_usage usage() const;
+
+  /// These serve the rest of fsdp.h, as in job.check(fsdp_reduce(job.handle(), unit)).
+  fsdp_job* handle() const { return handle_.get(); }
+  void check(fsdp_status status) const;
 
   /// Keeps something that uses the job, and lets go of it just before the job ends.
   void keep(std::shared_ptr<void> dependent) { dependents_.push_back(std::move(dependent)); }
 
  private:
-  template <class Add>
-  void add_group(const Filter& filter, const Add& add) {
-    if (!filter) return check(add(nullptr, 0));
-    int32_t count = 0;
-    check(fsdp_count_parameters(handle(), &count));
-    std::vector<int32_t> chosen(count + 1);  // Never null, which would stand for all.
-    int32_t taken = 0;
-    for (int32_t id = 0; id < count; ++id) {
-      fsdp_parameter parameter{};
-      check(fsdp_describe_parameter(handle(), id, &parameter));
-      if (filter(parameter)) chosen[taken++] = id;
-    }
-    check(add(chosen.data(), taken));
-  }
+  friend struct JobAccess;
+  explicit Job(std::unique_ptr<JobState> state);
 
-  float with_norm(decltype(fsdp_step)* call, float max_norm, float loss_scale) const {
-    float norm = 0;
-    check(call(handle(), max_norm, loss_scale, &norm));
-    return norm;
-  }
-
-  std::unique_ptr<fsdp_job, decltype(fsdp_destroy)*> job_{nullptr, fsdp_destroy};
+  std::unique_ptr<fsdp_job> handle_;
   std::vector<std::shared_ptr<void>> dependents_;
   int exceptions_at_birth_ = std::uncaught_exceptions();
+};
+
+/// While it lives, backward passes keep their gradients on each rank, or with Sync::kShardGroup within each sharding
+/// group. The first backward pass after it, or the next step, reduces their total. Make it between passes.
+class NoSync {
+ public:
+  explicit NoSync(Job& job, Sync sync = Sync::kNone);
+  NoSync(const NoSync&) = delete;
+  NoSync& operator=(const NoSync&) = delete;
+  ~NoSync();
+
+ private:
+  Job& job_;
+  Sync before_;
+};
+
+struct LossScaleOptions {
+  float initial = 65536;
+  float minimum = 1;
+  /// The scale doubles after this many steps in a row without an overflow.
+  int64_t growth_interval = 2000;
+};
+
+/// Keeps fp16 gradients within range. The scale follows from the global gradient norm, so all ranks agree on it:
+///
+///     loss.backward(scaler.scale());
+///     scaler.update(job.step(max_norm, scaler.scale()));  // The step is skipped after an overflow.
+///     job.zero_grad();
+class LossScaler {
+ public:
+  /// What a checkpoint must keep.
+  struct State {
+    float scale;
+    int64_t clean_steps = 0;
+  };
+
+  explicit LossScaler(Job& job, const LossScaleOptions& options = {});
+
+  float scale() const { return state_.scale; }
+
+  /// Halves the scale if the step was skipped, and returns whether it was. An overflow at the smallest scale is no
+  /// matter of range: this then throws Diverged, and names the `loss`, which is the same on all ranks, or else the
+  /// first gradient that is not finite. Collective.
+  bool update(float grad_norm, double loss = 0);
+
+  const State& state() const { return state_; }
+  void restore(const State& state);
+
+ private:
+  [[noreturn]] void give_up(double loss) const;
+
+  Job& job_;
+  LossScaleOptions options_;
+  State state_;
 };
 
 }  // namespace fsdp

@@ -19,11 +19,14 @@ double total(const ReferenceLoss& reference, const ExactState& weights, int firs
 
 std::vector<int32_t> sequence(int index) { return random_ids(kLength + 1, kVocabulary, index); }
 
-void randomize(Engine& engine) {
-  stream_in(engine, [](const ParameterSpec& spec, int64_t first, const Tensor& values) {
-    const std::vector<float> whole = random_floats(spec.shape.numel(), derive_key(0, spec.name), 0.4F);
-    std::copy_n(whole.begin() + first, values.numel(), values.values<float>().begin());
-  });
+void randomize(Job& job) {
+  StateDict state;
+  for (const ShardMetadata::Shard& shard : job.shard_metadata().shards) {
+    for (const ShardMetadata::Member& each : shard.members) {
+      state[each.name] = {each.shape, random_floats(each.shape.numel(), derive_key(0, each.name), 0.4F)};
+    }
+  }
+  job.load_state_dict(state, StateOf::kModel, Strictness::kLenient);
 }
 
 nn::Variable loss_on(const Model& model, nn::Context& context, int first, int count) {
@@ -57,13 +60,14 @@ void expect_slopes(const State& grads, const std::function<double(const ExactSta
 
 void expect_reference(const Rank& rank, const Model& model, const ReferenceLoss& reference, DType dtype,
                       double tolerance) {
-  nn::ShardedContext context(rank.backend, rank.communicator, {.gradients = EngineOptions::Combine::kSum});
+  Job job = open_job(rank, {.sum_gradients = 1});
+  nn::JobContext context(job);
   model->shard(context, {{dtype}});
-  randomize(context.engine());
+  randomize(job);
   const nn::Variable loss = loss_on(model, context, 2 * rank.index(), 2);
   loss.backward();
-  const ExactState weights = widen(full_state(context.engine()));
-  const State grads = full_state(context.engine(), Contents::kGradients);
+  const ExactState weights = widen(weights_of(job));
+  const State grads = gradients_of(job);
   EXPECT_NEAR(loss.item() / total(reference, weights, 2 * rank.index(), 2), 1, tolerance / 10);
   if (rank.index() != 0) return;
 
@@ -73,10 +77,11 @@ void expect_reference(const Rank& rank, const Model& model, const ReferenceLoss&
 }
 
 void expect_dropout_in_training_only(const Rank& rank, const Model& model, const ReferenceLoss& reference) {
-  nn::ShardedContext context(rank.backend, rank.communicator);
+  Job job = open_job(rank);
+  nn::JobContext context(job);
   model->shard(context, {});
-  randomize(context.engine());
-  const double exact = total(reference, widen(full_state(context.engine())), 0, 2);
+  randomize(job);
+  const double exact = total(reference, widen(weights_of(job)), 0, 2);
   const float first = loss_on(model, context, 0, 2).item();
   EXPECT_GT(std::abs(first - exact), 1e-3);
   EXPECT_NE(loss_on(model, context, 0, 2).item(), first);
@@ -86,7 +91,7 @@ void expect_dropout_in_training_only(const Rank& rank, const Model& model, const
 
 int64_t count_parameters(const Model& model) {
   int64_t count = 0;
-  for (const nn::Parameter& parameter : model->parameters()) count += parameter.spec().shape.numel();
+  for (const nn::Parameter& parameter : model->parameters()) count += parameter.shape().numel();
   return count;
 }
 

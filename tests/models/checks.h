@@ -2,8 +2,7 @@
 #pragma once
 
 #include "models/language_model.h"
-#include "tests/support/ranks.h"
-#include "tests/support/state.h"
+#include "tests/support/jobs.h"
 
 namespace fsdp::test {
 
@@ -17,7 +16,7 @@ using Model = nn::Handle<models::LanguageModel>;
 std::vector<int32_t> sequence(int index);
 
 /// Biases and norms too, which would hide mistakes at their usual zeros and ones.
-void randomize(Engine& engine);
+void randomize(Job& job);
 
 /// On sequences `first` to `first + count`.
 nn::Variable loss_on(const Model& model, nn::Context& context, int first, int count);

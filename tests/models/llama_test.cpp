@@ -1,4 +1,5 @@
 #include "fsdp/nn/recompute.h"
+#include "nn/fully_shard.h"
 #include "tests/models/checks.h"
 #include "tests/models/llama_reference.h"
 
@@ -61,7 +62,8 @@ test::State gradients_on(int ranks, const LlamaOptions& options, DType dtype, bo
   constexpr int kSequences = 3;
   test::State gradients;
   run_ranks(ranks, [&](const Rank& rank) {
-    nn::ShardedContext context(rank.backend, rank.communicator, {.gradients = EngineOptions::Combine::kSum});
+    Job job = test::open_engine_job(rank, {.gradients = EngineOptions::Combine::kSum});
+    nn::JobContext context(job);
     const auto model = make_llama(options);
     for (const auto& child : model->children()) {
       if (recompute && child->path().starts_with("model.layers.")) nn::checkpoint_activations(*child, context);
@@ -72,7 +74,7 @@ test::State gradients_on(int ranks, const LlamaOptions& options, DType dtype, bo
       context.seed_dropout(5, index);
       test::loss_on(model, context, index, index < kSequences ? 1 : 0).backward();
     }
-    test::State mine = test::full_state(context.engine(), Contents::kGradients);
+    test::State mine = test::full_state(nn::engine_of(context), Contents::kGradients);
     if (rank.index() == 0) gradients = std::move(mine);
   });
   return gradients;

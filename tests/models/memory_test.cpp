@@ -6,7 +6,7 @@
 #include "models/gpt2.h"
 #include "sharding/checkpoint/checkpoint_writer.h"
 #include "tests/support/expect.h"
-#include "tests/support/ranks.h"
+#include "tests/support/jobs.h"
 
 namespace fsdp::models {
 namespace {
@@ -23,7 +23,7 @@ class Training {
  public:
   Training(const Rank& rank, int64_t layers, Offload offload = Offload::kNone)
       : rank_(rank),
-        context_(rank.backend, rank.communicator, {.offload = {.to = offload}}),
+        job_(test::open_engine_job(rank, {.offload = {.to = offload}})),
         model_(
             make_gpt2({.layers = layers, .heads = 2, .width = kWidth, .context = kContext, .vocabulary = kVocabulary})),
         optimizer_(sharded(), AdamW{}) {}
@@ -44,11 +44,11 @@ class Training {
 
  private:
   Engine& sharded() {
-    if (context_.engine().options().offload.to != Offload::kNone) {
+    if (nn::engine_of(context_).options().offload.to != Offload::kNone) {
       for (nn::Module* block : model_->blocks()) nn::checkpoint_activations(*block, context_, {.offload_inputs = true});
     }
     model_->shard(context_, {});
-    return context_.engine();
+    return nn::engine_of(context_);
   }
 
   nn::Variable loss(int64_t length) {
@@ -57,7 +57,8 @@ class Training {
   }
 
   const Rank& rank_;
-  nn::ShardedContext context_;
+  Job job_;
+  nn::JobContext context_{job_};
   nn::Handle<LanguageModel> model_;
   Optimizer optimizer_;
 };

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "sharding/weights_writer.h"
-#include "tests/support/ranks.h"
+#include "tests/support/jobs.h"
 #include "tests/support/state.h"
 
 namespace fsdp::models {
@@ -27,13 +27,14 @@ class HostModelFolder : public testing::Test {
     test::State state;
     test::run_ranks(ranks, [&](const test::Rank& rank) {
       const ModelSource source = ModelSource::find(folder_.path());
-      nn::ShardedContext context(rank.backend, rank.communicator, {.seed = seed});
+      Job job = test::open_engine_job(rank, {.seed = seed});
+      nn::JobContext context(job);
       const auto model = make_language_model(source.config);
       const auto weights = source.open_weights(*model);
       model->shard(context, {});
-      if (weights) weights->load(context.engine());
-      test::State mine = test::full_state(context.engine());
-      if (save) save_weights(context.engine(), folder_.path());
+      if (weights) weights->load(nn::engine_of(context));
+      test::State mine = test::full_state(nn::engine_of(context));
+      if (save) save_weights(nn::engine_of(context), folder_.path());
       if (save && rank.index() == 0) folder_.write(kConfigFile, exported_config(*model, source.config));
       if (rank.index() == 0) state = std::move(mine);
     });

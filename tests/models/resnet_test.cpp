@@ -7,7 +7,7 @@
 #include "models/image_config.h"
 #include "models/model_source.h"
 #include "sharding/weights_writer.h"
-#include "tests/support/ranks.h"
+#include "tests/support/jobs.h"
 #include "tests/support/state.h"
 
 namespace fsdp::models {
@@ -17,7 +17,7 @@ using test::fails_with;
 
 std::map<std::string, ParameterSpec> parameters_of(const ResNet& model) {
   std::map<std::string, ParameterSpec> specs;
-  for (const nn::Parameter& parameter : model.parameters()) specs[parameter.spec().name] = parameter.spec();
+  for (const nn::Parameter& parameter : model.parameters()) specs[parameter.name()] = nn::ModuleAccess::spec(parameter);
   return specs;
 }
 
@@ -99,14 +99,16 @@ class ResNetFiles : public testing::Test {
 
   void SetUp() override {
     test::run_ranks(2, [&](const test::Rank& rank) {
-      nn::ShardedContext context(rank.backend, rank.communicator, {.seed = 1});
+      Job job = test::open_engine_job(rank, {.seed = 1});
+      nn::JobContext context(job);
       const auto model = declare(3);
       model->shard(context, {{DType::kBFloat16}});
-      for (const NamedTensor& buffer : context.engine().buffers()) EXPECT_NE(buffer.values.dtype(), DType::kBFloat16);
+      for (const NamedTensor& buffer : nn::engine_of(context).buffers())
+        EXPECT_NE(buffer.values.dtype(), DType::kBFloat16);
       const nn::NoGrad no_grad(context);
       model(nn::Variable(context, test::random_floats(4, rank.index()), {1, 2, 2, 1}));
-      save_weights(context.engine(), folder_.path());
-      StateDict state = full_state_dict(context.engine(), GatherTo::kRankZero);
+      save_weights(nn::engine_of(context), folder_.path());
+      StateDict state = full_state_dict(nn::engine_of(context), GatherTo::kRankZero);
       if (rank.index() == 0) saved_ = std::move(state);
     });
   }
@@ -114,13 +116,14 @@ class ResNetFiles : public testing::Test {
   StateDict load(int64_t classes, const WeightFiles::Rename& rename, const WeightFiles::Names& left_out) const {
     StateDict state;
     test::run_ranks(1, [&](const test::Rank& rank) {
-      nn::ShardedContext context(rank.backend, rank.communicator, {.seed = 2});
+      Job job = test::open_engine_job(rank, {.seed = 2});
+      nn::JobContext context(job);
       const auto model = declare(classes);
       const ModelSource source{.config = *find_preset("resnet8"), .weights = {folder_ / kWeightsFile}};
       const std::optional<WeightFiles> weights = source.open_weights(*model, rename, left_out);
       model->shard(context, {});
-      weights->load(context.engine());
-      state = full_state_dict(context.engine());
+      weights->load(nn::engine_of(context));
+      state = full_state_dict(nn::engine_of(context));
     });
     return state;
   }
@@ -128,7 +131,7 @@ class ResNetFiles : public testing::Test {
   /// The names whose values are not those that were saved.
   std::vector<std::string> changed_in(const StateDict& state) const {
     std::vector<std::string> names;
-    const auto bytes = [](const StateEntry& entry) { return std::span(entry.values.data(), entry.values.bytes()); };
+    const auto bytes = [](const StateEntry& entry) { return entry.bytes(); };
     for (const auto& [name, entry] : saved_) {
       if (!std::ranges::equal(bytes(entry), bytes(state.at(name)))) names.push_back(name);
     }
@@ -148,8 +151,8 @@ TEST_F(ResNetFiles, LoadWithTheirStatisticsAndMayLackCountersOrGetANewHead) {
   using Names = std::vector<std::string>;
   const StateDict whole = load(3, {}, {});
   EXPECT_EQ(changed_in(whole), Names());
-  EXPECT_EQ(whole.at("layer1.0.bn2.num_batches_tracked").values.values<int64_t>()[0], 1);
-  EXPECT_NE(whole.at("bn1.running_var").values.values<float>()[0], 1);
+  EXPECT_EQ(whole.at("layer1.0.bn2.num_batches_tracked").values<int64_t>()[0], 1);
+  EXPECT_NE(whole.at("bn1.running_var").values()[0], 1);
 
   const StateDict tuned = load(5, without("bn2.num_batches_tracked"), {ResNet::kHead.begin(), ResNet::kHead.end()});
   EXPECT_EQ(changed_in(tuned), (Names{"fc.bias", "fc.weight", "layer1.0.bn2.num_batches_tracked"}));

@@ -7,6 +7,7 @@
 #include "fsdp/nn/functional.h"
 #include "fsdp/nn/recompute.h"
 #include "kernels/calls.h"
+#include "nn/group_access.h"
 #include "nn/halo_convolution.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
@@ -35,7 +36,7 @@ struct Problem {
   DType dtype = DType::kFloat32;
   std::optional<DType> autocast;
   bool checkpointed = false;
-  EngineOptions engine{.gradients = EngineOptions::Combine::kSum};
+  fsdp_options job{.sum_gradients = 1};
 };
 
 struct Data {
@@ -83,31 +84,32 @@ class Share {
 };
 
 /// As they start, norms are the identity. These also make up for what the convolutions shrink.
-void randomize_norms(Engine& engine) {
-  const StateDict state = sharded_state_dict(engine);
+void randomize_norms(Job& job) {
+  const StateDict state = job.sharded_state_dict();
   for (const auto& [name, entry] : state) {
-    if (entry.shape.dims() != 1) continue;
-    const std::vector<float> whole = random_floats(entry.shape.numel(), derive_key(0, name), 0.3F);
-    for (int64_t i = 0; i < entry.values.numel(); ++i) {
-      const float value = whole[entry.first + i];
+    if (entry.shape().dims() != 1) continue;
+    const std::vector<float> whole = random_floats(entry.shape().numel(), derive_key(0, name), 0.3F);
+    for (int64_t i = 0; i < entry.numel(); ++i) {
+      const float value = whole[entry.first() + i];
       const bool scale = name.ends_with("weight");
-      entry.values.values<float>()[i] = name.ends_with("var") ? std::exp(value) : scale ? 2 + value : value;
+      entry.values()[i] = name.ends_with("var") ? std::exp(value) : scale ? 2 + value : value;
     }
   }
-  load_state_dict(engine, state);
+  job.load_state_dict(state);
 }
 
 Result solve(const Problem& problem, const Data& data, int ranks, int group_size) {
   Result result{.y = std::vector<float>(data.dy.size()), .dx = std::vector<float>(data.x.size())};
   run_ranks(ranks, [&](const Rank& rank) {
     Spy spy(rank.communicator, rank.device().space());
-    nn::ShardedContext context(rank.backend, spy, problem.engine);
+    Job job = open_job({rank.backend, spy}, problem.job);
+    nn::JobContext context(job);
     const nn::Group group = context.group(group_size);
     const auto block = nn::make<SpatialBottleneck>(problem.block, group);
     if (problem.checkpointed) nn::checkpoint_activations(block, context);
     nn::fully_shard(block, context, {{problem.dtype}});
     models::sum_gradients_within(group, block, context);
-    randomize_norms(context.engine());
+    randomize_norms(job);
 
     const Share input(problem.input(), rank, group_size);
     const Share output(problem.output(), rank, group_size);
@@ -123,11 +125,11 @@ Result solve(const Problem& problem, const Data& data, int ranks, int group_size
 
     output.put(y, result.y);
     input.put(x.grad(), result.dx);
-    State gradients = full_state(context.engine(), Contents::kGradients);
+    State gradients = gradients_of(job);
     if (rank.index() == 0) result.gradients = std::move(gradients);
-    for (const auto& [name, entry] : full_state_dict(context.engine(), GatherTo::kRankZero)) {
-      if (entry.values.dtype() != DType::kFloat32) continue;
-      result.state[name].assign(entry.values.values<float>().begin(), entry.values.values<float>().end());
+    for (const auto& [name, entry] : job.full_state_dict(StateOf::kModel, GatherTo::kRankZero)) {
+      if (entry.dtype() != DType::kFloat32) continue;
+      result.state[name].assign(entry.values().begin(), entry.values().end());
     }
   });
   return result;
@@ -272,9 +274,9 @@ TEST(SpatialBottleneck, GradientsAreSummedWithinGroupsAndAveragedBetweenThem) {
   for (auto& [name, gradient] : whole.gradients) {
     for (float& value : gradient) value /= 2;
   }
-  problem.engine.gradients = EngineOptions::Combine::kMean;
+  problem.job.sum_gradients = 0;
   for (const int shard_size : {4, 2}) {
-    problem.engine.shard_size = shard_size;
+    problem.job.shard_size = shard_size;
     expect_same(problem, solve(problem, data, 4, 2), whole, 2);
   }
 }
@@ -294,7 +296,8 @@ nn::Variable some_images(nn::Context& context, int64_t height) {
 TEST(SpatialBottleneck, EveryRankSaysWhyAHeightCannotBeSplit) {
   run_ranks(3, [](const Rank& rank) {
     const auto refuses = [&](const Problem& problem, int64_t slice, const std::vector<std::string_view>& parts) {
-      nn::ShardedContext context(rank.backend, rank.communicator);
+      Job job = open_job(rank);
+      nn::JobContext context(job);
       const auto block = nn::make<SpatialBottleneck>(problem.block, context.group());
       EXPECT_TRUE(fails_with([&] { models::sum_gradients_within(context.group(), block, context); }, {"fully_shard"}));
       nn::fully_shard(block, context);
@@ -316,7 +319,8 @@ TEST(HaloConv2d, WideWindowsInGroupsNeedNeitherGradient) {
     std::vector<float> dx(images.size());
     State gradients, weights;
     run_ranks(2, [&](const Rank& rank) {
-      nn::ShardedContext context(rank.backend, rank.communicator, {.gradients = EngineOptions::Combine::kSum});
+      Job job = open_job(rank, {.sum_gradients = 1});
+      nn::JobContext context(job);
       const auto layer = nn::make<nn::HaloConv2d>(4, 2, 5, context.group(), nn::HaloConv2dOptions{2, 1, 2});
       if (frozen) layer->weight.freeze();
       nn::fully_shard(layer, context);
@@ -325,7 +329,7 @@ TEST(HaloConv2d, WideWindowsInGroupsNeedNeitherGradient) {
       const nn::Variable x = frozen ? nn::Variable::leaf(make_variable(context, slice)) : make_variable(context, slice);
       backward_from(layer(x), Share({1, 6, 2, 2}, rank, 2).take(dy, context, DType::kFloat32));
       if (frozen) input.put(x.grad(), dx);
-      const std::pair states{full_state(context.engine()), full_state(context.engine(), Contents::kGradients)};
+      const std::pair states{weights_of(job), gradients_of(job)};
       if (rank.index() == 0) std::tie(weights, gradients) = states;
     });
     const auto loss = [&](const ExactState& state) {
@@ -398,8 +402,9 @@ TEST(HostHaloConv2d, ConvolvesItsSliceWhileTheHalosTravel) {
   run_ranks(2, [](const Rank& rank) {
     Log log;
     NotingBackend backend(rank.backend, log);
-    nn::ShardedContext context(backend, rank.communicator);
-    const nn::Group group(std::make_unique<NotingCommunicator>(rank.communicator, log));
+    Job job = open_job({backend, rank.communicator});
+    nn::JobContext context(job);
+    const nn::Group group = nn::GroupAccess::make(std::make_unique<NotingCommunicator>(rank.communicator, log));
     const auto layer = nn::make<nn::HaloConv2d>(4, 4, 3, group);
     nn::fully_shard(layer, context);
 

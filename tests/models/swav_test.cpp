@@ -5,8 +5,10 @@
 
 #include "fsdp/nn/batch_norm.h"
 #include "fsdp/nn/recompute.h"
+#include "fsdp/nn/wrap.h"
 #include "nn/clustering.h"
-#include "nn/wrap.h"
+#include "nn/group_access.h"
+#include "nn/module_access.h"
 #include "runtime/hash.h"
 #include "tests/models/checks.h"
 #include "tests/models/swav_reference.h"
@@ -53,8 +55,8 @@ TEST(HostRegNet, Y16GfHasTheParametersOfTorchvision) {
   std::map<std::string, Shape> shapes;
   int64_t numel = 0;
   for (const nn::Parameter& parameter : trunk.parameters()) {
-    shapes[parameter.spec().name] = parameter.spec().shape;
-    numel += parameter.spec().shape.numel();
+    shapes[parameter.name()] = parameter.shape();
+    numel += parameter.shape().numel();
   }
   EXPECT_EQ(numel + (trunk.features() + 1) * 1000, 83'590'140);  // With its classifier.
   EXPECT_EQ(trunk.blocks().size(), 18);
@@ -78,13 +80,14 @@ void expect_loss(const std::vector<int64_t>& counts, const SwavLossOptions& opti
                  double rounding = 0) {
   constexpr int64_t kPrototypes = 11;
   run_ranks(static_cast<int>(counts.size()), [&](const Rank& rank) {
-    nn::Context context(rank.backend);
+    Job job = open_job(rank);
+    nn::JobContext context(job);
     const Samples samples(counts, rank.index());
     const Shape shape{options.crops * samples.total, 1, 1, kPrototypes};
     const std::vector<float> all = nn::cast({context, random_floats(shape.numel(), 3, 0.3F), shape}, dtype).to_vector();
     const nn::Variable own(context, samples.of(all, options.crops), {options.crops * samples.count, kPrototypes});
     const nn::Variable scores = nn::Variable::leaf(nn::cast(own, dtype));
-    const nn::Variable loss = models::swav_loss_sum(scores, nn::Group(rank.communicator.duplicate()), options);
+    const nn::Variable loss = models::swav_loss_sum(scores, context.group(), options);
     loss.backward();
 
     const exact::Images whole(shape, {all.begin(), all.end()});
@@ -148,12 +151,13 @@ TEST(L2Normalize, LeavesARowOfZerosAndTakesOneWhoseSquaresLeaveFp16) {
 void expect_one_process(const std::vector<int64_t>& counts, const RegNetOptions& trunk, DType dtype = DType::kFloat32,
                         std::optional<DType> autocast = {}, double tolerance = 1e-5) {
   run_ranks(static_cast<int>(counts.size()), [&](const Rank& rank) {
-    nn::ShardedContext context(rank.backend, rank.communicator, {.gradients = EngineOptions::Combine::kSum});
+    Job job = open_job(rank, {.sum_gradients = 1});
+    nn::JobContext context(job);
     const auto model = nn::make<Swav>(trunk, kSmallHead);
     nn::synchronize_batch_norms(model, context.group());
     model->shard(context, {{dtype}});
-    randomize(context.engine());
-    const ExactState weights = widen(full_state(context.engine()));
+    randomize(job);
+    const ExactState weights = widen(weights_of(job));
 
     const SwavLossOptions options{.crops = 3};
     const Samples samples(counts, rank.index());
@@ -163,7 +167,7 @@ void expect_one_process(const std::vector<int64_t>& counts, const RegNetOptions&
     const nn::Autocast narrow(context, autocast);
     const nn::Variable loss = models::swav_loss_sum(model(std::vector{images}), context.group(), options);
     loss.backward();
-    const State gradients = full_state(context.engine(), Contents::kGradients);
+    const State gradients = gradients_of(job);
     EXPECT_EQ(gradients.size(), weights.size());
 
     const auto scores_at = [&](const ExactState& state) {
@@ -207,10 +211,11 @@ struct MultiCrop : nn::Module {
 TEST(Swav, RecomputationChangesNoBitAndRepeatsNoSinkhorn) {
   run_ranks(2, [](const Rank& rank) {
     const auto gradients = [&](bool checkpointed) {
-      nn::ShardedContext context(rank.backend, rank.communicator);
+      Job job = open_job(rank);
+      nn::JobContext context(job);
       auto spy = std::make_unique<Spy>(rank.communicator, rank.device().space());
       Spy& sinkhorn = *spy;
-      const nn::Group group(std::move(spy));
+      const nn::Group group = nn::GroupAccess::make(std::move(spy));
       const auto model = nn::make<MultiCrop>();
       if (checkpointed) nn::checkpoint_activations(model, context);
       nn::fully_shard(model, context);
@@ -220,7 +225,7 @@ TEST(Swav, RecomputationChangesNoBitAndRepeatsNoSinkhorn) {
       }
       model(batches, group).backward();
       EXPECT_EQ(sinkhorn.take(Operation::kAllGather).size(), 3);
-      return full_state(context.engine(), Contents::kGradients);
+      return gradients_of(job);
     };
     const State plain = gradients(false);
     EXPECT_TRUE(states_identical(gradients(true), plain));
@@ -230,18 +235,19 @@ TEST(Swav, RecomputationChangesNoBitAndRepeatsNoSinkhorn) {
 TEST(Swav, NormalizingScalesEachPrototypeAcrossShardsAndNothingElse) {
   run_ranks(3, [](const Rank& rank) {
     for (const bool own_unit : {true, false}) {
-      nn::ShardedContext context(rank.backend, rank.communicator, {.alignment = 1});
+      Job job = open_job(rank, {.alignment = 1});
+      nn::JobContext context(job);
       const auto head = nn::make<models::SwavHead>(4, kSmallHead);
       EXPECT_TRUE(fails_with([&] { head->normalize_prototypes(context); }, {"Shard the model first"}));
       own_unit ? head->shard(context, {{DType::kBFloat16}}) : nn::fully_shard(head, context);
-      ExactState expected = widen(full_state(context.engine()));
+      ExactState expected = widen(weights_of(job));
       std::vector<double>& prototypes = expected.at("prototypes.weight");
       for (auto row = prototypes.begin(); row != prototypes.end(); row += kSmallHead.embedding) {
         const double length = std::sqrt(std::inner_product(row, row + kSmallHead.embedding, row, 0.0));
         std::for_each(row, row + kSmallHead.embedding, [&](double& value) { value /= length; });
       }
       head->normalize_prototypes(context);
-      EXPECT_TRUE(states_close(full_state(context.engine()), expected, 1e-6, 0));
+      EXPECT_TRUE(states_close(weights_of(job), expected, 1e-6, 0));
     }
   });
 }
@@ -279,23 +285,24 @@ struct History {
 History pretrain(const Pretraining& run, int shard_size) {
   History history{.losses = std::vector<std::vector<float>>(run.ranks)};
   run_ranks(run.ranks, [&](const Rank& rank) {
-    nn::ShardedContext context(rank.backend, rank.communicator, {.shard_size = shard_size});
+    Job job = open_job(rank, {.shard_size = shard_size});
+    nn::JobContext context(job);
     const auto model = nn::make<Swav>(run.trunk, run.head);
     nn::shard_batch_norms(model, context);
     model->shard(context, {});
-    Optimizer optimizer(context.engine(), Sgd{.lr = Pretraining::kRate});
+    job.add_optimizer(Sgd{.lr = Pretraining::kRate});
     for (int number = 0; number < Pretraining::kSteps; ++number) {
       const bool kept = number >= run.first_kept_step;
-      const auto snapshot = [&](Contents contents) { return kept ? full_state(context.engine(), contents) : State(); };
+      const auto snapshot = [&](State (*read)(Job&)) { return kept ? read(job) : State(); };
       const std::vector batches{run.crops(context, rank.index(), number)};
       const nn::Variable loss = models::swav_loss_sum(model(batches), context.group(), run.loss);
       loss.backward();
       history.losses[rank.index()].push_back(loss.item());
-      History::Step step{number, snapshot(Contents::kWeights), snapshot(Contents::kGradients)};
+      History::Step step{number, snapshot(weights_of), snapshot(gradients_of)};
       if (number < Pretraining::kFrozenSteps) model->head->drop_prototype_gradients(context);
-      optimizer.step();
-      optimizer.zero_grad();
-      step.after = snapshot(Contents::kWeights);
+      job.step();
+      job.zero_grad();
+      step.after = snapshot(weights_of);
       if (kept && rank.index() == 0) history.steps.push_back(std::move(step));
     }
   });
@@ -309,13 +316,13 @@ void expect_unsharded_step(const Pretraining& run, const History& history, const
   nn::Context context(*backend);
   const auto model = nn::make<Swav>(run.trunk, run.head);
   for (const nn::Parameter& parameter : model->parameters()) {
-    const ParameterSpec spec = parameter.spec();
-    parameter.bind({{}, {}, nn::Variable::leaf({context, step.before.at(spec.name), spec.shape})});
+    const nn::Variable values(context, step.before.at(parameter.name()), parameter.shape());
+    nn::ModuleAccess::bind(parameter, {.variable = nn::Variable::leaf(values)});
   }
   for (const nn::Buffer& buffer : model->buffers()) {
-    const Tensor values = context.empty(buffer.spec().shape, buffer.spec().dtype);
+    const Tensor values = context.empty(buffer.shape(), buffer.dtype());
     kernels::zero(*backend, values);
-    buffer.bind({{}, make_variable(context, values)});
+    nn::ModuleAccess::bind(buffer, {.variable = make_variable(context, values)});
   }
 
   std::vector<nn::Variable> by_rank;
@@ -333,10 +340,10 @@ void expect_unsharded_step(const Pretraining& run, const History& history, const
   EXPECT_NEAR(sharded_loss, loss.item(), 1e-5 * sharded_loss);
 
   for (const nn::Parameter& parameter : model->parameters()) {
-    const std::string name = parameter.spec().name;
+    const std::string name = parameter.name();
     const std::vector<float>& gradient = step.gradients.at(name);
     // Sinkhorn sums in another order, and its exponents of up to 1 / epsilon make that 1e-5 of an assignment.
-    EXPECT_TRUE(exact::close_at_scale(gradient, parameter.binding()->variable.grad().to_vector(), 1e-4, 1e-4)) << name;
+    EXPECT_TRUE(exact::close_at_scale(gradient, nn::Variable(parameter).grad().to_vector(), 1e-4, 1e-4)) << name;
     const bool frozen = name == "head.prototypes.weight" && step.number < Pretraining::kFrozenSteps;
     std::vector<double> moved(step.before.at(name).begin(), step.before.at(name).end());
     for (size_t i = 0; i < moved.size() && !frozen; ++i) moved[i] -= Pretraining::kRate * gradient[i];

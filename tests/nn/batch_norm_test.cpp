@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "nn/wrap.h"
+#include "fsdp/nn/wrap.h"
 #include "tests/nn/scenario.h"
 #include "tests/support/gradients.h"
 #include "tests/support/spy.h"
@@ -119,16 +119,17 @@ struct Outcome {
 
 Outcome solve(const Problem& problem, const Rank& rank) {
   Spy spy(rank.communicator, rank.device().space());
-  ShardedContext context(rank.backend, spy);
+  Job job = open_job({rank.backend, spy});
+  JobContext context(job);
   const auto net = make<Repeated>(problem.shape.columns(), problem.calls);
   synchronize_batch_norms(net, context.group(problem.group_size));
   shard_batch_norms(net, context);
   if (problem.checkpointed) checkpoint_activations(net, context);
   fully_shard(net, context, {.precision = {problem.dtype}});
-  stream_in(context.engine(), [](const ParameterSpec& parameter, int64_t first, const Tensor& values) {
-    const auto& all = parameter.name == "norm.weight" ? kWeight : kBias;
-    std::copy_n(all.begin() + first, values.numel(), values.values<float>().begin());
-  });
+  const Shape channels{problem.shape.columns()};
+  job.load_state_dict({{"norm.weight", {channels, std::span(kWeight).first(channels[0])}},
+                       {"norm.bias", {channels, std::span(kBias).first(channels[0])}}},
+                      StateOf::kModel, Strictness::kLenient);
 
   const Floats& input = problem.inputs[rank.index()];
   const Shape shape = problem.shape.with(0, std::ssize(input) / problem.shape.with(0, 1).numel());
@@ -154,7 +155,7 @@ Outcome solve(const Problem& problem, const Rank& rank) {
   outcome.running_mean = Variable(net->norm->running_mean).to_vector();
   outcome.running_var = Variable(net->norm->running_var).to_vector();
   EXPECT_TRUE(same_bits(outcome.running_mean, mean_after_forward));
-  outcome.gradients = full_state(context.engine(), Contents::kGradients);
+  outcome.gradients = gradients_of(job);
   return outcome;
 }
 
@@ -247,7 +248,8 @@ TEST(SyncBatchNorm, BatchesMayBeUnequalOrEmpty) {
 
 TEST(SyncBatchNorm, OneValuePerChannelIsAnErrorOnEveryRank) {
   run_ranks(3, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = open_job(rank);
+    JobContext context(job);
     const auto net = make<Repeated>(2, 1);
     synchronize_batch_norms(net, context.group());
     fully_shard(net, context);
@@ -289,7 +291,8 @@ TEST(SyncBatchNorm, VarianceSurvivesALargeMeanAndAConstantChannelGivesTheBias) {
 
 void expect_to_keep_only_the_output(const Shape& shape) {
   run_ranks(2, [&](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = open_job(rank);
+    JobContext context(job);
     const auto norm = make<BatchNorm>(shape.columns());
     norm->synchronize(context.group());
     fully_shard(norm, context);
@@ -305,7 +308,8 @@ TEST(SlowSyncBatchNorm, ForwardKeepsLittleBesideItsOutput) { expect_to_keep_only
 
 TEST(SyncBatchNorm, AModelConvertsToItForTrainingAndBack) {
   run_ranks(2, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = open_job(rank);
+    JobContext context(job);
     const auto norm = make<BatchNorm>(1);
     std::ranges::for_each(norm->parameters(), &Parameter::freeze);
     const auto head = dense(1, 10);
@@ -313,7 +317,7 @@ TEST(SyncBatchNorm, AModelConvertsToItForTrainingAndBack) {
     fully_shard(norm, context);
     fully_shard(head, context);
     fully_shard(net, context);
-    Optimizer optimizer(context.engine(), Sgd{.lr = 0.02});
+    job.add_optimizer(Sgd{.lr = 0.02});
     const auto dealt = [&](double first, double unit = 1) {
       Doubles values(4);
       for (int i = 0; i < 4; ++i) values[i] = (first + 2 * i + rank.index()) * unit;
@@ -329,8 +333,8 @@ TEST(SyncBatchNorm, AModelConvertsToItForTrainingAndBack) {
       const Variable y = norm(batch(step));
       EXPECT_TRUE(all_close(y.to_vector(), dealt(-3.5, 1 / std::sqrt(5.25001)), 1e-5, 1e-8));
       sum(head(y)).backward();
-      optimizer.step();
-      optimizer.zero_grad();
+      job.step();
+      job.zero_grad();
     }
     EXPECT_FLOAT_EQ(Variable(norm->running_mean).to_vector()[0], 3.2685);
     EXPECT_FLOAT_EQ(Variable(norm->running_var).to_vector()[0], 2.355);
@@ -347,7 +351,8 @@ TEST(SyncBatchNorm, DropoutAfterItIsRecomputedWithTheSameMask) {
   run_ranks(2, [](const Rank& rank) {
     std::vector<Floats> gradients;
     for (const bool checkpointed : {false, true}) {
-      ShardedContext context(rank.backend, rank.communicator);
+      Job job = open_job(rank);
+      JobContext context(job);
       const auto norm = make<BatchNorm>(1);
       const auto net = chain(norm, make<Dropout>(0.5F), make<Gelu>());
       norm->synchronize(context.group());
@@ -369,16 +374,17 @@ TEST(SyncBatchNorm, DropoutAfterItIsRecomputedWithTheSameMask) {
 TEST(SyncBatchNorm, IsNamedOnAllRanksWhenOneSkipsItOrEvaluates) {
   for (const bool skips : {true, false}) {
     const auto train = [skips](const Rank& rank) {
-      ShardedContext context(rank.backend, rank.communicator);
+      Job job = open_job(rank);
+      JobContext context(job);
       const auto middle = make<Repeated>(3, skips && rank.index() == 1 ? 0 : 1);
       const auto net = chain(dense(3, 3), middle);
       synchronize_batch_norms(net, context.group());
       fully_shard(net, context);
       net->train(skips || rank.index() != 1);
-      Optimizer optimizer(context.engine(), Sgd{.lr = 0.1});
+      job.add_optimizer(Sgd{.lr = 0.1});
       sum(net(Batch{context, rank.index()}.floats({4, 3}))).backward();
-      optimizer.step();
-      full_state(context.engine());
+      job.step();
+      weights_of(job);
     };
     expect_in_each(failures(2, train), {"diverged", "rank 1", "batch norm 1.norm at step 1"});
   }
@@ -386,13 +392,14 @@ TEST(SyncBatchNorm, IsNamedOnAllRanksWhenOneSkipsItOrEvaluates) {
 
 TEST(FrozenBatchNorm, IsAConstantAffineMapWithoutEpsilon) {
   run_ranks(1, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = open_job(rank);
+    JobContext context(job);
     const auto norm = make<FrozenBatchNorm>(1);
     fully_shard(norm, context);
-    const StateDict state = full_state_dict(context.engine());
+    const StateDict state = job.full_state_dict();
     const std::map<std::string, float> values{{"weight", 3}, {"bias", 7}, {"running_mean", 1}, {"running_var", 1e-4}};
-    for (const auto& [name, entry] : state) entry.values.values<float>()[0] = values.at(name);
-    load_state_dict(context.engine(), state);
+    for (const auto& [name, entry] : state) entry.values()[0] = values.at(name);
+    job.load_state_dict(state);
 
     const Variable x = Variable::leaf({context, Floats{1, 2}, {2, 1}});
     const Variable y = norm(x);

@@ -1,12 +1,9 @@
 // However a model is divided into units and ranks, it must train like the same model whole on one rank, which in turn
 // is checked against finite differences and fp64 elsewhere.
-#include "nn/fully_shard.h"
-
 #include "fsdp/core/error.h"
 #include "fsdp/nn/layers.h"
-#include "sharding/optimizer.h"
-#include "tests/support/ranks.h"
-#include "tests/support/state.h"
+#include "nn/autograd.h"
+#include "tests/support/jobs.h"
 
 namespace fsdp::nn {
 namespace {
@@ -47,7 +44,7 @@ struct Net : Module {
   }
 };
 
-using Wrapping = std::function<void(const Handle<Net>&, ShardedContext&)>;
+using Wrapping = std::function<void(const Handle<Net>&, JobContext&)>;
 
 Variable loss_of(const Handle<Net>& net, Context& context, int index) {
   const int rows = index % 4;
@@ -58,22 +55,22 @@ Variable loss_of(const Handle<Net>& net, Context& context, int index) {
 test::State train(int ranks, const Wrapping& wrap) {
   test::State state;
   run_ranks(ranks, [&](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator,
-                           {.gradients = EngineOptions::Combine::kSum, .alignment = 1});
+    Job job = test::open_job(rank, {.sum_gradients = 1, .alignment = 1});
+    JobContext context(job);
     const auto net = make<Net>();
     net->blocks[0]->experts->odd->weight.freeze();
     wrap(net, context);
-    Optimizer optimizer(context.engine(), Sgd{.lr = 0.01, .momentum = 0.9, .weight_decay = 0.1});
+    job.add_optimizer(Sgd{.lr = 0.01, .momentum = 0.9, .weight_decay = 0.1});
     for (int step = 0; step < 3; ++step) {
       loss_of(net, context, 1);  // A graph that is thrown away.
       for (int index = rank.index(); index < kMicroBatches; index += ranks)
         loss_of(net, context, index + step).backward();
-      optimizer.step(5);
-      optimizer.zero_grad();
+      job.step(5);
+      job.zero_grad();
       const NoGrad no_grad(context);
       loss_of(net, context, 2);
     }
-    test::State mine = test::full_state(context.engine());
+    test::State mine = test::weights_of(job);
     if (rank.index() == 0) state = std::move(mine);
   });
   return state;
@@ -83,15 +80,14 @@ class FullyShardOnRanks : public testing::TestWithParam<int> {
  protected:
   /// Sums are grouped differently, which shows in the last bits.
   static void expect_like_whole(const Wrapping& wrap) {
-    const test::State whole =
-        train(1, [](const Handle<Net>& net, ShardedContext& context) { fully_shard(net, context); });
+    const test::State whole = train(1, [](const Handle<Net>& net, JobContext& context) { fully_shard(net, context); });
     EXPECT_TRUE(test::states_close(train(GetParam(), wrap), test::widen(whole), 1e-5, 1e-6));
   }
 };
 INSTANTIATE_TEST_SUITE_P(, FullyShardOnRanks, testing::Values(1, 2, 3, 4));
 
 TEST_P(FullyShardOnRanks, UnitsThatNestAreCalledSeveralTimesAndUseOtherParametersOnEachRank) {
-  expect_like_whole([](const Handle<Net>& net, ShardedContext& context) {
+  expect_like_whole([](const Handle<Net>& net, JobContext& context) {
     for (const auto& block : net->blocks) {
       fully_shard(block->experts, context);
       fully_shard(block, context);
@@ -102,7 +98,7 @@ TEST_P(FullyShardOnRanks, UnitsThatNestAreCalledSeveralTimesAndUseOtherParameter
 }
 
 TEST_P(FullyShardOnRanks, WeightsTiedAcrossUnitsUnderARootWithoutParameters) {
-  expect_like_whole([](const Handle<Net>& net, ShardedContext& context) {
+  expect_like_whole([](const Handle<Net>& net, JobContext& context) {
     fully_shard(net->table, context);
     fully_shard(net->head, context);
     fully_shard(net->repeated, context, {.reshard_after_forward = false});
@@ -112,7 +108,7 @@ TEST_P(FullyShardOnRanks, WeightsTiedAcrossUnitsUnderARootWithoutParameters) {
 }
 
 TEST_P(FullyShardOnRanks, ARootThatBorrowsFromAnInnerUnitAndReshards) {
-  expect_like_whole([](const Handle<Net>& net, ShardedContext& context) {
+  expect_like_whole([](const Handle<Net>& net, JobContext& context) {
     fully_shard(net->table, context);
     fully_shard(net, context, {.reshard_after_forward = true});
   });
@@ -120,16 +116,17 @@ TEST_P(FullyShardOnRanks, ARootThatBorrowsFromAnInnerUnitAndReshards) {
 
 TEST(FullyShard, NamesParametersByTheirPathsAndStoresTiedOnesOnce) {
   run_ranks(2, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = test::open_job(rank);
+    JobContext context(job);
     const auto net = make<Net>();
     fully_shard(net->blocks[1], context);
     fully_shard(net->head, context);
     fully_shard(net, context);
-    const test::State state = test::full_state(context.engine());
+    const test::State state = test::weights_of(job);
     EXPECT_EQ(state.size(), 1 + 2 * 8 + 2);
     EXPECT_TRUE(state.contains("blocks.1.experts.odd.bias"));
     EXPECT_TRUE(state.contains("table.weight"));
-    EXPECT_EQ(net->head->weight.spec().aliases, std::vector<std::string>{"head.weight"});
+    EXPECT_EQ(net->head->weight.names(), std::vector<std::string>({"table.weight", "head.weight"}));
   });
 }
 
@@ -143,22 +140,24 @@ TEST(FullyShard, AnExceptionInForwardOrBackwardLeavesNothingGathered) {
     }
   };
   run_ranks(2, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = test::open_job(rank);
+    JobContext context(job);
     const auto faulty = make<Faulty>();
     fully_shard(faulty, context, {.reshard_after_forward = true});
     const Variable x = Variable::leaf({context, std::vector<float>{1, 2}, {1, 2}});
     EXPECT_TRUE(fails_with([&] { faulty(x, Phase::kForward); }, {"in forward"}));
     EXPECT_TRUE(fails_with([&] { sum(faulty(x, Phase::kBackward)).backward(); }, {"in backward"}));
-    context.engine().zero_grad();
+    job.zero_grad();
     EXPECT_EQ(rank.device().pool(Use::kGathered).stats().live_bytes, 0);
     EXPECT_EQ(rank.device().pool(Use::kReduce).stats().live_bytes, 0);
-    EXPECT_NO_THROW(context.engine().require_idle("go on"));
+    EXPECT_NO_THROW(job.full_state_dict());
   });
 }
 
 TEST(FullyShard, MisuseIsRefusedWithItsRemedy) {
   run_ranks(2, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = test::open_job(rank);
+    JobContext context(job);
     const auto net = make<Net>();
     const Variable x(context, std::vector<float>(kWidth), {1, kWidth});
     EXPECT_TRUE(fails_with(

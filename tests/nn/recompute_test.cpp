@@ -109,7 +109,8 @@ TEST(Recompute, AroundAUnitGathersNoMoreOftenThanInsideIt) {
   run_ranks(2, [](const Rank& rank) {
     for (const bool around : {false, true}) {
       Spy spy(rank.communicator, rank.device().space());
-      ShardedContext context(rank.backend, spy);
+      Job job = open_job({rank.backend, spy});
+      JobContext context(job);
       const auto net = chain();
       for (int i = 0; i < 3; ++i) net->append(chain(dense(4, 4), make<Gelu>(), dense(4, 4)));
       for (const auto& block : net->children()) {
@@ -143,7 +144,7 @@ TEST(Recompute, RanksThatDropDifferentActivationsStillGatherAlike) {
   run_ranks(3, [](const Rank& rank) {
     const auto build = [] {
       const auto net = make<Net>();
-      const auto shard = [net](ShardedContext& context, const ShardOptions& options) {
+      const auto shard = [net](JobContext& context, const ShardOptions& options) {
         fully_shard(net->early, context, options);
         fully_shard(net->late, context, options);
         checkpoint_activations(net, context);

@@ -4,11 +4,13 @@
 #include <cmath>
 
 #include "fsdp/core/error.h"
+#include "nn/module_access.h"
 #include "runtime/hash.h"
 
 namespace fsdp::test {
 namespace {
 
+using nn::ModuleAccess;
 using nn::Variable;
 
 uint64_t seed_of(const Batch& batch, uint64_t salt) {
@@ -39,7 +41,9 @@ class Reference {
     model_.root->train(!training.evaluating);
     const Precision& precision = training.shard.precision;
     for (const nn::Buffer& buffer : model_.root->buffers()) {
-      buffer.bind({{}, first_value(context_, buffer.spec(), precision.buffers.value_or(precision.parameters))});
+      ModuleAccess::bind(
+          buffer,
+          {{}, first_value(context_, ModuleAccess::spec(buffer), precision.buffers.value_or(precision.parameters))});
     }
   }
 
@@ -48,10 +52,12 @@ class Reference {
     const Precision& precision = training_.shard.precision;
     const DType written = precision.reduce == precision.parameters ? precision.reduce : DType::kFloat32;
     for (const nn::Parameter& parameter : model_.root->parameters()) {
-      const ParameterSpec spec = parameter.spec();
+      const ParameterSpec spec = ModuleAccess::spec(parameter);
       const Tensor value = value_of(nn::cast({context_, weights.at(spec.name), spec.shape}, precision.parameters));
-      parameter.bind(
+      ModuleAccess::bind(
+          parameter,
           {{},
+           {},
            {},
            make_variable(context_, value, spec.trainable ? std::make_shared<nn::Node>(spec.shape, written) : nullptr)});
     }
@@ -60,8 +66,8 @@ class Reference {
     const Variable loss = run_forward(model_, {context_, batch.rank, batch.step, batch.micro_batch, inputs}, training_);
     loss.backward(training_.loss_scale);
     for (const nn::Parameter& parameter : model_.root->parameters()) {
-      const Tensor gradient = value_of(parameter.binding()->variable.grad());
-      const std::string name = parameter.spec().name;
+      const Tensor gradient = value_of(Variable(parameter).grad());
+      const std::string name = parameter.name();
       if (!gradient.defined() || training_.dropped.contains(name)) continue;
       const std::vector<float> values = read_floats(context_.backend(), gradient);
       std::vector<double>& sum = gradients[name];
@@ -145,7 +151,7 @@ double norm_of(const State& gradients, Norm kind) {
 void check_step(Reference& reference, const Step& step, int ranks, const Training& training) {
   ExactState gradients;
   std::vector<double> losses;
-  const double weight = training.engine.gradients == EngineOptions::Combine::kMean ? 1.0 / ranks : 1;
+  const double weight = training.job.sum_gradients == 0 ? 1.0 / ranks : 1;
   for (int rank = 0; rank < ranks; ++rank) {
     for (int micro_batch = 0; micro_batch < training.micro_batches; ++micro_batch) {
       losses.push_back(reference.add_gradients(step.before, {reference.context(), rank, step.number, micro_batch},
@@ -190,51 +196,58 @@ Variable Batch::ids(const Shape& shape, int32_t bound, uint64_t salt) const {
 State train_beside_reference(const Rank& rank, const std::function<Model()>& build, const Training& training) {
   std::optional<Reference> reference;
   if (rank.index() == 0) reference.emplace(rank.backend, build(), training);
-  nn::ShardedContext context(rank.backend, rank.communicator, training.engine);
-  Engine& engine = context.engine();
+  Job job = open_job(rank, training.job);
+  if (training.disk_chunk_numel > 0) {
+    EngineOptions options = JobAccess::state(job).engine_options();
+    options.offload.chunk_numel = training.disk_chunk_numel;
+    JobAccess::state(job).configure(options);
+  }
+  nn::JobContext context(job);
   const Model model = build();
   model.root->train(!training.evaluating);
   nn::ShardOptions inner = training.shard;
   inner.inputs.reset();  // The reference narrows only what the root is given.
   if (model.shard_inside) model.shard_inside(context, inner);
-  if (!model.root->unit()) nn::fully_shard(*model.root, context, training.shard);
-  Optimizer optimizer(engine, training.rule);
+  if (!model.root->sharded()) nn::fully_shard(*model.root, context, training.shard);
+  job.add_optimizer(training.rule);
   const auto observe = [&] {
     if (training.observe) training.observe(context, model);
   };
 
-  State weights = full_state(engine);
+  State weights = weights_of(job);
   for (int number = 0; number < training.steps; ++number) {
     SCOPED_TRACE(testing::Message() << "step " << number);
     Step step{.number = number, .before = weights};
-    std::vector<float> losses;
+    std::vector<double> losses(rank.size() * training.micro_batches);
     for (int micro_batch = 0; micro_batch < training.micro_batches; ++micro_batch) {
-      engine.set_sync(micro_batch + 1 < training.micro_batches ? training.sync : Sync::kAll);
+      job.set_sync(micro_batch + 1 < training.micro_batches ? training.sync : Sync::kAll);
       const Variable loss = run_forward(model, {context, rank.index(), number, micro_batch, training.inputs}, training);
       observe();
       loss.backward(training.loss_scale);
       observe();
-      losses.push_back(loss.item());
+      losses[rank.index() * training.micro_batches + micro_batch] = loss.item();
     }
-    for (const ParameterId id : engine.parameters()) {
-      if (training.dropped.contains(engine.spec(id).name)) engine.drop_grad(id);
+    for (const nn::Parameter& parameter : model.root->parameters()) {
+      if (training.dropped.contains(parameter.name())) parameter.drop_gradient();
     }
-    step.gradients = full_state(engine, Contents::kGradients);
-    step.norm =
-        to_host<float>(rank.device(), optimizer.step(training.clip, training.norm, training.loss_scale)).front();
-    optimizer.zero_grad();
+    step.gradients = gradients_of(job);
+    step.norm = job.step(training.clip, training.loss_scale, training.norm);
+    job.zero_grad();
     observe();
-    weights = step.after = full_state(engine);
-    step.losses.resize(losses.size() * rank.size());
-    engine.host().all_gather(Tensor::borrow(step.losses), Tensor::borrow(losses)).wait();
+    weights = step.after = weights_of(job);
+    job.all_reduce(losses);
+    step.losses.assign(losses.begin(), losses.end());
     if (reference) check_step(*reference, step, rank.size(), training);
-    for (const UnitId unit : nn::units_of(*model.root)) EXPECT_EQ(engine.state(unit), TrainingState::kIdle);
+    for (const nn::Module* module : model.root->modules()) {
+      if (module->sharded()) nn::assert_state(*module, TrainingState::kIdle);
+    }
   }
 
   // Each sharding group has shown its own weights.
   uint64_t hash = 0;
   for (const auto& [name, values] : weights) hash = derive_key(hash, checksum(std::as_bytes(std::span(values))));
-  engine.host().barrier("weights with hash " + std::to_string(hash));
+  const auto own = static_cast<double>(hash >> 11);  // A double holds this many bits.
+  EXPECT_EQ(job.all_reduce(own, Reduction::kMax), own);
   return weights;
 }
 

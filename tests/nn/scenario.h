@@ -6,10 +6,8 @@
 
 #include "fsdp/nn/layers.h"
 #include "fsdp/nn/recompute.h"
-#include "nn/fully_shard.h"
-#include "sharding/optimizer.h"
-#include "tests/support/ranks.h"
-#include "tests/support/state.h"
+#include "nn/autograd.h"
+#include "tests/support/jobs.h"
 
 namespace fsdp::test {
 
@@ -32,7 +30,7 @@ struct Batch {
 struct Model {
   std::shared_ptr<nn::Module> root;
   /// Makes the units inside the root. The reference goes without.
-  std::function<void(nn::ShardedContext&, const nn::ShardOptions&)> shard_inside;
+  std::function<void(nn::JobContext&, const nn::ShardOptions&)> shard_inside;
   std::function<nn::Variable(const Batch&)> loss;
 };
 
@@ -50,14 +48,15 @@ struct Training {
   float clip = std::numeric_limits<float>::infinity();
   Norm norm = Norm::kTwo;
   float loss_scale = 1;
-  EngineOptions engine;
+  fsdp_options job{};
+  int64_t disk_chunk_numel = 0;  // If it is set, even a small model passes through the disk in several chunks.
   nn::ShardOptions shard;
   std::optional<DType> autocast;
   DType inputs = DType::kFloat32;
   bool evaluating = false;
   std::set<std::string> dropped;  // Their gradients are dropped before each step.
   /// Called after each forward, backward and update.
-  std::function<void(nn::ShardedContext&, const Model&)> observe;
+  std::function<void(nn::JobContext&, const Model&)> observe;
 };
 
 inline constexpr Precision kMixed{DType::kFloat16, DType::kFloat16};

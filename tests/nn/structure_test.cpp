@@ -1,7 +1,7 @@
 // Ways to cut a model into units, and what can be seen of them.
 #include <cmath>
 
-#include "nn/wrap.h"
+#include "fsdp/nn/wrap.h"
 #include "tests/nn/scenario.h"
 #include "tests/support/spy.h"
 
@@ -10,9 +10,9 @@ namespace {
 
 using namespace nn;
 
-std::vector<int64_t> shard_sizes(const Engine& engine) {
+std::vector<int64_t> shard_sizes(const Job& job) {
   std::vector<int64_t> sizes;
-  for (const auto& shard : shard_metadata(engine).shards) sizes.push_back(shard.numel);
+  for (const auto& shard : job.shard_metadata().shards) sizes.push_back(shard.numel);
   return sizes;
 }
 
@@ -53,7 +53,7 @@ TEST(Precision, InputsParametersBuffersLossesAndReductionsHaveTheDTypesAskedFor)
         const auto net = make<Watcher>();
         return Model{net.shared(), {}, [&seen, net](const Batch& batch) {
                        Variable loss = net(batch.floats({2, 5}));
-                       if (net->unit()) (seen = net->seen).push_back(loss.dtype());
+                       if (net->sharded()) (seen = net->seen).push_back(loss.dtype());
                        return loss;
                      }};
       };
@@ -68,7 +68,8 @@ TEST(Precision, InputsParametersBuffersLossesAndReductionsHaveTheDTypesAskedFor)
 
 TEST(Precision, AUnitStaysInFp32InsideAHalfPrecisionModel) {
   run_ranks(2, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = open_job(rank);
+    JobContext context(job);
     const auto wide = make<Watcher>();
     const auto net = chain(dense(5, 5), wide);
     fully_shard(wide, context, {.outputs = kFp16});
@@ -77,7 +78,7 @@ TEST(Precision, AUnitStaysInFp32InsideAHalfPrecisionModel) {
     loss.backward();
     EXPECT_EQ(wide->seen, std::vector(3, kFp32));
     EXPECT_EQ(loss.dtype(), kFp16);
-    EXPECT_EQ(full_state(context.engine(), Contents::kGradients).at("1.layer.bias"), std::vector(5, 2.0F));
+    EXPECT_EQ(gradients_of(job).at("1.layer.bias"), std::vector(5, 2.0F));
   });
 }
 
@@ -86,19 +87,20 @@ TEST(Precision, DividingBeforeFp16TravelsKeepsItFromOverflowing) {
                                                          {4, {2, 2}}, {6, {4, 1.5}}, {8, {4, 2}}};
   for (const auto& [ranks, factors] : table) EXPECT_EQ(DivideFactors::mean(ranks), factors) << ranks;
   run_ranks(2, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = open_job(rank);
+    JobContext context(job);
     const auto net = chain(dense(1, 1));
     fully_shard(*net->children()[0], context, {{kFp32, kFp16}});
     fully_shard(net, context);
     const auto bias_gradient = [&] {
-      context.engine().zero_grad();
+      job.zero_grad();
       sum(net(Batch{context}.floats({1, 1}))).backward(98304);
-      return full_state(context.engine(), Contents::kGradients).at("0.bias").front();
+      return gradients_of(job).at("0.bias").front();
     };
     EXPECT_EQ(bias_gradient(), 98304);
-    set_gradient_divide_factors(net, context, {1, 2});
+    set_gradient_divide_factors(net, {1, 2});
     EXPECT_TRUE(std::isinf(bias_gradient()));
-    set_gradient_divide_factors(net, context, {4, 2});
+    set_gradient_divide_factors(net, {4, 2});
     EXPECT_EQ(bias_gradient(), 98304 / 4);
   });
 }
@@ -111,7 +113,7 @@ TEST(Structure, ShardsKeepTheirSizesThroughTrainingAndEvaluation) {
       const auto build = [&] {
         const auto inner = dense(3, 3);
         const auto net = chain(dense(3, 3), inner, dense(3, 3));
-        const auto shard = [=](ShardedContext& context, const ShardOptions& options) {
+        const auto shard = [=](JobContext& context, const ShardOptions& options) {
           if (!around) checkpoint_activations(inner, context);
           fully_shard(inner, context, options);
           if (around) checkpoint_activations(inner, context);
@@ -120,17 +122,17 @@ TEST(Structure, ShardsKeepTheirSizesThroughTrainingAndEvaluation) {
       };
       const std::vector<int64_t> sizes = flatten ? std::vector<int64_t>{6, 12} : std::vector<int64_t>{5, 2, 5, 2, 5, 2};
       int observed = 0;
-      const auto observe = [&](ShardedContext& context, const Model& model) {
-        EXPECT_EQ(shard_sizes(context.engine()), sizes);
+      const auto observe = [&](JobContext& context, const Model& model) {
+        EXPECT_EQ(shard_sizes(context.job()), sizes);
         if (++observed != 3) return;  // Between the two steps.
         const NoGrad no_grad(context);
         EXPECT_FALSE(model.loss({context}).requires_grad());
-        EXPECT_EQ(shard_sizes(context.engine()), sizes);
+        EXPECT_EQ(shard_sizes(context.job()), sizes);
       };
       train_beside_reference(rank, build,
                              {.steps = 2,
                               .rule = Sgd{.lr = 0.001, .momentum = 0.9},
-                              .engine = {.alignment = 1},
+                              .job = {.alignment = 1},
                               .shard = {.precision = mixed ? kMixed : Precision(), .flatten = flatten},
                               .autocast = autocast ? std::optional(kFp16) : std::nullopt,
                               .inputs = half_input ? kFp16 : kFp32,
@@ -156,13 +158,13 @@ TEST(Structure, AUnitRunsTwiceInOneForward) {
         const auto net = make<Repeating>();
         return Model{
             net.shared(),
-            [net](ShardedContext& context, const ShardOptions& options) { fully_shard(net->inner, context, options); },
+            [net](JobContext& context, const ShardOptions& options) { fully_shard(net->inner, context, options); },
             [net](const Batch& batch) {
               return sum(net(batch.floats({64, 4}))) * (1.0F / 64);
             }};
       };
       train_beside_reference(rank, build,
-                             {.engine = {.bucket_cap_bytes = on[2] ? 1 << 20 : 0},
+                             {.job = {.bucket_cap_bytes = on[2] ? 1 << 20 : 0},
                               .shard = {.precision = on[1] ? kMixed : Precision(), .flatten = on[0]}});
     });
   });
@@ -174,10 +176,10 @@ TEST(Structure, ShardsMayBeUnevenOrPurePadding) {
     run_ranks(ranks, [&](const Rank& rank) {
       for_all_flags(2, [&](const std::vector<bool>& on) {
         Training training{
-            .steps = 2, .engine = {.alignment = 1}, .shard = {.precision = {on[1] ? kFp16 : kFp32}, .flatten = on[0]}};
-        training.observe = [&](ShardedContext& context, const Model& model) {
-          EXPECT_EQ(shard_sizes(context.engine()), std::vector{sizes[ranks - 2]});
-          const FullParameters full = summon_full_params(*model.root, context);
+            .steps = 2, .job = {.alignment = 1}, .shard = {.precision = {on[1] ? kFp16 : kFp32}, .flatten = on[0]}};
+        training.observe = [&](JobContext& context, const Model& model) {
+          EXPECT_EQ(shard_sizes(context.job()), std::vector{sizes[ranks - 2]});
+          const FullParams full = summon_full_params(*model.root);
           EXPECT_EQ(full["weight"].shape(), Shape({3, 3}));
         };
         train_beside_reference(
@@ -204,36 +206,41 @@ TEST(Structure, ShardsMayBeUnevenOrPurePadding) {
 }
 
 TEST(Summon, ShowsMasterWeightsAndKeepsOrDiscardsEdits) {
-  for (const Offload offload : {Offload::kNone, Offload::kHost, Offload::kDisk}) {
+  for (const int32_t offload : {FSDP_OFFLOAD_NONE, FSDP_OFFLOAD_HOST, FSDP_OFFLOAD_DISK}) {
     run_ranks(3, [&](const Rank& rank) {
-      ShardedContext context(rank.backend, rank.communicator, {.alignment = 1, .offload = {.to = offload}});
-      Engine& engine = context.engine();
+      Job job = open_job(rank, {.offload = offload, .alignment = 1});
+      JobContext context(job);
       const auto inner = dense(3, 3, false);
       const auto net = chain(inner, dense(3, 1, false));
       fully_shard(inner, context, {kMixed});
       fully_shard(net, context, {kMixed});
       const Variable x(context, std::vector{1.0F, 0.0F, 0.0F}, {1, 3});
-      const State before = full_state(engine);
-      Tensor escaped;
+      const State before = weights_of(job);
+      const auto all = [&](const Variable& like, float value) {
+        return Variable(context, std::vector(like.shape().numel(), value), like.shape());
+      };
+      Variable escaped;
       {
-        const FullParameters full = summon_full_params(net, context, FullParameters::Edits::kDiscard);
-        EXPECT_TRUE(same_bits(to_host<float>(rank.device(), escaped = full["0.weight"]), before.at("0.weight")));
-        kernels::fill(rank.backend, full["0.weight"], 7);
-        EXPECT_EQ(training_state(inner, context), TrainingState::kSummoned);
+        const FullParams full = summon_full_params(net, {.writeback = false});
+        EXPECT_TRUE(same_bits((escaped = full["0.weight"]).to_vector(), before.at("0.weight")));
+        full.set(inner->weight, all(escaped, 7));
+        EXPECT_EQ(full[inner->weight].to_vector(), std::vector(9, 7.0F));
+        EXPECT_TRUE(fails_with([&] { full.set("0.weight", x); }, {"'0.weight'", "[3, 3]", "[1, 3]"}));
+        EXPECT_EQ(training_state(inner), TrainingState::kSummoned);
         EXPECT_TRUE(fails_with([&] { net(x); }, {"unit root", "summoned"}));
-        EXPECT_TRUE(fails_with([&] { summon_full_params(net, context); }, {"summoned"}));
+        EXPECT_TRUE(fails_with([&] { const FullParams again = summon_full_params(net); }, {"summoned"}));
       }
-      EXPECT_TRUE(fails_with([&] { escaped.data(); }, {"'0.weight'", "after the scope"}));
-      EXPECT_TRUE(states_identical(full_state(engine), before));
+      EXPECT_TRUE(fails_with([&] { escaped.to_vector(); }, {"'0.weight'", "after the scope"}));
+      EXPECT_TRUE(states_identical(weights_of(job), before));
       net(x);  // Leaves the root gathered, with weights that are about to be stale.
       {
-        const FullParameters full = summon_full_params(net, context);
-        for (const auto& [name, tensor] : full.tensors())
-          kernels::fill(rank.backend, tensor, static_cast<float>(rank.index() + 1));
+        const FullParams full = summon_full_params(net);
+        for (const std::string& name : full.names())
+          full.set(name, all(full[name], static_cast<float>(job.rank() + 1)));
       }
-      EXPECT_EQ(full_state(engine).at("0.weight"), std::vector<float>({1, 1, 1, 2, 2, 2, 3, 3, 3}));
+      EXPECT_EQ(weights_of(job).at("0.weight"), std::vector<float>({1, 1, 1, 2, 2, 2, 3, 3, 3}));
       EXPECT_EQ(net(x).item(), 1 * 1 + 2 * 2 + 3 * 3);
-      EXPECT_EQ(summon_full_params(net, context, FullParameters::Edits::kKeep, Recurse::kNo).tensors().size(), 1);
+      EXPECT_EQ(summon_full_params(net, {.recurse = Recurse::kNo}).names().size(), 1);
     });
   }
 }
@@ -272,30 +279,31 @@ TEST(Structure, ASecondRootTakesOverAShardedModule) {
     run_ranks(ranks, [](const Rank& rank) {
       for_all_flags(2, [&](const std::vector<bool>& on) {
         const ShardOptions options{.precision = on[1] ? kMixed : Precision(), .flatten = on[0]};
-        ShardedContext context(rank.backend, rank.communicator);
+        Job job = open_job(rank);
+        JobContext context(job);
         const auto inner = dense(5, 5);
         auto root = chain(inner);
         fully_shard(inner, context, options);
         fully_shard(root, context, options);
-        Optimizer optimizer(context.engine(), Sgd{.lr = 0.1});
+        job.add_optimizer(Sgd{.lr = 0.1});
         const Variable x = Batch{context, rank.index()}.floats({1, 5});
         for (int step = 0; step < 3; ++step) {
           sum(root(x)).backward();
-          optimizer.step();
-          optimizer.zero_grad();
+          job.step();
+          job.zero_grad();
         }
-        const std::vector<float> before = read_floats(rank.backend, value_of(root(x)));  // A forward without backward.
-        const std::vector<int64_t> sizes = shard_sizes(context.engine());
-        const State weights = full_state(context.engine());
+        const std::vector<float> before = root(x).to_vector();  // A forward without backward.
+        const std::vector<int64_t> sizes = shard_sizes(context.job());
+        const State weights = weights_of(job);
 
         root = chain(chain(inner));
         fully_shard(root, context, options);
-        EXPECT_TRUE(same_bits(read_floats(rank.backend, value_of(root(x))), before));
-        EXPECT_EQ(shard_sizes(context.engine()), sizes);
-        EXPECT_EQ(full_state(context.engine()).at("0.0.weight"), weights.at("0.weight"));
+        EXPECT_TRUE(same_bits(root(x).to_vector(), before));
+        EXPECT_EQ(shard_sizes(context.job()), sizes);
+        EXPECT_EQ(weights_of(job).at("0.0.weight"), weights.at("0.weight"));
         sum(root(x)).backward();
-        optimizer.step();
-        EXPECT_NEAR(full_state(context.engine()).at("0.0.bias")[0], weights.at("0.bias")[0] - 0.1, 1e-6);
+        job.step();
+        EXPECT_NEAR(weights_of(job).at("0.0.bias")[0], weights.at("0.bias")[0] - 0.1, 1e-6);
       });
     });
   }
@@ -317,7 +325,8 @@ struct Probe : Module {
 TEST(Structure, UnitsPassThroughTheirTrainingStates) {
   using enum TrainingState;
   run_ranks(2, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = open_job(rank);
+    JobContext context(job);
     const auto outside = make<Probe>(), inside = make<Probe>();
     const auto trained = chain(dense(2, 2), inside), frozen = chain(dense(2, 2));
     const auto net = chain(dense(2, 2), outside, trained, frozen);
@@ -325,7 +334,7 @@ TEST(Structure, UnitsPassThroughTheirTrainingStates) {
     for (const auto& module : {trained, frozen, net}) fully_shard(module, context);
     std::vector<std::vector<TrainingState>> seen;
     outside->note = inside->note = [&] {
-      seen.push_back({training_state(net, context), training_state(trained, context), training_state(frozen, context)});
+      seen.push_back({training_state(net), training_state(trained), training_state(frozen)});
     };
     const Variable loss = sum(net(Batch{context}.floats({1, 2})));
     inside->note();
@@ -338,8 +347,7 @@ TEST(Structure, UnitsPassThroughTheirTrainingStates) {
                                   {kBackwardPre, kBackwardPost, kBackwardPre},
                                   {kIdle, kIdle, kIdle}};
     EXPECT_EQ(seen, expected);
-    EXPECT_TRUE(fails_with([&] { context.engine().assert_state(*trained->unit(), kForward); },
-                           {"unit 2", "in forward", "idle"}));
+    EXPECT_TRUE(fails_with([&] { assert_state(trained, kForward); }, {"unit 2", "in forward", "idle"}));
   });
 }
 
@@ -353,7 +361,7 @@ struct Tagged : Linear {
 };
 
 struct SelfWrapping : Module {
-  explicit SelfWrapping(ShardedContext& context)
+  explicit SelfWrapping(JobContext& context)
       : plain(wrap(add_module<Linear>("plain", 2, 2), context)),
         tagged(wrap(add_module<Tagged>("tagged", 2, 2), context)),
         told(wrap(add_module<Tagged>("told", 2, 2), context, [](ShardOptions& options) { options.flatten = true; })) {}
@@ -361,23 +369,24 @@ struct SelfWrapping : Module {
   Handle<Linear> plain, tagged, told;
 };
 
-std::vector<std::string> labels(const Engine& engine) {
+std::vector<std::string> labels(const Job& job) {
   std::vector<std::string> found;
-  for (const auto& shard : shard_metadata(engine).shards) found.push_back(shard.label);
+  for (const auto& shard : job.shard_metadata().shards) found.push_back(shard.label);
   return found;
 }
 
 TEST(Wrap, AScopeGivesDefaultsThatAModuleAndThenACallOverride) {
   run_ranks(2, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
-    EXPECT_FALSE(make<SelfWrapping>(context)->plain->wrapped());
+    Job job = open_job(rank);
+    JobContext context(job);
+    EXPECT_FALSE(make<SelfWrapping>(context)->plain->sharded());
     WrapScope scope(context, {kMixed});
     EXPECT_TRUE(fails_with([&] { const WrapScope inner(context, {}); }, {"do not nest"}));
     const auto net = wrap(make<SelfWrapping>(context), context);
     scope.shard();
-    EXPECT_EQ(labels(context.engine()), std::vector<std::string>({"unit plain", "unit tagged, tagged.weight",
-                                                                  "unit tagged, tagged.bias", "unit told"}));
-    EXPECT_TRUE(net->unit());
+    EXPECT_EQ(labels(context.job()), std::vector<std::string>({"unit plain", "unit tagged, tagged.weight",
+                                                               "unit tagged, tagged.bias", "unit told"}));
+    EXPECT_TRUE(net->sharded());
     EXPECT_EQ(static_cast<const Variable&>(net->plain->weight).dtype(), kFp16);
     EXPECT_EQ(static_cast<const Variable&>(net->told->weight).dtype(), kFp32);
   });
@@ -397,11 +406,12 @@ TEST(Wrap, APolicyChoosesUnitsFromTheLeavesUp) {
   };
   run_ranks(2, [&](const Rank& rank) {
     const auto units_by = [&](const WrapPolicy& policy) {
-      ShardedContext context(rank.backend, rank.communicator);
+      Job job = open_job(rank);
+      JobContext context(job);
       const auto net = build();
       auto_wrap(net, context, policy);
       EXPECT_TRUE(fails_with([&] { auto_wrap(net, context, policy); }, {"'root' is sharded already"}));
-      return labels(context.engine());
+      return labels(context.job());
     };
     using Labels = std::vector<std::string>;
     EXPECT_EQ(units_by(by_size(40)), Labels({"unit 0.0", "unit 1", "unit 3", "unit root"}));

@@ -3,7 +3,6 @@
 #include <random>
 
 #include "fsdp/nn/batch_norm.h"
-#include "nn/override.h"
 #include "tests/nn/scenario.h"
 
 namespace fsdp::test {
@@ -13,7 +12,7 @@ using namespace nn;
 
 enum class Recompute : uint8_t { kNo, kInside, kAround };
 
-void make_unit(Module& module, ShardedContext& context, const ShardOptions& options, Recompute recompute) {
+void make_unit(Module& module, JobContext& context, const ShardOptions& options, Recompute recompute) {
   if (recompute == Recompute::kInside) checkpoint_activations(module, context, {.offload_inputs = true});
   fully_shard(module, context, options);
   if (recompute == Recompute::kAround) checkpoint_activations(module, context);
@@ -69,7 +68,7 @@ struct Transformer : Module {
 std::function<Model()> transformer(const TransformerOptions& options) {
   return [options] {
     const auto net = make<Transformer>(options);
-    const auto shard = [=](ShardedContext& context, const ShardOptions& shard_options) {
+    const auto shard = [=](JobContext& context, const ShardOptions& shard_options) {
       fully_shard(net->table, context, shard_options);
       for (const auto& layer : net->layers) make_unit(layer, context, shard_options, options.recompute);
       fully_shard(net->head, context, shard_options);
@@ -85,7 +84,7 @@ Model nested_layers() {
   const auto innermost = dense(4, 16), last = dense(16, 4);
   const auto inner = chain(innermost, dense(16, 16));
   const auto net = chain(dense(8, 4), inner, last, dense(4, 8));
-  const auto shard = [=](ShardedContext& context, const ShardOptions& options) {
+  const auto shard = [=](JobContext& context, const ShardOptions& options) {
     fully_shard(innermost, context, options);
     fully_shard(inner, context, options);
     fully_shard(last, context, options);
@@ -96,7 +95,7 @@ Model nested_layers() {
 std::function<Model()> a_unit_for_each_layer(Recompute recompute) {
   return [recompute] {
     const auto net = chain(dense(8, 4), dense(4, 16), dense(16, 4), dense(4, 8));
-    const auto shard = [=](ShardedContext& context, const ShardOptions& options) {
+    const auto shard = [=](JobContext& context, const ShardOptions& options) {
       for (const auto& layer : net->children()) make_unit(*layer, context, options, recompute);
     };
     return Model{net.shared(), shard, sum_of_outputs(net, {4, 8})};
@@ -136,12 +135,12 @@ TEST(SlowTraining, MatchesDataParallelismInEveryCombination) {
 
 TEST(Training, EvaluatesWithShardsOffloaded) {
   run_ranks(2, [](const Rank& rank) {
-    for (const Offload offload : {Offload::kHost, Offload::kDisk}) {
+    for (const int32_t offload : {FSDP_OFFLOAD_HOST, FSDP_OFFLOAD_DISK}) {
       for_all_flags(2, [&](const std::vector<bool>& on) {
-        Training training{.steps = 1, .engine = {.offload = {.to = offload}}, .evaluating = true};
+        Training training{.steps = 1, .job = {.offload = offload}, .evaluating = true};
         training.shard = {.precision = on[1] ? kMixed : Precision(), .flatten = on[0]};
-        training.observe = [](ShardedContext& context, const Model& /*model*/) {
-          EXPECT_EQ(shard_metadata(context.engine()).buffers,
+        training.observe = [](JobContext& context, const Model& /*model*/) {
+          EXPECT_EQ(context.job().shard_metadata().buffers,
                     std::vector<std::string>(
                         {"offsets", "shift", "norm.running_mean", "norm.running_var", "norm.num_batches_tracked"}));
         };
@@ -180,7 +179,7 @@ void check_tied_units(int32_t vocabulary, int64_t width) {
     for (const std::optional<bool> flat_middle : {std::optional<bool>(), std::optional(true), std::optional(false)}) {
       const auto build = [=] {
         const auto net = make<TiedUnits>(vocabulary, width);
-        const auto shard = [=](ShardedContext& context, const ShardOptions& /*options*/) {
+        const auto shard = [=](JobContext& context, const ShardOptions& /*options*/) {
           fully_shard(net->table, context, {.precision = kMixed, .flatten = false});
           if (flat_middle) fully_shard(net->middle, context, {.precision = kMixed, .flatten = *flat_middle});
           fully_shard(net->loss, context, {.precision = kMixed, .flatten = false});
@@ -192,26 +191,28 @@ void check_tied_units(int32_t vocabulary, int64_t width) {
       };
       train_beside_reference(rank, build, {.shard = {kMixed}});
 
-      ShardedContext context(rank.backend, rank.communicator);
+      Job job = open_job(rank);
+      JobContext context(job);
       const Model model = build();
       model.shard_inside(context, {});
       fully_shard(*model.root, context, {kMixed});
       const float first = model.loss({context}).item();
       for (int pass = 0; pass < 10; ++pass) {
-        const Override grad_mode(context.mode().grad_enabled, pass < 5);
+        std::optional<NoGrad> no_grad;
+        if (pass >= 5) no_grad.emplace(context);
         EXPECT_EQ(model.loss({context}).item(), first);
       }
 
-      Optimizer optimizer(context.engine(), Sgd{.lr = 0.01, .momentum = 0.9});
+      job.add_optimizer(Sgd{.lr = 0.01, .momentum = 0.9});
       for (int step = 0; step < 3; ++step) {
         model.loss({context, rank.index(), step}).backward();
-        optimizer.step();
+        job.step();
       }
-      const StateDict state = full_state_dict(optimizer);
+      const StateDict state = job.full_state_dict(StateOf::kOptimizer, GatherTo::kRankZero);
       EXPECT_EQ(state.size(), rank.index() == 0 ? 2 * 7 : 0);  // A count and a velocity for each.
       if (rank.index() == 0) {
-        EXPECT_EQ(state.at("table.weight/momentum_buffer").values.numel(), vocabulary * width);
-        EXPECT_EQ(state.at("middle.1.bias/step").values.values<int64_t>()[0], 3);
+        EXPECT_EQ(state.at("table.weight/momentum_buffer").numel(), vocabulary * width);
+        EXPECT_EQ(state.at("middle.1.bias/step").values<int64_t>()[0], 3);
       }
     }
   });
@@ -226,7 +227,7 @@ Model nested_checkpoints(int64_t width, int64_t batch_size) {
   const auto first_gelu = make<Gelu>(), second_gelu = make<Gelu>();
   const auto inner = chain(square(), square(), innermost, first_gelu, square());
   const auto net = chain(square(), inner, second_gelu, make<LayerNorm>(width, 1e-7F), dense(width, 64));
-  const auto shard = [=](ShardedContext& context, const ShardOptions& options) {
+  const auto shard = [=](JobContext& context, const ShardOptions& options) {
     for (const auto& gelu : {first_gelu, second_gelu}) checkpoint_activations(gelu, context, {.offload_inputs = true});
     make_unit(innermost, context, options, Recompute::kInside);
     make_unit(inner, context, options, Recompute::kInside);
@@ -241,11 +242,11 @@ Model nested_checkpoints(int64_t width, int64_t batch_size) {
 void check_nested_checkpoints(int64_t width, int64_t batch_size, int steps, const std::vector<int64_t>& shard_sizes) {
   run_ranks(8, [&](const Rank& rank) {
     Training training{.steps = steps, .rule = AdamW{1e-4, 0.9, 0.99, 1e-7, 0.01}, .clip = 1, .loss_scale = 1024};
-    training.engine.alignment = 1;
+    training.job.alignment = 1;
     training.shard = {.precision = kMixed, .reshard_after_forward = false};
-    training.observe = [&](ShardedContext& context, const Model& /*model*/) {
+    training.observe = [&](JobContext& context, const Model& /*model*/) {
       std::vector<int64_t> sizes;
-      for (const auto& shard : shard_metadata(context.engine()).shards) sizes.insert(sizes.begin(), shard.numel);
+      for (const auto& shard : context.job().shard_metadata().shards) sizes.insert(sizes.begin(), shard.numel);
       EXPECT_EQ(sizes, shard_sizes);
     };
     train_beside_reference(
@@ -322,7 +323,7 @@ TEST(Training, AllPairsOfSettingsMatchOneProcessAndMemorySavingsChangeNoBit) {
       SCOPED_TRACE("setting " + testing::PrintToString(level));
       Training training{.steps = 2, .micro_batches = level[kAccumulation] == 0 ? 1 : 2, .rule = AdamW{.lr = 0.01}};
       training.sync = std::array{Sync::kAll, Sync::kAll, Sync::kShardGroup, Sync::kNone}[level[kAccumulation]];
-      training.engine.shard_size = level[kShardSize];
+      training.job.shard_size = level[kShardSize];
       training.shard.precision =
           std::array<Precision, 4>{{{}, {kBf16, kBf16}, {kFp16, kFp32}, {kFp32, kBf16}}}[level[kPrecision]];
       training.loss_scale = training.shard.precision.parameters == kFp16 ? 16 : 1;
@@ -335,8 +336,9 @@ TEST(Training, AllPairsOfSettingsMatchOneProcessAndMemorySavingsChangeNoBit) {
       const bool on_cpu = device_under_test() == DeviceChoice::kCpu;
       const State plain = on_cpu ? train_beside_reference(rank, transformer(model), training) : State();
 
-      training.engine.offload = {.to = static_cast<Offload>(level[kOffload]), .chunk_numel = 256};
-      training.engine.bucket_cap_bytes = level[kBucketCap] * 4096;
+      training.job.offload = level[kOffload];
+      training.disk_chunk_numel = 256;
+      training.job.bucket_cap_bytes = level[kBucketCap] * 4096;
       training.shard.reshard_after_forward = level[kReshard] != 0;
       model.recompute = static_cast<Recompute>(level[kRecompute]);
       const State saving = train_beside_reference(rank, transformer(model), training);

@@ -1,7 +1,6 @@
 // Ranks that do different things: they either reach the right result together, or all fail and say why.
 #include <numeric>
 
-#include "nn/override.h"
 #include "tests/nn/scenario.h"
 
 namespace fsdp::test {
@@ -22,7 +21,7 @@ struct Looping : Module {
 std::function<Model()> looping(const std::function<int(const Batch&)>& calls) {
   return [calls] {
     const auto net = make<Looping>();
-    const auto shard = [net](ShardedContext& context, const ShardOptions& options) {
+    const auto shard = [net](JobContext& context, const ShardOptions& options) {
       for (const auto& child : net->children()) fully_shard(*child, context, options);
     };
     return Model{net.shared(), shard, [=](const Batch& batch) { return sum(net(batch.floats({2, 4}), calls(batch))); }};
@@ -45,10 +44,11 @@ TEST(UnevenRanks, AUnitThatIsCalledMoreOftenOnOneRankIsNamedWithTheStep) {
 
 TEST(UnevenRanks, AStateDictOnOneRankAloneIsNamedLongBeforeTheTimeout) {
   const auto body = [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = open_job(rank);
+    JobContext context(job);
     const auto net = dense(2, 2);
     fully_shard(net, context);
-    if (rank.index() == 0) full_state_dict(context.engine());
+    if (rank.index() == 0) job.full_state_dict();
     sum(net(Batch{context}.floats({1, 2}))).item();
   };
   expect_in_each(failures(3, body),
@@ -57,7 +57,8 @@ TEST(UnevenRanks, AStateDictOnOneRankAloneIsNamedLongBeforeTheTimeout) {
 
 TEST(UnevenRanks, AnotherModelOrOtherOptionsAreFoundBeforeTheFirstStep) {
   const auto shard = [](const Rank& rank, int64_t width, DType dtype, int shard_size) {
-    ShardedContext context(rank.backend, rank.communicator, {.shard_size = shard_size});
+    Job job = open_job(rank, {.shard_size = shard_size});
+    JobContext context(job);
     fully_shard(dense(width, 12 / width, false), context, {{dtype}});
   };
   const auto refused = [](int ranks, const std::function<void(const Rank&)>& body,
@@ -84,16 +85,17 @@ TEST(UnevenRanks, AnExceptionOnOneRankReachesTheOthersWithItsUnitAndStep) {
     bool broken = false;
   };
   std::vector<std::string> messages = failures(3, [](const Rank& rank) {
-    ShardedContext context(rank.backend, rank.communicator);
+    Job job = open_job(rank);
+    JobContext context(job);
     const auto faulty = make<Faulty>();
     const auto net = chain(dense(2, 2), faulty);
     fully_shard(faulty, context);
     fully_shard(net, context);
-    Optimizer optimizer(context.engine(), Sgd{});
+    job.add_optimizer(Sgd{});
     for (int step = 1; step <= 5; ++step) {
       faulty->broken = rank.index() == 1 && step == 3;
       sum(net(Batch{context}.floats({1, 2}))).backward();
-      to_host<float>(rank.device(), optimizer.step(1));
+      job.step(1);
     }
   });
   EXPECT_EQ(messages[1], "a bad sample");
@@ -103,21 +105,22 @@ TEST(UnevenRanks, AnExceptionOnOneRankReachesTheOthersWithItsUnitAndStep) {
 TEST(UnevenRanks, ThoseThatRunOutOfBatchesKeepTheOthersCompany) {
   const std::array<int, 3> batches{5, 3, 0};
   const auto run = [&](const Rank& rank, bool training, const std::vector<int>& samples) {
-    ShardedContext context(rank.backend, rank.communicator, {.gradients = EngineOptions::Combine::kSum});
-    Engine& engine = context.engine();
+    Job job = open_job(rank, {.sum_gradients = 1});
+    JobContext context(job);
     const auto net = chain(dense(3, 4), make<Gelu>(), dense(4, 2));
     fully_shard(*net->children()[0], context);
     fully_shard(net, context);
-    const Override grad_mode(context.mode().grad_enabled, training);
-    const Tensor total = kernels::make_exact_total(rank.backend);
-    for (size_t next = 0; engine.any_rank(next < samples.size()); ++next) {
+    std::optional<NoGrad> no_grad;
+    if (!training) no_grad.emplace(context);
+    double total = 0;  // So few floats of like size add up without rounding.
+    for (size_t next = 0; job.any_rank(next < samples.size()); ++next) {
       const bool left = next < samples.size();
       const Variable loss = sum(net(Batch{context, 0, left ? samples[next] : 0}.floats({left ? 1 : 0, 3})));
-      kernels::add_exactly(rank.backend, total, value_of(loss));
+      total += loss.item();
       if (training) loss.backward();
     }
-    engine.all_reduce(total, "metric");
-    return std::pair(kernels::read_exact_total(rank.backend, total), full_state(engine, Contents::kGradients));
+    const double metric = job.all_reduce(total);
+    return std::pair(metric, gradients_of(job));
   };
   for (const bool training : {false, true}) {
     std::pair<double, State> alone;
@@ -139,7 +142,7 @@ TEST(UnevenRanks, ATiedWeightWithUnevenShardsIsStoredDecayedAndCountedOnce) {
       const auto build = [] {
         const auto table = make<Embedding>(7, 3);
         const auto net = chain(table, make<Linear>(table->weight));
-        const auto shard = [net](ShardedContext& context, const ShardOptions& options) {
+        const auto shard = [net](JobContext& context, const ShardOptions& options) {
           for (const auto& child : net->children()) fully_shard(*child, context, options);
         };
         return Model{net.shared(), shard, [net](const Batch& batch) {
@@ -147,7 +150,7 @@ TEST(UnevenRanks, ATiedWeightWithUnevenShardsIsStoredDecayedAndCountedOnce) {
                        return cross_entropy_sum(logits, batch.ids({5}, 7, 1));
                      }};
       };
-      const Training training{.rule = Sgd{.lr = 0.1, .weight_decay = 0.1}, .clip = 1, .engine = {.alignment = 1}};
+      const Training training{.rule = Sgd{.lr = 0.1, .weight_decay = 0.1}, .clip = 1, .job = {.alignment = 1}};
       EXPECT_EQ(train_beside_reference(rank, build, training).size(), 1);
     });
   }
@@ -164,7 +167,7 @@ TEST(FrozenBlocks, CostNeitherGatheredMemoryNorGradients) {
         matrix->weight.freeze();
         net->append(chain(matrix, make<LayerNorm>(kWidth)));
       }
-      const auto shard = [net](ShardedContext& context, const ShardOptions& options) {
+      const auto shard = [net](JobContext& context, const ShardOptions& options) {
         for (const auto& block : net->children()) fully_shard(*block, context, options);
       };
       return Model{net.shared(), shard, [net](const Batch& batch) {

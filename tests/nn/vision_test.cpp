@@ -2,7 +2,7 @@
 #include "fsdp/nn/vision.h"
 
 #include "fsdp/nn/batch_norm.h"
-#include "nn/wrap.h"
+#include "fsdp/nn/wrap.h"
 #include "tests/nn/scenario.h"
 
 namespace fsdp::test {
@@ -19,7 +19,7 @@ void check_frozen_trunk(int64_t image_size) {
         const auto head = dense(64, 10);
         const auto net = chain(trunk, head);
         if (by_flag) std::ranges::for_each(trunk->parameters(), &Parameter::freeze);
-        const auto shard = [=](ShardedContext& context, const ShardOptions& options) {
+        const auto shard = [=](JobContext& context, const ShardOptions& options) {
           fully_shard(trunk, context, options);
           fully_shard(head, context, options);
         };
@@ -87,7 +87,7 @@ enum Flag { kDeep, kHalf, kFlatten, kNormsApart, kSynchronized, kCheckpointed, k
 
 Model multi_forward(const std::vector<bool>& on, const ShardOptions& root_options) {
   const auto net = make<MultiForward>(on[kDeep] ? std::vector<int64_t>{3, 4, 4, 8} : std::vector<int64_t>{3, 4, 8});
-  const auto shard = [=](ShardedContext& context, const ShardOptions& options) {
+  const auto shard = [=](JobContext& context, const ShardOptions& options) {
     if (on[kSynchronized]) synchronize_batch_norms(net, context.group());
     if (on[kNormsApart]) shard_batch_norms(net, context);
     for (size_t i = 0; i < net->blocks.size(); ++i) {
@@ -96,10 +96,10 @@ Model multi_forward(const std::vector<bool>& on, const ShardOptions& root_option
     }
     fully_shard(net->head, context, options);
     fully_shard(net, context, root_options);
-    set_gradient_divide_factors(net, context, {1, 2});
+    set_gradient_divide_factors(net, {1, 2});
   };
   const auto loss = [=](const Batch& batch) {
-    if (net->unit() || !on[kSynchronized]) return losses_of(net, batch, batch.rank, 1).front();
+    if (net->sharded() || !on[kSynchronized]) return losses_of(net, batch, batch.rank, 1).front();
     // The reference has plain batch norm on both ranks' images. Each turn has one rank's loss and half the gradient.
     const std::vector<Variable> both = losses_of(net, batch, 0, 2);
     const Variable mean = (both[0] + both[1]) * 0.5F;
@@ -110,7 +110,7 @@ Model multi_forward(const std::vector<bool>& on, const ShardOptions& root_option
 
 void check_multi_forward(const Rank& rank, const std::vector<bool>& on) {
   Training training{.rule = Sgd{.lr = 0.1, .momentum = 0.9}};
-  training.engine.bucket_cap_bytes = on[kBuckets] ? 25 << 20 : 0;
+  training.job.bucket_cap_bytes = on[kBuckets] ? 25 << 20 : 0;
   training.shard.flatten = on[kFlatten];
   if (on[kHalf]) {
     training.shard.inputs = training.autocast = DType::kFloat16;
@@ -139,16 +139,17 @@ TEST(SlowVision, BlocksWithBatchNormRunSeveralTimesInEveryCombination) {
 TEST(Vision, BatchNormsStayInFp32InsideAHalfPrecisionModel) {
   run_ranks(2, [](const Rank& rank) {
     for (const bool widened : {false, true}) {
-      ShardedContext context(rank.backend, rank.communicator);
+      Job job = open_job(rank);
+      JobContext context(job);
       const auto convolution = make<Conv2d>(3, 4, 3);
       const auto norm = make<BatchNorm>(4);
       const auto net = chain(convolution, norm);
       shard_batch_norms(net, context, [=](ShardOptions& options) { options.cast_inputs = widened; });
       fully_shard(net, context, {kMixed});
       EXPECT_EQ(net(Batch{context}.floats({2, 5, 5, 3})).dtype(), widened ? DType::kFloat32 : DType::kFloat16);
-      EXPECT_EQ(convolution->weight.binding()->variable.dtype(), DType::kFloat16);
-      EXPECT_EQ(norm->weight.binding()->variable.dtype(), DType::kFloat32);
-      EXPECT_EQ(norm->running_var.binding()->variable.dtype(), DType::kFloat32);
+      EXPECT_EQ(Variable(convolution->weight).dtype(), DType::kFloat16);
+      EXPECT_EQ(Variable(norm->weight).dtype(), DType::kFloat32);
+      EXPECT_EQ(Variable(norm->running_var).dtype(), DType::kFloat32);
     }
   });
 }

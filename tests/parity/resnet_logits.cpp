@@ -7,7 +7,7 @@
 #include "models/model_source.h"
 #include "models/resnet.h"
 #include "nn/autograd.h"
-#include "tests/support/ranks.h"
+#include "tests/support/jobs.h"
 
 namespace fsdp {
 namespace {
@@ -17,10 +17,11 @@ void write_logits(const test::Rank& rank, const std::string& name, const Path& f
   const auto config = models::ImageConfig::read(source.config);
   models::ResNetOptions options = *models::find_resnet(config.architecture);
   options.classes = config.classes;
-  nn::ShardedContext context(rank.backend, rank.communicator);
+  Job job = test::open_engine_job(rank);
+  nn::JobContext context(job);
   const auto model = nn::make<models::ResNet>(options);
   model->shard(context, {});
-  source.open_weights(*model, {}, {})->load(context.engine());
+  source.open_weights(*model, {}, {})->load(nn::engine_of(context));
   model->eval();
 
   const SafetensorsReader reader(from);
@@ -28,7 +29,7 @@ void write_logits(const test::Rank& rank, const std::string& name, const Path& f
   std::vector<float> images(shape.numel());
   reader.read("images", 0, Tensor::borrow(images));
   const nn::NoGrad no_grad(context);
-  const std::vector logits = to_host<float>(context.device(), value_of(model(nn::Variable(context, images, shape))));
+  const std::vector logits = to_host<float>(rank.device(), value_of(model(nn::Variable(context, images, shape))));
   write_file(to, {reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float)});
 }
 

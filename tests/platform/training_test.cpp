@@ -1,7 +1,7 @@
 // GPT-2 trains on emulated GPUs as it does on the CPU, in whatever order the GPUs run their streams.
 #include "models/gpt2.h"
 #include "tests/platform/emulated.h"
-#include "tests/support/state.h"
+#include "tests/support/jobs.h"
 #include "trainer/text_task.h"
 #include "trainer/trainer.h"
 
@@ -22,8 +22,8 @@ constexpr models::Gpt2Options kModel{.layers = 3,
 class TrainingRun {
  public:
   explicit TrainingRun(const Rank& rank)
-      : context_(rank.backend, rank.communicator, {.seed = 3, .gradients = EngineOptions::Combine::kSum}),
-        task_(sharded_model(), trainer::TokenStream(random_ids(200, kModel.vocabulary, 1), "data"), kLength),
+      : job_(open_engine_job(rank, {.seed = 3, .gradients = EngineOptions::Combine::kSum})),
+        task_(sharded_model(), data::TokenStream(random_ids(200, kModel.vocabulary, 1), "data"), kLength),
         trainer_(context_, task_,
                  {.steps = kSteps,
                   .global_batch = 7,
@@ -33,7 +33,7 @@ class TrainingRun {
                   .clip = 1}) {}
 
   trainer::StepMetrics step(int64_t number) { return trainer_.step(number); }
-  State weights() { return full_state(context_.engine()); }
+  State weights() { return full_state(nn::engine_of(context_)); }
 
  private:
   nn::Handle<models::LanguageModel> sharded_model() {
@@ -42,7 +42,8 @@ class TrainingRun {
     return model;
   }
 
-  nn::ShardedContext context_;
+  Job job_;
+  nn::JobContext context_{job_};
   trainer::NextTokenTask task_;
   trainer::Trainer trainer_;
 };

@@ -16,18 +16,19 @@ TEST(StateDicts, HoldWholeArraysUnderTheirOwnNames) {
   run_ranks(3, [](const Rank& rank) {
     Toy toy(rank, {.precision = {DType::kBFloat16}, .rule = Sgd{.lr = 0.1, .momentum = 0.9}});
     toy.step(2);
-    const StateDict model = full_state_dict(toy.engine);
+    const StateDict model = toy.job.full_state_dict();
     EXPECT_EQ(model.size(), 8 + 1 + 2);
-    EXPECT_EQ(model.at("head").shape, Shape({37, 29}));
+    EXPECT_EQ(model.at("head").shape(), Shape({37, 29}));
     const State values = as_floats(model);
-    EXPECT_EQ(values.at("head"), full_state(toy.engine).at("table"));
+    EXPECT_EQ(values.at("head"), weights_of(toy.job).at("table"));
     EXPECT_EQ(values.at("mean"), std::vector(3, -1.0F));
-    EXPECT_EQ(model.at("count").values.values<int64_t>()[0], 7);
+    EXPECT_EQ(model.at("count").values<int64_t>()[0], 7);
 
-    const StateDict optimizer = full_state_dict(toy.optimizer);
+    const StateDict optimizer = toy.job.full_state_dict(StateOf::kOptimizer, GatherTo::kRankZero);
     EXPECT_EQ(optimizer.size(), rank.index() == 0 ? 7 * 2 : 0);
     EXPECT_FALSE(optimizer.contains("frozen/step"));
-    EXPECT_EQ(full_state_dict(toy.engine, GatherTo::kRankZero).size(), rank.index() == 0 ? model.size() : 0);
+    EXPECT_EQ(toy.job.full_state_dict(StateOf::kModel, GatherTo::kRankZero).size(),
+              rank.index() == 0 ? model.size() : 0);
   });
 }
 
@@ -37,7 +38,7 @@ TEST(StateDicts, CarryARunToOtherRanksAndUnitsByLoadingOrScattering) {
   run_ranks(2, [&](const Rank& rank) {
     Toy toy(rank);
     toy.train(1, 3);
-    Dicts mine{full_state_dict(toy.engine), full_state_dict(toy.optimizer)};
+    Dicts mine{toy.job.full_state_dict(), toy.job.full_state_dict(StateOf::kOptimizer)};
     toy.train(4, 6);
     const State last = toy.state();
     if (rank.index() == 0) std::tie(saved, expected) = std::tuple(mine, last);
@@ -47,11 +48,11 @@ TEST(StateDicts, CarryARunToOtherRanksAndUnitsByLoadingOrScattering) {
       Toy toy(rank,
               {.engine = {.seed = 9}, .units = scatter ? ToyOptions::Units::kOne : ToyOptions::Units::kUnflattened});
       if (scatter) {
-        scatter_state_dict(toy.engine, rank.index() == 0 ? saved.model : StateDict());
-        scatter_state_dict(toy.optimizer, rank.index() == 0 ? saved.optimizer : StateDict());
+        toy.job.scatter_state_dict(rank.index() == 0 ? saved.model : StateDict());
+        toy.job.scatter_state_dict(rank.index() == 0 ? saved.optimizer : StateDict(), StateOf::kOptimizer);
       } else {
-        load_state_dict(toy.engine, saved.model);
-        load_state_dict(toy.optimizer, saved.optimizer);
+        toy.job.load_state_dict(saved.model);
+        toy.job.load_state_dict(saved.optimizer, StateOf::kOptimizer);
       }
       toy.train(4, 6);
       EXPECT_TRUE(states_identical(toy.state(), expected));
@@ -66,22 +67,22 @@ TEST(StateDicts, ShardedStateDictsLoadInPlaceAndConsolidateOffline) {
     Toy toy(rank, {.engine = {.alignment = 1, .offload = {.to = Offload::kDisk}}, .units = ToyOptions::Units::kOne});
     toy.train(1, 2);
     const State before = toy.state();
-    const StateDict& model = models[3 - rank.index()] = sharded_state_dict(toy.engine);
-    const StateDict& optimizer = optimizers[rank.index()] = sharded_state_dict(toy.optimizer);
+    const StateDict& model = models[3 - rank.index()] = toy.job.sharded_state_dict();
+    const StateDict& optimizer = optimizers[rank.index()] = toy.job.sharded_state_dict(StateOf::kOptimizer);
     toy.step(3);
-    load_state_dict(toy.engine, model);
-    load_state_dict(toy.optimizer, optimizer);
+    toy.job.load_state_dict(model);
+    toy.job.load_state_dict(optimizer, StateOf::kOptimizer);
     EXPECT_TRUE(states_identical(toy.state(), before));
     if (rank.index() == 0) expected = before;
 
     // 1,212 trainable elements make four shards of 303, and 15 frozen ones four of 4.
-    const ShardMetadata metadata = shard_metadata(toy.engine);
+    const ShardMetadata metadata = toy.job.shard_metadata();
     EXPECT_EQ(metadata.shards.at(0).numel, 303);
-    EXPECT_EQ(metadata.shards.at(0).members.at(0).piece.first, 303 * rank.index());
+    EXPECT_EQ(metadata.shards.at(0).members.at(0).first, 303 * rank.index());
     EXPECT_EQ(metadata.shards.at(1).padding, rank.index() == 3 ? 1 : 0);
     EXPECT_EQ(metadata.buffers, Names({"mean", "count"}));
     toy.engine.host().barrier();
-    EXPECT_TRUE(fails_with([&] { load_state_dict(toy.engine, models[0]); }, {"on rank 0", "'table'", "consolidate"}));
+    EXPECT_TRUE(fails_with([&] { toy.job.load_state_dict(models[0]); }, {"on rank 0", "'table'", "consolidate"}));
   });
 
   State joined = as_floats(consolidate(models));
@@ -92,30 +93,31 @@ TEST(StateDicts, ShardedStateDictsLoadInPlaceAndConsolidateOffline) {
   EXPECT_TRUE(fails_with([&] { consolidate(models); }, {"do not cover", "every rank"}));
   const StateDict partial = consolidate(models, Strictness::kLenient);
   EXPECT_TRUE(partial.contains("rare") && !partial.contains("table"));
-  models[0].at("rare").shape = {65, 2};
+  const StateEntry rare = models[0].at("rare");
+  models[0]["rare"] = {{65, 2}, rare.dtype(), rare.first(), rare.numel()};
   EXPECT_TRUE(fails_with([&] { consolidate(models, Strictness::kLenient); }, {"disagree", "'rare'"}));
 }
 
 TEST(StateDicts, StrictLoadingChangesNothingAndLenientLoadingReports) {
   run_ranks(2, [](const Rank& rank) {
     Toy toy(rank);
-    StateDict state = full_state_dict(toy.engine);
+    StateDict state = toy.job.full_state_dict();
     toy.step(1);
     const State trained = toy.state();
     state.erase("table");  // Its other name serves.
     state.erase("rare");
-    EXPECT_TRUE(fails_with([&] { load_state_dict(toy.engine, state); }, {"lacks 'rare'"}));
-    EXPECT_TRUE(fails_with([&] { scatter_state_dict(toy.engine, state); }, {"lacks 'rare'"}));
-    state["rare"] = StateEntry::make({rank.index() == 1 ? 13 : 130});
-    EXPECT_TRUE(
-        fails_with([&] { load_state_dict(toy.engine, state, Strictness::kLenient); }, {"on rank 1", "[13]", "[130]"}));
-    state["rare"] = StateEntry::make({130}, DType::kBFloat16);
-    state["extra"] = StateEntry::make({1});
-    EXPECT_TRUE(fails_with([&] { load_state_dict(toy.engine, state); }, {"holds 'extra'"}));
+    EXPECT_TRUE(fails_with([&] { toy.job.load_state_dict(state); }, {"lacks 'rare'"}));
+    EXPECT_TRUE(fails_with([&] { toy.job.scatter_state_dict(state); }, {"lacks 'rare'"}));
+    state["rare"] = StateEntry({rank.index() == 1 ? 13 : 130});
+    EXPECT_TRUE(fails_with([&] { toy.job.load_state_dict(state, StateOf::kModel, Strictness::kLenient); },
+                           {"on rank 1", "[13]", "[130]"}));
+    state["rare"] = StateEntry({130}, DType::kBFloat16);
+    state["extra"] = StateEntry({1});
+    EXPECT_TRUE(fails_with([&] { toy.job.load_state_dict(state); }, {"holds 'extra'"}));
     EXPECT_TRUE(states_identical(toy.state(), trained));
 
     state.erase("three");
-    const LoadReport report = load_state_dict(toy.engine, state, Strictness::kLenient);
+    const LoadReport report = toy.job.load_state_dict(state, StateOf::kModel, Strictness::kLenient);
     EXPECT_EQ(report.missing, Names{"three"});
     EXPECT_EQ(report.unexpected, Names{"extra"});
     const State loaded = toy.state();

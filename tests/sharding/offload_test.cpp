@@ -3,7 +3,6 @@
 #include <cmath>
 #include <thread>
 
-#include "sharding/loss_scaler.h"
 #include "tests/sharding/file_faults.h"
 #include "tests/sharding/toy.h"
 #include "tests/support/spy.h"
@@ -82,7 +81,7 @@ TEST(Offload, LeavesNoStateOnTheDeviceAndShowsShardsOnTheHost) {
       EXPECT_NEAR(engine.shard(kFirst).weights.values<float>()[127], -1, 1e-6);
       EXPECT_EQ(engine.shard(kFirst).grads.values<float>()[127], 2);
     } else {
-      EXPECT_TRUE(fails_with([&] { engine.shard(kFirst); }, {"disk", "stream_out"}));
+      EXPECT_TRUE(fails_with([&] { engine.shard(kFirst); }, {"disk", "state dict"}));
     }
   });
 }
@@ -193,13 +192,14 @@ TEST(Accumulation, ReducesEachTimeInFlatMemoryOrOnceInWholeBuffers) {
     for (const int micro_batches : {1, 8}) {
       run_ranks(2, [&](const Rank& rank) {
         Spy spy(rank.communicator, rank.device().space());
-        Engine engine(rank.backend, spy, {.gradients = kSum});
+        Job job = open_job({rank.backend, spy}, {.sum_gradients = 1});
+        Engine& engine = JobAccess::state(job).engine();
         std::vector<UnitId> units;
         for (const char name : std::string("abcdef")) units.push_back(engine.add_unit({{name}, {{{name}, {kNumel}}}}));
         const std::vector gradient(kNumel, static_cast<float>(rank.index() + 1));
         {
           std::optional<NoSync> no_sync;
-          if (deferred) no_sync.emplace(engine);
+          if (deferred) no_sync.emplace(job);
           for (int i = 1; i < micro_batches; ++i) backward(engine, units, gradient);
         }
         backward(engine, units, gradient);
@@ -250,44 +250,41 @@ TEST(BucketCap, SendsSmallGradientsTogetherAndLargeOnesAtOnce) {
 
 TEST(LossScaler, AnOverflowOnOneRankSkipsTheStepOnAll) {
   run_ranks(3, [](const Rank& rank) {
-    for (const Offload offload : kOffloads) {
-      const auto make = [&](std::optional<Engine>& engine) {
-        engine.emplace(rank.backend, rank.communicator, EngineOptions{.offload = {.to = offload}});
-        return std::vector{
-            engine->add_unit({"a", {{"w", {300}, Init::normal(1)}}, {DType::kFloat16, DType::kFloat16}})};
-      };
-      std::optional<Engine> engine, clean;
-      const std::vector units = make(engine);
-      make(clean);
-      Optimizer optimizer(*engine, AdamW()), clean_optimizer(*clean, AdamW());
-      LossScaler scaler(*engine, {.initial = 1024, .growth_interval = 3});
-      const auto step = [&](Engine& on, Optimizer& with, float scale, std::optional<float> bad) {
+    for (const int32_t offload : {FSDP_OFFLOAD_NONE, FSDP_OFFLOAD_HOST, FSDP_OFFLOAD_DISK}) {
+      Job job = open_job(rank, {.offload = offload}), clean = open_job(rank, {.offload = offload});
+      for (Job* each : {&job, &clean}) {
+        JobAccess::state(*each).engine().add_unit(
+            {"a", {{"w", {300}, Init::normal(1)}}, {DType::kFloat16, DType::kFloat16}});
+        each->add_optimizer(AdamW());
+      }
+      LossScaler scaler(job, {.initial = 1024, .growth_interval = 3});
+      const auto step = [&](Job& on, float scale, std::optional<float> bad) {
         for (int micro_batch = 1; micro_batch <= 3; ++micro_batch) {
           std::vector gradient(300, scale * static_cast<float>(rank.index() + micro_batch));
           if (bad && rank.index() == 1 && micro_batch == 2) gradient[7] = *bad;
-          backward(on, units, gradient);
+          backward(JobAccess::state(on).engine(), {UnitId{0}}, gradient);
         }
-        const float norm = read(rank, with.step(kNoLimit, Norm::kTwo, scale));
-        with.zero_grad();
+        const float norm = on.step(0, scale);
+        on.zero_grad();
         return norm;
       };
-      const auto state_of = [](Engine& of, Optimizer& with) {
-        State state = as_floats(full_state_dict(with, GatherTo::kAllRanks));
-        state.merge(full_state(of));
+      const auto state_of = [](Job& of) {
+        State state = as_floats(of.full_state_dict(StateOf::kOptimizer));
+        state.merge(weights_of(of));
         return state;
       };
 
       for (const float bad : {kNoLimit, std::nanf("")}) {
         const float scale = scaler.scale();
-        const State before = state_of(*engine, optimizer);
-        EXPECT_TRUE(scaler.update(step(*engine, optimizer, scale, bad)));
+        const State before = state_of(job);
+        EXPECT_TRUE(scaler.update(step(job, scale, bad)));
         EXPECT_EQ(scaler.scale(), scale / 2);
         if (std::isnan(bad)) {  // Otherwise it is the next step that must notice.
-          EXPECT_TRUE(states_identical(state_of(*engine, optimizer), before));
+          EXPECT_TRUE(states_identical(state_of(job), before));
         }
-        EXPECT_FALSE(scaler.update(step(*engine, optimizer, scaler.scale(), {})));
-        step(*clean, clean_optimizer, 1, {});
-        EXPECT_TRUE(states_identical(state_of(*engine, optimizer), state_of(*clean, clean_optimizer)));
+        EXPECT_FALSE(scaler.update(step(job, scaler.scale(), {})));
+        step(clean, 1, {});
+        EXPECT_TRUE(states_identical(state_of(job), state_of(clean)));
       }
       scaler.update(1);
       EXPECT_EQ(scaler.scale(), 256);
@@ -300,17 +297,17 @@ TEST(LossScaler, AnOverflowOnOneRankSkipsTheStepOnAll) {
 TEST(LossScaler, GivesUpAtItsMinimumAndNamesTheCulprit) {
   run_ranks(2, [](const Rank& rank) {
     for (const bool loss_is_finite : {true, false}) {
-      Engine engine(rank.backend, rank.communicator);
+      Job job = open_job(rank);
+      Engine& engine = JobAccess::state(job).engine();
       const UnitId sound = engine.add_unit({"a", {{"w", {2}}}}), broken = engine.add_unit({"b", {{"v", {2}}}});
-      Optimizer optimizer(engine, Sgd{.lr = 1});
-      LossScaler scaler(engine, {.initial = 8});
+      job.add_optimizer(Sgd{.lr = 1});
+      LossScaler scaler(job, {.initial = 8});
       const auto train = [&] {
         for (int step = 1; step < 100; ++step) {
-          optimizer.zero_grad();
+          job.zero_grad();
           backward(engine, {sound}, {scaler.scale(), 0});
           backward(engine, {broken}, {0, step >= 5 ? kNoLimit : 0});
-          scaler.update(read(rank, optimizer.step(kNoLimit, Norm::kTwo, scaler.scale())),
-                        loss_is_finite || step < 5 ? 1 : HUGE_VAL);
+          scaler.update(job.step(0, scaler.scale()), loss_is_finite || step < 5 ? 1 : HUGE_VAL);
         }
       };
       EXPECT_TRUE(fails_with(train, {"step 8", loss_is_finite ? "the gradient of 'v'" : "the loss is"}));

@@ -48,18 +48,18 @@ TEST(StateDict, LoadsOnOtherRanksAndUnitsThanItWasSavedFrom) {
   }
 }
 
-TEST(StateDict, StreamsInBoundedPiecesThatOnlyTheirOwnerAsksFor) {
+TEST(StateDict, LoadsEachRanksOwnRangeAndStreamsOutInBoundedPieces) {
   constexpr int64_t kNumel = 3 * kStatePieceNumel + 5;
   std::atomic<int64_t> supplied = 0;
   run_ranks(2, [&](const Rank& rank) {
     Engine engine(rank.backend, rank.communicator);
     engine.add_unit({"unit", {{"w", {kNumel}}}});
     const int64_t reserved = rank.device().total_stats().reserved_bytes;
-    stream_in(engine, [&](const ParameterSpec& /*parameter*/, int64_t first, const Tensor& values) {
-      EXPECT_LE(values.numel(), kStatePieceNumel);
-      for (float& value : values.values<float>()) value = static_cast<float>(first++);
-      supplied += values.numel();
-    });
+    const StateDict own = sharded_state_dict(engine);
+    int64_t next = own.at("w").first();
+    for (float& value : own.at("w").values()) value = static_cast<float>(next++);
+    supplied += own.at("w").numel();
+    load_state_dict(engine, own);
     int64_t right = 0;
     stream_out(engine, [&](const ParameterSpec& /*parameter*/, int64_t first, const Tensor& values) {
       EXPECT_LE(values.numel(), kStatePieceNumel);

@@ -34,12 +34,18 @@ std::vector<UnitId> declare(Engine& engine, const ToyOptions& options) {
   return units;
 }
 
+Optimizer& add_optimizer(JobState& job, const UpdateRule& rule) {
+  job.add_group(rule, job.engine().parameters());
+  return job.optimizer();
+}
+
 }  // namespace
 
 Toy::Toy(const Rank& rank, const ToyOptions& options)
-    : engine(rank.backend, rank.communicator, summing(options.engine)),
+    : job(open_engine_job(rank, summing(options.engine))),
+      engine(JobAccess::state(job).engine()),
       units(declare(engine, options)),
-      optimizer(engine, options.rule) {}
+      optimizer(add_optimizer(JobAccess::state(job), options.rule)) {}
 
 void Toy::backward(int step) {
   Backend& backend = engine.backend();
@@ -72,20 +78,9 @@ void Toy::train(int first, int last) {
 }
 
 State Toy::state() {
-  State all = as_floats(full_state_dict(engine));
-  all.merge(as_floats(full_state_dict(optimizer, GatherTo::kAllRanks)));
+  State all = as_floats(job.full_state_dict());
+  all.merge(as_floats(job.full_state_dict(StateOf::kOptimizer)));
   return all;
-}
-
-State as_floats(const StateDict& dict) {
-  State state;
-  for (const auto& [name, entry] : dict) {
-    const auto take = [&floats = state[name]](auto values) {
-      for (const auto value : values) floats.push_back(static_cast<float>(value));
-    };
-    entry.values.dtype() == DType::kInt64 ? take(entry.values.values<int64_t>()) : take(entry.values.values<float>());
-  }
-  return state;
 }
 
 }  // namespace fsdp::test

@@ -1,10 +1,9 @@
-// An engine and an optimizer with something to train, driven by hand.
+// A job with something to train, driven by hand.
 #pragma once
 
 #include "sharding/optimizer.h"
 #include "sharding/state_dict.h"
-#include "tests/support/ranks.h"
-#include "tests/support/state.h"
+#include "tests/support/jobs.h"
 
 namespace fsdp::test {
 
@@ -29,12 +28,10 @@ class Toy {
   /// Weights, buffers, moments and counts, whole, on every rank. Collective.
   State state();
 
-  Engine engine;
+  Job job;
+  Engine& engine;
   std::vector<UnitId> units;
-  Optimizer optimizer;
+  Optimizer& optimizer;
 };
-
-/// Integers too, as floats.
-State as_floats(const StateDict& dict);
 
 }  // namespace fsdp::test

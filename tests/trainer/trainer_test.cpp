@@ -5,7 +5,7 @@
 #include "models/gpt2.h"
 #include "sharding/state_dict.h"
 #include "tests/models/gpt2_reference.h"
-#include "tests/support/ranks.h"
+#include "tests/support/jobs.h"
 #include "trainer/regression_task.h"
 #include "trainer/text_task.h"
 
@@ -22,7 +22,7 @@ constexpr models::Gpt2Options kModel{
 
 std::vector<int32_t> data() { return test::random_ids(kSamples * kLength + 3, kModel.vocabulary, 1); }
 
-NextTokenTask make_task(nn::ShardedContext& context, const models::Gpt2Options& options, Precision precision = {}) {
+NextTokenTask make_task(nn::JobContext& context, const models::Gpt2Options& options, Precision precision = {}) {
   const auto model = models::make_gpt2(options);
   model->shard(context, {precision});
   return {model, data::TokenStream(data(), "data"), kLength};
@@ -45,15 +45,16 @@ INSTANTIATE_TEST_SUITE_P(, TrainerOnRanks, testing::Values(1, 2, 3, 4, 5));
 
 TEST_P(TrainerOnRanks, LossesAreMeansOverExactlyTheRightSamples) {
   test::run_ranks(GetParam(), [](const Rank& rank) {
-    nn::ShardedContext context(rank.backend, rank.communicator, kEngine);
+    Job job = test::open_engine_job(rank, kEngine);
+    nn::JobContext context(job);
     const NextTokenTask task = make_task(context, kModel);
     Trainer trainer(context, task,
                     {.steps = 3, .global_batch = 7, .micro_batch = 2, .rule = AdamW{}, .shuffle = false});
     for (int64_t step = 1; step <= 3; ++step) {
-      const double expected = reference_loss(context.engine(), (step - 1) * 7, 7);
+      const double expected = reference_loss(nn::engine_of(context), (step - 1) * 7, 7);
       EXPECT_NEAR(trainer.step(step).loss, expected, 1e-6 * expected);
     }
-    const double expected = reference_loss(context.engine(), 0, kSamples);
+    const double expected = reference_loss(nn::engine_of(context), 0, kSamples);
     EXPECT_NEAR(evaluate(context, task, 3).loss, expected, 1e-6 * expected);
   });
 }
@@ -64,7 +65,8 @@ TEST_P(TrainerOnRanks, GivesTheBitsOfOneRankWithDropoutShufflingAndClipping) {
     options.embedding_dropout = options.attention_dropout = options.residual_dropout = 0.2F;
     std::pair<test::State, std::vector<double>> result;
     test::run_ranks(ranks, [&](const Rank& rank) {
-      nn::ShardedContext context(rank.backend, rank.communicator, kEngine);
+      Job job = test::open_engine_job(rank, kEngine);
+      nn::JobContext context(job);
       const NextTokenTask task = make_task(context, options, precision);
       Trainer trainer(context, task, {.steps = 3, .global_batch = 7, .micro_batch = 2, .rule = AdamW{}, .clip = 0.5F});
       std::vector<double> numbers;
@@ -72,7 +74,7 @@ TEST_P(TrainerOnRanks, GivesTheBitsOfOneRankWithDropoutShufflingAndClipping) {
         const StepMetrics metrics = trainer.step(step);
         numbers.insert(numbers.end(), {metrics.loss, metrics.grad_norm, evaluate(context, task, 2).loss});
       }
-      test::State state = test::full_state(context.engine());
+      test::State state = test::full_state(nn::engine_of(context));
       if (rank.index() == ranks - 1) result = {std::move(state), numbers};
     });
     return result;
@@ -89,7 +91,8 @@ TEST(HostSharedShards, GiveTheBitsOfGatheredOnesAndTakeNoMemoryToGather) {
   const auto train = [](int ranks, const EngineOptions& options, Precision precision, bool background) {
     test::State result;
     const auto run_rank = [&](const Rank& rank) {
-      nn::ShardedContext context(rank.backend, rank.communicator, options);
+      Job job = test::open_engine_job(rank, options);
+      nn::JobContext context(job);
       const NextTokenTask task = make_task(context, kModel, precision);
       Trainer trainer(context, task, {.steps = 4, .global_batch = 7, .micro_batch = 2, .rule = AdamW{}});
       for (int64_t step = 1; step <= 2; ++step) trainer.step(step);
@@ -97,15 +100,15 @@ TEST(HostSharedShards, GiveTheBitsOfGatheredOnesAndTakeNoMemoryToGather) {
       // Each way to change shards follows a pass that reads them.
       evaluate(context, task, 2);
       {
-        const FullParameters full = nn::summon_full_params(task.model(), context);
-        kernels::fill(rank.backend, full["transformer.ln_f.bias"], 0.25F);
+        const nn::FullParams full = nn::summon_full_params(task.model());
+        full.set("transformer.ln_f.bias", {context, std::vector(kModel.width, 0.25F), {kModel.width}});
       }
       trainer.step(3);
-      const StateDict saved = full_state_dict(context.engine());
+      const StateDict saved = full_state_dict(nn::engine_of(context));
       evaluate(context, task, 2);
-      load_state_dict(context.engine(), saved);
+      load_state_dict(nn::engine_of(context), saved);
       trainer.step(4);
-      test::State state = test::full_state(context.engine());
+      test::State state = test::full_state(nn::engine_of(context));
       if (rank.index() == ranks - 1) result = std::move(state);
     };
     test::run_ranks(ranks, run_rank, background);
@@ -141,14 +144,15 @@ TEST_P(TrainerOnRanks, RecordsOfUnevenLengthsGiveTheRightLossAndTheBitsOfOneRank
   const auto train = [&](int ranks) {
     test::State result;
     test::run_ranks(ranks, [&](const Rank& rank) {
-      nn::ShardedContext context(rank.backend, rank.communicator, kEngine);
+      Job job = test::open_engine_job(rank, kEngine);
+      nn::JobContext context(job);
       const auto model = models::make_gpt2(options);
       model->shard(context, {});
       const RecordTask task(model, {data::SharedBytes::adopt(bytes), "records"}, options.context);
       Trainer trainer(context, task, {.steps = 3, .global_batch = 5, .micro_batch = 2, .rule = AdamW{}});
       for (int64_t step = 1; step <= 3; ++step) trainer.step(step);
       const double loss = evaluate(context, task, 2).loss;
-      const test::State state = test::full_state(context.engine());
+      const test::State state = test::full_state(nn::engine_of(context));
       if (rank.index() != ranks - 1) return;
 
       result = state;
@@ -168,7 +172,7 @@ TEST_P(TrainerOnRanks, RecordsOfUnevenLengthsGiveTheRightLossAndTheBitsOfOneRank
 /// Fits one number, which starts at zero, to each sample's own list of targets.
 class UnevenTask final : public Task {
  public:
-  UnevenTask(nn::ShardedContext& context, std::vector<std::vector<float>> lists) : lists_(std::move(lists)) {
+  UnevenTask(nn::JobContext& context, std::vector<std::vector<float>> lists) : lists_(std::move(lists)) {
     nn::fully_shard(model_, context);
   }
 
@@ -191,7 +195,8 @@ class UnevenTask final : public Task {
 
 TEST_P(TrainerOnRanks, EveryTargetWeighsTheSameAndAStepWithoutAnyChangesNothing) {
   test::run_ranks(GetParam(), [](const Rank& rank) {
-    nn::ShardedContext context(rank.backend, rank.communicator, kEngine);
+    Job job = test::open_engine_job(rank, kEngine);
+    nn::JobContext context(job);
     const float root = std::sqrt(10.0F);
     const UnevenTask task(context, {{root}, std::vector<float>(9), {}, {}, {}, {}});
     Trainer trainer(context, task,
@@ -202,20 +207,21 @@ TEST_P(TrainerOnRanks, EveryTargetWeighsTheSameAndAStepWithoutAnyChangesNothing)
                      .shuffle = false});
     EXPECT_NEAR(evaluate(context, task, 1).loss, 1, 1e-6);
     EXPECT_NEAR(trainer.step(1).loss, 1, 1e-6);  // A mean of means would be 5, or NaN.
-    const test::State trained = test::full_state(context.engine());
+    const test::State trained = test::full_state(nn::engine_of(context));
     EXPECT_NEAR(trained.at("weight").front(), 2 * root / 10, 1e-6);
 
     const StepMetrics idle = trainer.step(2);
     EXPECT_EQ(idle.loss, 0);
     EXPECT_EQ(idle.grad_norm, 0);
-    EXPECT_TRUE(test::states_identical(test::full_state(context.engine()), trained));
+    EXPECT_TRUE(test::states_identical(test::full_state(nn::engine_of(context)), trained));
   });
 }
 
 TEST(Trainer, TheMlpFitsItsData) {
   test::run_ranks(2, [](const Rank& rank) {
     constexpr models::MlpOptions kShape{.layers = 2, .width = 17, .outputs = 3};
-    nn::ShardedContext context(rank.backend, rank.communicator, kEngine);
+    Job job = test::open_engine_job(rank, kEngine);
+    nn::JobContext context(job);
     const auto model = nn::make<models::Mlp>(kShape);
     model->shard(context, {});
     const RandomRegressionTask task(model, kShape, DType::kFloat32, 8, 1);
@@ -229,7 +235,8 @@ TEST(Trainer, TheMlpFitsItsData) {
 
 TEST(Trainer, StopsAtTheFirstStepThatDiverges) {
   const auto body = [](const Rank& rank) {
-    nn::ShardedContext context(rank.backend, rank.communicator, kEngine);
+    Job job = test::open_engine_job(rank, kEngine);
+    nn::JobContext context(job);
     const NextTokenTask task = make_task(context, kModel);
     Trainer trainer(context, task, {.steps = 9, .global_batch = 3, .rule = Sgd{}, .schedule = {.lr = 1e30}});
     for (int64_t step = 1; step <= 9; ++step) trainer.step(step);

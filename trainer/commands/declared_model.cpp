@@ -67,7 +67,7 @@ void DeclaredModel::load(Rank& rank, const nn::ShardOptions& options) const {
   require_agreement(rank.host(), "the model's config", fingerprint(std::as_bytes(std::span(config))));
   require_agreement(rank.host(), "the model's weights", stored.empty() ? "none" : stored);
   stack().shard(rank.context(), options);
-  if (weights) weights->load(rank.context().engine());
+  if (weights) weights->load(rank.engine());
 }
 
 void DeclaredModel::load_for_inference(Rank& rank, std::optional<DType> param_dtype, uint64_t seed) const {

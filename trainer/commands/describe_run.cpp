@@ -28,10 +28,9 @@ std::string describe_frozen(const nn::Module& model) {
   int64_t count = 0;
   uint64_t hash = 0;
   for (const nn::Parameter& parameter : model.parameters()) {
-    const ParameterSpec spec = parameter.spec();
-    if (spec.trainable) continue;
+    if (parameter.trainable()) continue;
     ++count;
-    hash ^= derive_key(0, spec.name);
+    hash ^= derive_key(0, parameter.name());
   }
   return count == 0 ? "nothing" : fmt::format("{} tensors with hash {:08x}", count, hash >> 32);
 }

@@ -6,8 +6,6 @@
 #include <cmath>
 #include <map>
 
-#include "platform/connect.h"
-#include "platform/job_limits.h"
 #include "platform/plugin.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
@@ -18,19 +16,13 @@
 namespace fsdp::trainer {
 namespace {
 
-PlatformOptions choose_platform(const Topology& topology, const JobOptions& options, const Logger& log) {
-  const int threads = options.threads ? *options.threads : default_threads(topology.cores, topology.local_size);
-  if (threads > topology.allowed_cores) {
-    log.once().warn(
-        fmt::format("--threads is {}, but this rank may run on {} of the machine's cores, which will be slow. "
-                    "If mpirun has pinned it, add --bind-to none there",
-                    threads, topology.allowed_cores));
-  }
-  return {.device = options.device,
-          .threads = threads,
-          .local_rank = topology.local_rank,
-          .deterministic = options.deterministic,
-          .communication = {.timeout = std::chrono::duration<double>(options.timeout_seconds), .log = log}};
+PlatformOptions choose_platform(const Topology& topology, const JobOptions& options) {
+  PlatformOptions platform = JobState::usual_options(topology, Logger::standard_error(topology.rank));
+  platform.device = options.device;
+  if (options.threads) platform.threads = *options.threads;
+  platform.deterministic = options.deterministic;
+  platform.communication.timeout = std::chrono::duration<double>(options.timeout_seconds);
+  return platform;
 }
 
 void freeze_matches(const nn::Module& model, const std::string& pattern) {
@@ -38,47 +30,24 @@ void freeze_matches(const nn::Module& model, const std::string& pattern) {
   const std::vector<nn::Parameter> parameters = model.parameters();
   bool found = false;
   for (const nn::Parameter& parameter : parameters) {
-    const ParameterSpec spec = parameter.spec();
-    if (!matches(spec.name) && std::ranges::none_of(spec.aliases, matches)) continue;
+    if (std::ranges::none_of(parameter.names(), matches)) continue;
     parameter.freeze();
     found = true;
   }
   require(found, "--freeze {} matches no parameter. It must match whole names, such as '{}'; * stands for any text",
-          quote(pattern), parameters[parameters.size() / 2].spec().name);
+          quote(pattern), parameters[parameters.size() / 2].name());
 }
 
 }  // namespace
 
 Rank::Rank(MpiJob& job, const JobOptions& options)
-    : topology_(job.topology()),
-      log_(Logger::standard_error(topology_.rank).once()),
-      platform_options_(choose_platform(topology_, options, Logger::standard_error(topology_.rank))),
-      host_(connect(job, platform_options_, options.summary)),
-      platform_(open_platform(*host_, platform_options_)) {}
-
-void Rank::start(const EngineOptions& options) { context_.emplace(backend(), communicator(), options); }
-
-DryJob Rank::as_dry_job() const {
-  return {device().space(),
-          threads(),
-          {.size = topology_.size,
-           .background = platform_options_.communication.background,
-           .deterministic = platform_options_.deterministic,
-           .per_host = topology_.local_size}};
-}
-
-std::string Rank::describe() const {
-  const std::string ranks = counted(topology_.size, "rank");
-  const bool alone = topology_.size == 1;
-  if (device().space() == Space::kHost) {
-    return fmt::format("{} on {}, {}{}", ranks, device().name(), counted(threads(), "thread"), alone ? "" : " each");
-  }
-  return fmt::format("{}{} on {}", ranks, alone ? "" : ", the first", device().name());
+    : job_(
+          JobAccess::make(std::make_unique<JobState>(job, choose_platform(job.topology(), options), options.summary))) {
 }
 
 std::optional<GpuShare> Rank::least_gpu_share() const {
   if (device().space() == Space::kHost) return std::nullopt;
-  std::vector<GpuInfo> gpus(host().size(), load_cuda_plugin().describe_gpu(topology_.local_rank));
+  std::vector<GpuInfo> gpus(host().size(), load_cuda_plugin().describe_gpu(state().topology().local_rank));
   constexpr int64_t kBytes = sizeof(GpuInfo);
   const Tensor all = Tensor::borrow(gpus.data(), host().size() * kBytes, DType::kUInt8);
   host().all_gather(all, all.slice(host().rank() * kBytes, kBytes), "the memory of each rank's GPU").wait();
@@ -118,13 +87,13 @@ DType choose_param_dtype(std::optional<DType> wanted, const std::optional<GpuSha
 
 int64_t count_parameters(const nn::Module& model) {
   int64_t count = 0;
-  for (const nn::Parameter& parameter : model.parameters()) count += parameter.spec().shape.numel();
+  for (const nn::Parameter& parameter : model.parameters()) count += parameter.shape().numel();
   return count;
 }
 
 void freeze(const nn::Module& model, const std::vector<std::string>& patterns) {
   for (const std::string& pattern : patterns) freeze_matches(model, pattern);
-  require(std::ranges::any_of(model.parameters(), [](const nn::Parameter& each) { return each.spec().trainable; }),
+  require(std::ranges::any_of(model.parameters(), [](const nn::Parameter& each) { return each.trainable(); }),
           "--freeze leaves nothing to train. Give a narrower pattern");
 }
 

@@ -21,23 +21,23 @@ class Rank {
   Rank(MpiJob& job, const JobOptions& options);
 
   /// Collective.
-  void start(const EngineOptions& options);
+  void start(const EngineOptions& options) { state().configure(options); }
 
+  JobState& state() const { return JobAccess::state(job_); }
   /// Speaks on rank 0 only.
-  const Logger& log() const { return log_; }
-  Communicator& host() const { return *host_; }
-  Communicator& communicator() const { return *platform_.communicator; }
-  Backend& backend() const { return *platform_.backend; }
-  Device& device() const { return backend().device(); }
-  nn::ShardedContext& context() { return context_.value(); }
-  /// What a dry run needs to know of the job.
-  DryJob as_dry_job() const;
+  const Logger& log() const { return state().log(); }
+  Communicator& host() const { return state().host(); }
+  Communicator& communicator() const { return state().communicator(); }
+  Backend& backend() const { return state().backend(); }
+  Device& device() const { return state().device(); }
+  Engine& engine() const { return state().engine(); }
+  nn::JobContext& context() { return context_; }
+  DryJob as_dry_job() const { return state().as_dry_job(); }
 
-  /// "2 ranks on cpu, 1 thread each".
-  std::string describe() const;
-  int threads() const { return platform_options_.threads; }
-  int ranks_on_host() const { return topology_.local_size; }
-  bool first_on_host() const { return topology_.local_rank == 0; }
+  std::string describe() const { return state().describe(); }
+  int threads() const { return state().threads(); }
+  int ranks_on_host() const { return state().topology().local_size; }
+  bool first_on_host() const { return state().topology().local_rank == 0; }
 
   /// The least that any rank has of its GPU, or nothing on the CPU. Collective.
   std::optional<GpuShare> least_gpu_share() const;
@@ -47,12 +47,8 @@ class Rank {
   void require_memory(int64_t bytes, std::string_view what, std::string_view remedy) const;
 
  private:
-  Topology topology_;
-  Logger log_;
-  PlatformOptions platform_options_;
-  std::unique_ptr<Communicator> host_;
-  Platform platform_;
-  std::optional<nn::ShardedContext> context_;
+  Job job_;
+  nn::JobContext context_{job_};
 };
 
 /// Returns `wanted` if there is one. The default is bf16 on GPUs that have it, and otherwise fp32. It warns of fp32 on

@@ -132,7 +132,7 @@ class TrainingJob {
     describe_job(state_, options_, rank_);
     state_.files = with_stop_tokens(state_.files);  // The run is still identified by the files that it was given.
     if (options_.resume && folder_) check_same_run(saved);
-    if (rank_.context().engine().any_rank(options_.resume && folder_ && has_finished())) {
+    if (rank_.engine().any_rank(options_.resume && folder_ && has_finished())) {
       if (folder_) folder_->restore_model_files(state_.files, options_.exported.dtype);
       return false;
     }
@@ -141,13 +141,13 @@ class TrainingJob {
     declared_->load(rank_, strategy.apply(declared_->stack(), rank_.context(), options_.step));
     Trainer& trainer = trainer_.emplace(rank_.context(), *tasks_.training, settings_);
     if (saved) {
-      checkpoint->load(rank_.context().engine(), &trainer.optimizer());
+      checkpoint->load(rank_.engine(), &trainer.optimizer());
       trainer.restore(saved->position);
     }
     rank_.host().barrier("ready to train");
     if (!options_.resume) claim_folder();
     if (folder_) claim_room();
-    overwrites_ = rank_.context().engine().any_rank(folder_ && folder_->overwrites());
+    overwrites_ = rank_.engine().any_rank(folder_ && folder_->overwrites());
     if (!options_.step.trace.empty()) tracer_.emplace(rank_.device().timeline(), rank_.host(), options_.step.trace);
     if (folder_) folder_->begin(make_recipe(options_, declared_->source, state_, rank_.host().size()), steps_done_);
     stop_on_termination_signals();
@@ -225,7 +225,7 @@ class TrainingJob {
   /// Refuses a run whose model or planned checkpoints could not be written.
   void claim_room() {
     folder_->check_model_names(state_.files);
-    std::vector<Slot> slots = model_slots(rank_.context().engine());
+    std::vector<Slot> slots = model_slots(rank_.engine());
     std::vector<TensorInfo> arrays;
     arrays.reserve(slots.size());
     for (const Slot& slot : slots) arrays.push_back({slot.names.front(), slot.dtype, slot.shape});
@@ -286,7 +286,7 @@ class TrainingJob {
     const int64_t last = last_step();
     Progress& progress =
         progress_.emplace(rank_.log(), tasks_.training->target_noun(), steps_done_ + 1, settings_.steps);
-    buffers_.emplace(rank_.context().engine());
+    buffers_.emplace(rank_.engine());
     last_save_ = Clock::now();
     int signal = 0;
     while (signal == 0 && steps_done_ < last) {
@@ -303,8 +303,7 @@ class TrainingJob {
       const bool overdue = interval > 0 && std::chrono::duration<double>(Clock::now() - last_save_).count() >= interval;
       std::array<int64_t, 2> reasons{stop_signal(), overdue ? 1 : 0};
       rank_.host()
-          .all_reduce(Tensor::borrow(reasons), Reduction::kMax,
-                      rank_.context().engine().groups().label("whether to save"))
+          .all_reduce(Tensor::borrow(reasons), Reduction::kMax, rank_.engine().groups().label("whether to save"))
           .wait();
       signal = static_cast<int>(reasons[0]);
       const bool due = options_.save_every > 0 && steps_done_ % options_.save_every == 0;
@@ -350,7 +349,7 @@ class TrainingJob {
     try {
       metrics.validation = evaluate(rank_.context(), *tasks_.validation,
                                     tasks_.validation->micro_batch_like(*tasks_.training, settings_.micro_batch));
-      metrics.peak_bytes = peak_bytes_of_any_rank(rank_.context().engine());
+      metrics.peak_bytes = peak_bytes_of_any_rank(rank_.engine());
     } catch (const BadData& error) {
       if (folder_) folder_->add_metrics(metrics);
       save_and_fail(error);
@@ -385,14 +384,14 @@ class TrainingJob {
     save_failure_.reset();
     if (!writer_ || writer_folder_ != series.folder()) {
       CheckpointOptions options{.keep = keep_, .log = rank_.log()};
-      if (rank_.context().engine().options().offload.to != Offload::kDisk) {
+      if (rank_.engine().options().offload.to != Offload::kDisk) {
         // The pools may not yet have taken all that they will.
         const int64_t unplanned = rank_.device().budget().limit() - planned_bytes_;
         options.snapshot_limit_bytes =
             std::min(available_memory_bytes() / 2 / rank_.ranks_on_host(),
                      rank_.device().space() == Space::kHost ? unplanned : Budget::kUnlimited);
       }
-      writer_.emplace(rank_.context().engine(), series, options);
+      writer_.emplace(rank_.engine(), series, options);
       writer_folder_ = series.folder();
     }
     state_.position = trainer_->position();
@@ -407,7 +406,7 @@ class TrainingJob {
       finish_save();
       if (!save_failure_)
         survive([&] { on_folder("the earlier run is replaced", [&] { folder_->commit_incoming(); }); });
-      overwrites_ = rank_.context().engine().any_rank(folder_ && folder_->overwrites());
+      overwrites_ = rank_.engine().any_rank(folder_ && folder_->overwrites());
     }
     last_save_ = Clock::now();
   }
@@ -470,7 +469,7 @@ class TrainingJob {
         partial = folder_->begin_model();
         write_model_files(partial, state_.files, options_.exported.dtype);
       });
-      save_weights(rank_.context().engine(), partial, options_.exported);
+      save_weights(rank_.engine(), partial, options_.exported);
     } catch (const PeerError&) {
       throw;
     } catch (const Error& error) {

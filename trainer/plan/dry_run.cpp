@@ -21,8 +21,8 @@ class DryRank {
       : run_(run),
         strategy_(strategy),
         round_samples_(run.job.ranks.size * strategy.micro_batch),
-        platform_(open(run, rank)),
-        context_(*platform_.backend, *platform_.communicator, strategy.engine_options(run.options)),
+        job_(open(run, strategy, rank)),
+        context_(job_),
         stand_in_(run.training.stand_ins()),
         settings_(run.settings) {
     settings_.micro_batch = strategy.micro_batch;
@@ -34,7 +34,7 @@ class DryRank {
 
   /// Returns the memory that the rank holds. The rank starts with one range of `activation_bytes`.
   Plan measure_memory(int64_t activation_bytes) {
-    context_.device().pool(Use::kActivations).reserve(activation_bytes);
+    JobAccess::state(job_).device().pool(Use::kActivations).reserve(activation_bytes);
     const auto task = shard_stand_in(run_.training.length());
     Trainer trainer(context_, *task, settings_);
     const std::optional<int64_t>& last_batch = run_.settings.last_batch;
@@ -44,8 +44,8 @@ class DryRank {
       trainer.step(step);
       if (step == steps || (run_.eval_every > 0 && step % run_.eval_every == 0)) validate();
     }
-    return {strategy_, MemoryUse::of(context_.engine()),
-            context_.device().pool(Use::kWorkspace).stats().reserved_bytes};
+    return {strategy_, MemoryUse::of(nn::engine_of(context_)),
+            JobAccess::state(job_).device().pool(Use::kWorkspace).stats().reserved_bytes};
   }
 
   /// Returns the cost of a step in the middle of the run.
@@ -70,10 +70,12 @@ class DryRank {
   }
 
  private:
-  static Platform open(const Run& run, int rank) {
+  static Job open(const Run& run, const Strategy& strategy, int rank) {
     DryJob job = run.job;
     job.ranks.rank = rank;
-    return open_dry_platform(job, run.rates);
+    auto state = std::make_unique<JobState>(job, run.rates);
+    state->configure(strategy.engine_options(run.options));
+    return JobAccess::make(std::move(state));
   }
 
   /// Leaves out whole rounds, and keeps the last as it is.
@@ -90,7 +92,7 @@ class DryRank {
 
   /// Times a step, with the work that the step before it left running.
   StepCost time(Trainer& trainer) {
-    auto& device = dynamic_cast<DryDevice&>(context_.device());
+    auto& device = dynamic_cast<DryDevice&>(JobAccess::state(job_).device());
     const int64_t before = device.network_bytes();
     device.timeline().set_recording(true);
     trainer.step(kSteps);
@@ -113,8 +115,8 @@ class DryRank {
   const Run& run_;
   Strategy strategy_;
   int64_t round_samples_;
-  Platform platform_;
-  nn::ShardedContext context_;
+  Job job_;
+  nn::JobContext context_;
   PlannableTask::StandIns stand_in_;
   TrainSettings settings_;
   std::vector<TimedSpan> unfinished_;  // At the end of the last step that was timed.

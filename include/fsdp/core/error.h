@@ -16,6 +16,12 @@ class OutOfMemory : public Error {
   using Error::Error;
 };
 
+/// Training cannot go on. Every rank throws this at the same point, and the job stays usable, as for a last save.
+class Diverged : public Error {
+ public:
+  using Error::Error;
+};
+
 /// Another rank failed first. The message repeats that rank's, so an application need not print it again.
 class PeerError : public Error {
  public:

@@ -33,7 +33,7 @@ class RegNet : public nn::Module {
 
   const std::vector<nn::Module*>& blocks() const { return blocks_; }
   /// Makes a unit of each block, and of the rest.
-  void shard(nn::ShardedContext& context, const nn::ShardOptions& options);
+  void shard(nn::JobContext& context, const nn::ShardOptions& options);
 
  private:
   class Block;

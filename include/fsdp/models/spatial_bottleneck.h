@@ -44,6 +44,6 @@ class SpatialBottleneck : public nn::Module {
 /// For a model whose images are split over groups like `group`; call it once the model is sharded. Gradients are then
 /// summed within a group, whose ranks hold parts of the same samples, and combine between groups as the engine's
 /// options say. The model may be sharded over any of the ranks.
-void sum_gradients_within(const nn::Group& group, const nn::Module& model, nn::ShardedContext& context);
+void sum_gradients_within(const nn::Group& group, const nn::Module& model, nn::JobContext& context);
 
 }  // namespace fsdp::models

@@ -21,12 +21,12 @@ class SwavHead : public nn::Module {
   nn::Variable forward(const nn::Variable& features) const;
 
   /// Makes an unflattened unit of the prototypes, and a unit of the rest.
-  void shard(nn::ShardedContext& context, const nn::ShardOptions& options);
+  void shard(nn::JobContext& context, const nn::ShardOptions& options);
 
   /// Scales each prototype to length 1, so that scores are cosines. Collective, and for the time between steps.
-  void normalize_prototypes(nn::ShardedContext& context) const;
+  void normalize_prototypes(nn::JobContext& context) const;
   /// Keeps the next update from moving the prototypes, as SwAV does early in training. Collective.
-  void drop_prototype_gradients(nn::ShardedContext& context) const;
+  void drop_prototype_gradients(nn::JobContext& context) const;
 
  private:
   nn::Handle<nn::Sequential> projection_;
@@ -42,7 +42,7 @@ class Swav : public nn::Module {
   nn::Variable forward(const std::vector<nn::Variable>& batches) const;
 
   /// Shards the trunk and the head, as they do.
-  void shard(nn::ShardedContext& context, const nn::ShardOptions& options);
+  void shard(nn::JobContext& context, const nn::ShardOptions& options);
 
   const nn::Handle<RegNet> trunk;
   const nn::Handle<SwavHead> head;

@@ -20,6 +20,8 @@
 namespace fsdp::nn {
 
 class Module;
+struct ModuleAccess;
+struct ModuleBinding;
 
 /// A handle to a module's weights. Copies are the same parameter. It converts to a Variable once it is sharded.
 class Parameter {
@@ -30,19 +32,25 @@ class Parameter {
   bool defined() const { return state_ != nullptr; }
   bool operator==(const Parameter&) const = default;
 
-  /// Only before it is sharded.
+  /// Its path from the root, through the module that declared it.
+  std::string name() const;
+  /// That name, and then those of its ties.
+  std::vector<std::string> names() const;
+  const Shape& shape() const;
+  Init init() const;
+  bool trainable() const;
+  bool sharded() const;
+
+  /// Keeps it from being trained. Call this before it is sharded.
   void freeze() const;
+  /// Forgets its gradient, so that clipping leaves it out and the next step leaves it alone. Collective.
+  void drop_gradient() const;
 
   operator const Variable&() const;  // NOLINT(google-explicit-constructor)
 
-  // For the library. Its names are its paths from the root, the first being where it was declared.
-  struct Binding;
-  ParameterSpec spec() const;
-  const std::optional<Binding>& binding() const;
-  void bind(Binding binding) const;
-
  private:
   friend class Module;
+  friend struct ModuleAccess;
   struct State;
   State& state() const;
 
@@ -52,16 +60,17 @@ class Parameter {
 /// A handle to state that is saved but not trained. It converts to a Variable once its module is sharded.
 class Buffer {
  public:
-  operator const Variable&() const;  // NOLINT(google-explicit-constructor)
+  /// Its path from the root.
+  std::string name() const;
+  const Shape& shape() const;
+  /// The dtype that it was declared with.
+  DType dtype() const;
 
-  // For the library. Its name is its path from the root.
-  struct Binding;
-  BufferSpec spec() const;
-  const std::optional<Binding>& binding() const;
-  void bind(Binding binding) const;
+  operator const Variable&() const;  // NOLINT(google-explicit-constructor)
 
  private:
   friend class Module;
+  friend struct ModuleAccess;
   struct State;
   explicit Buffer(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
@@ -79,13 +88,7 @@ class Handle {
   Handle(const Handle<Derived>& other) : module_(other.shared()) {}  // NOLINT(google-explicit-constructor)
 
   template <class... Args>
-  auto operator()(Args&&... args) const {
-    using Typed = detail::TypedCall<M, detail::Held<Args>...>;
-    if (!module_->wrapped()) return static_cast<typename Typed::Result>(module_->forward(args...));
-    Typed call(module_, std::tuple<detail::Held<Args>...>(args...));
-    module_->run(call);
-    return call.take_result();
-  }
+  auto operator()(Args&&... args) const;
 
   M* operator->() const { return module_.get(); }
   M& operator*() const { return *module_; }
@@ -128,7 +131,8 @@ class Module {
   void eval() { train(false); }
   bool training() const { return training_; }
 
-  // The rest of these are for the library.
+  /// Whether fully_shard has made a unit of this very module.
+  bool sharded() const { return binding_ != nullptr; }
 
   /// What auto_wrap may do with a module.
   enum class Wrapping : uint8_t {
@@ -139,15 +143,6 @@ class Module {
   virtual Wrapping wrapping() const { return Wrapping::kAny; }
   /// Lets a module differ from the defaults of wrap and auto_wrap, as one that must stay in fp32 would.
   virtual void adjust(ShardOptions& /*options*/) const {}
-
-  /// Its own unit, once fully_shard has made one.
-  std::optional<UnitId> unit() const { return unit_; }
-  void set_unit(UnitId unit) { unit_ = unit; }
-
-  /// The last to be added is the outermost.
-  void add_wrapper(std::unique_ptr<CallWrapper> wrapper) { wrappers_.push_back(std::move(wrapper)); }
-  bool wrapped() const { return !wrappers_.empty(); }
-  void run(Call& call) const { run(call, wrappers_.size()); }
 
  protected:
   Parameter add_parameter(std::string name, const Shape& shape, Init init);
@@ -181,6 +176,10 @@ class Module {
   }
 
  private:
+  template <class M>
+  friend class Handle;
+  friend struct ModuleAccess;
+
   void add_child(std::string name, std::shared_ptr<Module> child);
   void run(Call& call, size_t wrappers) const;
 
@@ -190,8 +189,19 @@ class Module {
   std::vector<Parameter> parameters_;
   std::vector<Buffer> buffers_;
   bool training_ = true;
-  std::optional<UnitId> unit_;
+  std::shared_ptr<const ModuleBinding> binding_;
   std::vector<std::unique_ptr<CallWrapper>> wrappers_;
 };
+
+template <class M>
+template <class... Args>
+auto Handle<M>::operator()(Args&&... args) const {
+  using Typed = detail::TypedCall<M, detail::Held<Args>...>;
+  const Module& base = *module_;
+  if (base.wrappers_.empty()) return static_cast<typename Typed::Result>(module_->forward(args...));
+  Typed call(module_, std::tuple<detail::Held<Args>...>(args...));
+  base.run(call, base.wrappers_.size());
+  return call.take_result();
+}
 
 }  // namespace fsdp::nn

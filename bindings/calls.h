@@ -1,0 +1,23 @@
+// The two ways in which a C function reaches its job. Both turn an exception into a status and a message.
+#pragma once
+
+#include "bindings/arguments.h"
+#include "sharding/job_handle.h"
+
+namespace fsdp::bindings {
+
+/// For a function that converts its arguments and calls a member of Job.
+template <class Body>
+fsdp_status forward(fsdp_job* job, const Body& body) noexcept {
+  if (job == nullptr || !job->state) return FSDP_ERROR;
+  const fsdp_status status = job->attempt([&] { body(job->owner); });
+  return status == FSDP_ERROR && job->is_over() ? FSDP_JOB_FAILED : status;
+}
+
+/// For a function that Job lacks, and that works on the job's state.
+template <class Body>
+fsdp_status call(fsdp_job* job, const Body& body) noexcept {
+  return forward(job, [&](Job& /*owner*/) { job->call(body); });
+}
+
+}  // namespace fsdp::bindings

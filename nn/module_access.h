@@ -1,0 +1,45 @@
+// What the library may do with modules, parameters and buffers, and their users may not.
+#pragma once
+
+#include "fsdp/nn/module.h"
+#include "nn/autograd.h"
+#include "sharding/spec.h"
+
+namespace fsdp::nn {
+
+/// What fully_shard attaches to a parameter, a buffer and a module.
+struct ParameterBinding {
+  JobContext* context;
+  UnitId unit;
+  ParameterId id;
+  Variable variable;
+};
+
+struct BufferBinding {
+  BufferId id;
+  Variable variable;
+};
+
+struct ModuleBinding {
+  JobContext* context;
+  UnitId unit;
+};
+
+struct ModuleAccess {
+  static ParameterSpec spec(const Parameter& parameter);
+  static BufferSpec spec(const Buffer& buffer);
+
+  /// Each is null until it has been bound.
+  static const ParameterBinding* binding(const Parameter& parameter);
+  static const BufferBinding* binding(const Buffer& buffer);
+  static const ModuleBinding* binding(const Module& module);
+
+  static void bind(const Parameter& parameter, ParameterBinding binding);
+  static void bind(const Buffer& buffer, BufferBinding binding);
+  static void bind(Module& module, ModuleBinding binding);
+
+  /// The last wrapper to be added is the outermost.
+  static void add_wrapper(Module& module, std::unique_ptr<CallWrapper> wrapper);
+};
+
+}  // namespace fsdp::nn

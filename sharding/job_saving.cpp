@@ -1,0 +1,138 @@
+// A job's state in the caller's memory and in files.
+#include "collectives/agreement.h"
+#include "runtime/check.h"
+#include "sharding/job_handle.h"
+#include "sharding/state_dict.h"
+#include "sharding/weight_files.h"
+
+namespace fsdp {
+namespace {
+
+constexpr const char* kExtraName = "caller";
+
+template <class Body>
+auto call_with_values(fsdp_job& handle, const Body& body) {
+  return handle.call([&](JobState& job) {
+    job.require_values();
+    return body(job);
+  });
+}
+
+/// Calls `body` with the engine or with the optimizer.
+template <class Body>
+auto call_with_part(fsdp_job& handle, StateOf part, const Body& body) {
+  return call_with_values(
+      handle, [&](JobState& job) { return part == StateOf::kModel ? body(job.engine()) : body(job.optimizer()); });
+}
+
+Path agreed_path(JobState& job, const Path& path, std::string_view name) {
+  require(!path.empty(), "{} is empty, which this call does not allow", name);
+  require_agreement(job.engine().host(), name, path.string());
+  return std::filesystem::absolute(path);  // A save outlasts the call, and the program may change its folder.
+}
+
+/// Finding none means starting afresh, so a folder that holds something else of use must not pass for an empty one.
+std::optional<Checkpoint> open_checkpoint(JobState& job, const Path& folder) {
+  const auto has = [&](const Path& name) {
+    std::error_code unreadable;
+    return job.engine().any_rank(std::filesystem::exists(folder / name, unreadable));
+  };
+  if (has(kManifestFile)) return Checkpoint(folder, job.engine().host());
+  std::optional<Checkpoint> newest = CheckpointSeries(folder).open_newest(job.engine().host(), job.log());
+  if (newest) return newest;
+  require(!has("checkpoints"), "{} has no checkpoints itself. Give {}", folder.string(),
+          (folder / "checkpoints").string());
+  require(!has(kWeightsFile) && !has(kWeightsIndexFile),
+          "{} holds exported weights, not checkpoints. Use fsdp_import, or import_weights", folder.string());
+  return std::nullopt;
+}
+
+std::vector<Path> find_weight_files(const Path& path) {
+  if (!std::filesystem::is_directory(path)) return {path};
+  std::vector<Path> files = weight_files_in(path);
+  return files.empty() ? std::vector{path / kWeightsFile} : files;
+}
+
+}  // namespace
+
+StateDict Job::full_state_dict(StateOf part, GatherTo to) {
+  return call_with_part(*handle_, part, [&](auto& owner) { return fsdp::full_state_dict(owner, to); });
+}
+
+StateDict Job::sharded_state_dict(StateOf part) const {
+  return call_with_part(*handle_, part, [](auto& owner) { return fsdp::sharded_state_dict(owner); });
+}
+
+LoadReport Job::load_state_dict(const StateDict& state, StateOf part, Strictness strictness) {
+  return call_with_part(*handle_, part, [&](auto& owner) { return fsdp::load_state_dict(owner, state, strictness); });
+}
+
+LoadReport Job::scatter_state_dict(const StateDict& state, StateOf part, Strictness strictness) {
+  return call_with_part(*handle_, part,
+                        [&](auto& owner) { return fsdp::scatter_state_dict(owner, state, strictness); });
+}
+
+StateDict Job::full_gradients(GatherTo to) {
+  return call_with_values(*handle_, [&](JobState& job) { return fsdp::full_gradients(job.engine(), to); });
+}
+
+ShardMetadata Job::shard_metadata() const {
+  return handle_->call([](JobState& job) { return fsdp::shard_metadata(job.engine()); });
+}
+
+void Job::save(const std::filesystem::path& folder, int64_t step, int64_t keep, std::string_view extra) {
+  call_with_values(*handle_, [&](JobState& job) {
+    require(step >= 0, "cannot save step {}. Steps count from 0", step);
+    const Path path = agreed_path(job, folder, "the folder for checkpoints");
+    job.wait_for_save();
+    together(job.engine().host(), "look for later steps", [&] {
+      const std::vector<int64_t> steps = CheckpointSeries(path).steps();
+      if (steps.empty() || steps.back() <= step) return;
+      fail("cannot save step {} in {}, which has step {}. Load that, or remove it, or save to another folder", step,
+           path.string(), steps.back());
+    });
+    ExtraState state;
+    if (!extra.empty()) state[kExtraName] = extra;
+    job.writer(path, keep).save(step, job.find_optimizer(), std::move(state));
+  });
+}
+
+void Job::wait_for_save() {
+  call_with_values(*handle_, [](JobState& job) { job.wait_for_save(); });
+}
+
+std::optional<Job::Saved> Job::load(const std::filesystem::path& folder) {
+  return call_with_values(*handle_, [&](JobState& job) -> std::optional<Saved> {
+    job.engine().require_idle("load a checkpoint");
+    job.wait_for_save();
+    const auto checkpoint = open_checkpoint(job, agreed_path(job, folder, "the folder of checkpoints"));
+    if (checkpoint) checkpoint->load(job.engine(), job.find_optimizer());
+    job.freeze_groups();  // Also without a checkpoint, so that a wrong order shows in the first run.
+    if (!checkpoint) return std::nullopt;
+    return Saved{checkpoint->step(), checkpoint->extra()[kExtraName]};
+  });
+}
+
+void Job::export_weights(const std::filesystem::path& folder, DType dtype) {
+  call_with_values(*handle_, [&](JobState& job) {
+    require(is_compute_type(dtype), "weights cannot be exported as {}. Give fp32, bf16 or fp16", dtype);
+    const Path path = agreed_path(job, folder, "the folder to export to");
+    together(job.engine().host(), "make a folder", [&] {
+      if (rank() == 0) make_folder(path);
+    });
+    save_weights(job.engine(), path, {.dtype = dtype});
+  });
+}
+
+void Job::import_weights(const std::filesystem::path& path) {
+  call_with_values(*handle_, [&](JobState& job) {
+    require(!path.empty(), "the path to import from is empty, which this call does not allow");
+    Engine& engine = job.engine();
+    engine.require_idle("import weights");
+    std::optional<WeightFiles> files;
+    together(engine.host(), "open weights", [&] { files.emplace(find_weight_files(path)).verify(engine); });
+    files->load(engine);
+  });
+}
+
+}  // namespace fsdp

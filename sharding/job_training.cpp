@@ -1,0 +1,143 @@
+// What a job does with gradients: when they are reduced, how they are scaled and clipped, and the update.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "collectives/agreement.h"
+#include "runtime/check.h"
+#include "sharding/cleanup.h"
+#include "sharding/job_handle.h"
+#include "sharding/state_dict.h"
+
+namespace fsdp {
+namespace {
+
+/// The filter runs outside any call on the job, so it may make calls of its own, and its exceptions pass unchanged.
+std::optional<std::vector<ParameterId>> choose_parameters(const Engine& engine, const Job::Filter& filter) {
+  if (!filter) return std::nullopt;
+  std::vector<ParameterId> chosen = engine.parameters();
+  std::erase_if(chosen, [&](ParameterId id) { return !filter(describe_for_c(engine.spec(id))); });
+  return chosen;
+}
+
+/// Returns the limit for the norm, once all ranks have agreed on the update. Collective.
+float agree_on_limit(JobState& job, float max_norm, float loss_scale, Norm norm) {
+  constexpr std::array kNorms{"", " in the 1-norm", " in the infinity norm"};
+  const Optimizer* optimizer = job.find_optimizer();
+  job.engine().require_idle("clip or step");
+  require_agreement(job.engine().host(), "the update",
+                    fmt::format("max_norm {}{}, loss_scale {}, {}", max_norm, kNorms.at(static_cast<size_t>(norm)),
+                                loss_scale, optimizer != nullptr ? optimizer->describe() : "no optimizer"));
+  require(max_norm >= 0 && loss_scale > 0 && std::isfinite(loss_scale),
+          "max_norm and loss_scale are {} and {}. Give 0 for no limit and 1 for no scale, or positive numbers",
+          max_norm, loss_scale);
+  return max_norm == 0 ? std::numeric_limits<float>::infinity() : max_norm;
+}
+
+float read_norm(const JobState& job, const Tensor& norm) { return to_host<float>(job.device(), norm).front(); }
+
+}  // namespace
+
+fsdp_parameter describe_for_c(const ParameterSpec& spec) {
+  return {.name = spec.name.c_str(),
+          .shape = spec.shape.extents().data(),
+          .ndim = spec.shape.dims(),
+          .frozen = spec.trainable ? 0 : 1,
+          .init = static_cast<int32_t>(spec.init.kind),
+          .init_value = spec.init.value};
+}
+
+Tensor JobState::step(float max_norm, float loss_scale, Norm norm) {
+  Optimizer& updater = optimizer();
+  Tensor measured = updater.step(agree_on_limit(*this, max_norm, loss_scale, norm), norm, loss_scale);
+  freeze_groups();
+  return measured;
+}
+
+Tensor JobState::clip_grad_norm(float max_norm, float loss_scale, Norm norm) {
+  return fsdp::clip_grad_norm(engine(), agree_on_limit(*this, max_norm, loss_scale, norm), norm, loss_scale);
+}
+
+void Job::add_optimizer(const UpdateRule& rule, const Filter& filter) {
+  const auto parameters = choose_parameters(handle_->state->engine(), filter);
+  handle_->call([&](JobState& job) { job.add_group(rule, parameters); });
+}
+
+void Job::set_lr(double lr, int32_t group) {
+  handle_->call([&](JobState& job) {
+    require(group >= -1, "the optimizer has no group {}. They count from 0, and -1 stands for all", group);
+    group == -1 ? job.optimizer().set_lr(lr) : job.optimizer().set_lr(group, lr);
+  });
+}
+
+void Job::set_sync(Sync sync) {
+  handle_->call([&](JobState& job) { job.engine().set_sync(sync); });
+}
+
+float Job::step(float max_norm, float loss_scale, Norm norm) {
+  return handle_->call([&](JobState& job) { return read_norm(job, job.step(max_norm, loss_scale, norm)); });
+}
+
+float Job::clip_grad_norm(float max_norm, float loss_scale, Norm norm) {
+  return handle_->call([&](JobState& job) { return read_norm(job, job.clip_grad_norm(max_norm, loss_scale, norm)); });
+}
+
+void Job::zero_grad() {
+  handle_->call([](JobState& job) { job.engine().zero_grad(); });
+}
+
+NoSync::NoSync(Job& job, Sync sync) : job_(job), before_(JobAccess::state(job).engine().sync_) { job.set_sync(sync); }
+
+// An exception may end the scope in the middle of a pass, which set_sync would refuse.
+NoSync::~NoSync() {
+  ignoring_failure([this] { JobAccess::state(job_).engine().sync_ = before_; });
+}
+
+LossScaler::LossScaler(Job& job, const LossScaleOptions& options)
+    : job_(job), options_(options), state_{options.initial} {
+  require(options.minimum > 0 && options.initial >= options.minimum && std::isfinite(options.initial),
+          "a loss scale must start finite and at or above a positive minimum, not at {} with a minimum of {}",
+          options.initial, options.minimum);
+  require(options.growth_interval > 0, "the loss scale cannot grow every {} steps", options.growth_interval);
+}
+
+bool LossScaler::update(float grad_norm, double loss) {
+  if (!std::isfinite(grad_norm)) {
+    if (state_.scale <= options_.minimum) give_up(loss);
+    state_ = {std::max(state_.scale / 2, options_.minimum)};
+    return true;
+  }
+  // Without a ceiling, gradients that are all zero would let the scale grow to infinity.
+  constexpr float kCeiling = 0x1p40F;
+  if (++state_.clean_steps >= options_.growth_interval)
+    state_ = {state_.scale < kCeiling ? 2 * state_.scale : state_.scale};
+  return false;
+}
+
+void LossScaler::restore(const State& state) {
+  require(state.scale > 0 && std::isfinite(state.scale) && state.clean_steps >= 0,
+          "a loss scale of {} after {} clean steps cannot be restored", state.scale, state.clean_steps);
+  state_ = state;
+}
+
+void LossScaler::give_up(double loss) const {
+  Engine& engine = JobAccess::state(job_).engine();
+  std::string culprit;
+  const auto look = [&](const ParameterSpec& parameter, int64_t /*first*/, const Tensor& values) {
+    if (culprit.empty() && !std::ranges::all_of(values.values<float>(), [](float x) { return std::isfinite(x); })) {
+      culprit = fmt::format("the gradient of '{}'", parameter.name);
+    }
+  };
+  if (std::isfinite(loss)) {
+    stream_out(engine, look, Contents::kGradients);
+  } else {
+    culprit = "the loss";
+  }
+  throw Diverged(fmt::format(
+      "training diverged at step {}: {} is NaN or infinite even at the smallest loss scale, {}. Lower the learning "
+      "rate, or use bf16, which has fp32's range",
+      engine.step() - 1, culprit.empty() ? "the gradient norm" : culprit, state_.scale));
+}
+
+}  // namespace fsdp
