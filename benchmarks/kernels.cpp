@@ -3,7 +3,7 @@
 
 #include "benchmarks/limits.h"
 #include "kernels/cpu/backend.h"
-#include "kernels/vision.h"
+#include "kernels/kernels.h"
 
 namespace fsdp::benchmarks {
 namespace {

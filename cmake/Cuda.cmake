@@ -70,7 +70,7 @@ function(fsdp_configure_nvcc target)
   # The standard is a flag because CMake knows C++20 for nvcc only from 3.25.2.
   # As on the CPU, a product is fused only where the source says so.
   set(options -std=c++20 --expt-relaxed-constexpr --fmad=false
-    -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-ffp-contract=off
+    -Xcompiler=-Wall,-Wextra,-Werror=switch,-Wno-missing-field-initializers,-ffp-contract=off
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   if(FSDP_WERROR)
     list(APPEND options --Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warning-as-error)
@@ -85,6 +85,8 @@ function(fsdp_add_cuda_plugin target)
     ${FSDP_CUDA_KERNEL_SOURCES})
   fsdp_configure(${target})
   target_compile_definitions(${target} PRIVATE FSDP_VERSION="${PROJECT_VERSION}")
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/kernels/cuda/backend.cpp PROPERTIES
+    INCLUDE_DIRECTORIES ${FSDP_GENERATED_INCLUDE_DIR})
   target_link_libraries(${target} PRIVATE fsdp_cuda_host fmt::fmt)
   fsdp_export_only(${target} ${PROJECT_SOURCE_DIR}/cmake/module.map)
 endfunction()

@@ -13,6 +13,7 @@ function(fsdp_configure target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   # Without contraction, a product is fused only where the source says so, and a loop's tail rounds like its body.
   set(options -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off -fno-semantic-interposition)
+  list(APPEND options -Werror=switch)  # A switch that misses a new dtype must not compile.
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)  # In a project that has chosen none.
     list(APPEND options -O3 -DNDEBUG)
   endif()

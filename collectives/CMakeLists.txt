@@ -9,3 +9,6 @@ fsdp_add_layer(mpi
   mpi/launcher.cpp mpi/mpi_fabric.cpp mpi/mpi_job.cpp mpi/mpi_link.cpp mpi/status_channel.cpp mpi/placement.cpp
   mpi/shared_region.cpp mpi/world.cpp)
 target_link_libraries(fsdp_mpi PUBLIC fsdp::collectives PRIVATE MPI::MPI_CXX)
+
+fsdp_add_layer(collective_checks checks.cpp)
+target_link_libraries(fsdp_collective_checks PUBLIC fsdp::collectives fsdp::kernel_checks)

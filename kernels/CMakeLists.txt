@@ -1,4 +1,7 @@
-fsdp_add_layer(onednn cpu/convolution_plan.cpp cpu/gemm.cpp)
+include(${CMAKE_CURRENT_SOURCE_DIR}/operations.cmake)
+
+fsdp_operation_files(onednn_sources onednn_*.cpp)
+fsdp_add_layer(onednn cpu/gemm.cpp ${onednn_sources})
 target_link_libraries(fsdp_onednn PUBLIC fsdp::runtime PRIVATE fsdp::dnnl OpenMP::OpenMP_CXX)
 
 # See cpu/onednn_module.h.
@@ -9,18 +12,58 @@ fsdp_export_only(fsdp_onednn_module ${PROJECT_SOURCE_DIR}/cmake/module.map)
 set_target_properties(fsdp_onednn_module PROPERTIES OUTPUT_NAME fsdp_onednn)
 fsdp_install_module(fsdp_onednn_module core)
 
-fsdp_add_layer(kernels
-  batch_norm.cpp call_work.cpp distributions.cpp dry_backend.cpp elementwise.cpp layers.cpp losses.cpp operands.cpp
-  optimizers.cpp sums.cpp transformer.cpp vision.cpp
-  cpu/backend.cpp cpu/context.cpp cpu/convolution.cpp cpu/dispatch.cpp cpu/unfolded_convolution.cpp
-  cpu/workspace.cpp cuda/workspace.cpp)
-target_link_libraries(fsdp_kernels PUBLIC fsdp::runtime PRIVATE fsdp::onednn hwy::hwy OpenMP::OpenMP_CXX)
-# It includes itself once for each instruction set.
-set_source_files_properties(cpu/dispatch.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Writes generated/BATCH.cpp, which compiles the CPU kernels of the operations in `line`.
+function(fsdp_write_cpu_batch batch line)
+  string(REPLACE " " ";" operations ${line})
+  set(includes "")
+  set(additions "")
+  foreach(operation IN LISTS operations)
+    set(type "")
+    string(REPLACE _ ";" words ${operation})
+    foreach(word IN LISTS words)
+      string(SUBSTRING ${word} 0 1 initial)
+      string(SUBSTRING ${word} 1 -1 rest)
+      string(TOUPPER ${initial} initial)
+      string(APPEND type ${initial}${rest})
+    endforeach()
+    string(APPEND includes "#include \"kernels/${operation}/cpu-inl.h\"\n")
+    string(APPEND additions "  table.add<RunKernel>(call::${type}Calls());\n")
+  endforeach()
+  configure_file(cpu/batch.cpp.in ${FSDP_GENERATED_INCLUDE_DIR}/generated/${batch}.cpp @ONLY)
+endfunction()
 
-# These checks pin every inlined vector temporary to memory, which multiplies this file's compile time. Its accesses
-# to tensors and its arithmetic stay checked.
-if(FSDP_SANITIZE MATCHES address)
-  set_source_files_properties(cpu/dispatch.cpp PROPERTIES COMPILE_OPTIONS
-    "-fno-sanitize-address-use-after-scope;-fno-sanitize=null,alignment,pointer-overflow,vptr,object-size")
+foreach(line IN LISTS FSDP_OPERATION_BATCHES)
+  list(LENGTH cpu_loaders index)
+  fsdp_write_cpu_batch(cpu_batch_${index} ${line})
+  list(APPEND cpu_batches ${FSDP_GENERATED_INCLUDE_DIR}/generated/cpu_batch_${index}.cpp)
+  list(APPEND cpu_loaders load_cpu_batch_${index})
+endforeach()
+fsdp_list_functions(cpu_loaders.h kernels/cpu/context.h fsdp::kernels::cpu Loader kLoaders "${cpu_loaders}")
+
+fsdp_operation_files(host_sources *.cpp)
+list(FILTER host_sources EXCLUDE REGEX "/(checks|(cuda|cudnn_|no_cudnn_|onednn_)[^/]*)\\.cpp$")
+fsdp_add_layer(kernels
+  dry_backend.cpp operands.cpp cpu/backend.cpp cpu/context.cpp cuda/workspace.cpp ${host_sources} ${cpu_batches})
+fsdp_compile_in_batches(fsdp_kernels 24)
+target_include_directories(fsdp_kernels PRIVATE ${FSDP_GENERATED_INCLUDE_DIR})
+target_link_libraries(fsdp_kernels PUBLIC fsdp::runtime PRIVATE fsdp::onednn hwy::hwy OpenMP::OpenMP_CXX)
+set_source_files_properties(${cpu_batches} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+# A sanitizer's build is tested where it is made, so it needs only that processor's instruction set.
+if(FSDP_SANITIZE)
+  set_property(SOURCE ${cpu_batches} APPEND PROPERTY COMPILE_OPTIONS -march=native -DHWY_COMPILE_ONLY_STATIC)
 endif()
+# These checks pin every inlined vector temporary to memory, which multiplies the kernels' compile time. Their accesses
+# to tensors and their arithmetic stay checked.
+if(FSDP_SANITIZE MATCHES address)
+  set_property(SOURCE ${cpu_batches} APPEND PROPERTY COMPILE_OPTIONS
+    -fno-sanitize-address-use-after-scope -fno-sanitize=null,alignment,pointer-overflow,vptr,object-size)
+endif()
+
+list(TRANSFORM FSDP_OPERATIONS APPEND _checks OUTPUT_VARIABLE check_lists)
+fsdp_list_functions(check_lists.h kernels/selftest/bench.h fsdp::selftest CheckList kCheckLists "${check_lists}")
+fsdp_operation_files(check_sources checks.cpp)
+fsdp_add_layer(kernel_checks selftest/bench.cpp ${check_sources})
+fsdp_compile_in_batches(fsdp_kernel_checks 32)
+target_include_directories(fsdp_kernel_checks PRIVATE ${FSDP_GENERATED_INCLUDE_DIR})
+target_link_libraries(fsdp_kernel_checks PUBLIC fsdp::kernels)

@@ -5,7 +5,7 @@
 namespace fsdp {
 
 namespace kernels::call {
-struct Any;
+class Any;
 }
 
 /// A device and its kernels.
@@ -13,8 +13,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
   virtual Device& device() = 0;
-  /// Enqueues one kernel. Matrix products, attention, reductions and embedding gradients may take workspace, and so
-  /// run on the compute stream only.
+  /// Enqueues one kernel. A kernel that takes workspace runs on the compute stream only.
   virtual void launch(Stream& stream, const kernels::call::Any& call) = 0;
 };
 

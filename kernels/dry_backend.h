@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/backend.h"
-#include "kernels/cpu/convolution.h"
+#include "kernels/convolution/cpu.h"
 #include "runtime/dry_device.h"
 
 namespace fsdp {

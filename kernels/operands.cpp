@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/call_work.h"
+#include "kernels/elementwise/calls.h"
 #include "runtime/check.h"
 
 namespace fsdp::kernels {
@@ -53,8 +53,12 @@ void* Operands::address(Named operand) const {
 void Operands::launch_any(const call::Any& call) const {
   Timeline& timeline = on_.backend.device().timeline();
   if (!timeline.recording()) return on_.backend.launch(on_.stream, call);
-  const Span span(timeline, on_.stream, name_of(call), work_of(call, std::exchange(bytes_, 0)));
+  const Span span(timeline, on_.stream, call.name(), call.work(std::exchange(bytes_, 0)));
   on_.backend.launch(on_.stream, call);
+}
+
+void Operands::clear(const call::Out& y, int64_t numel) const {
+  if (y.data != nullptr && !y.add) launch(call::Zero{y.data, numel * size_of(y.dtype)});
 }
 
 int64_t Operands::repeats(Named whole, Named end) const {

@@ -1,17 +1,17 @@
-// What the functions of kernels.h share: checking a call's tensors and resolving them to addresses.
+// What the operations' front ends share: checking a call's tensors and resolving them to addresses.
 #pragma once
 
 #include <string_view>
 
-#include "kernels/calls.h"
-#include "kernels/kernels.h"
+#include "kernels/any_call.h"
+#include "kernels/operation.h"
 
 namespace fsdp::kernels {
 
 /// One call in the making. Every error starts with the kernel's name, and nothing is formatted until there is one.
 class Operands {
  public:
-  /// A tensor, with the name that it has in kernels.h.
+  /// A tensor, with the name that it has in the front end's header.
   struct Named {
     std::string_view name;
     const Tensor& tensor;
@@ -19,12 +19,12 @@ class Operands {
 
   Operands(std::string_view kernel, Executor on) : kernel_(kernel), on_(on), space_(on.backend.device().space()) {}
 
-  /// Of fp32, bf16 or fp16, or else of exactly `dtype`.
+  /// These resolve a tensor of fp32, bf16 or fp16, or else of exactly `dtype`.
   call::In in(Named operand) const;
   call::In in(Named operand, DType dtype) const;
   call::Out out(Named operand, Write write = Write::kOverwrite) const;
   call::Out out(Named operand, DType dtype, Write write = Write::kOverwrite) const;
-  /// Of `dtype` or fp32.
+  /// Resolves an output of `dtype` or fp32.
   call::Out wide_out(Named operand, DType dtype, Write write) const;
 
   template <class T>
@@ -33,11 +33,11 @@ class Operands {
     check_numel(operand, numel);
     return static_cast<T*>(address(operand));
   }
-  /// An fp32 scalar, or null for an undefined tensor.
+  /// Returns an fp32 scalar, or null for an undefined tensor.
   const float* optional_scalar(Named operand) const {
     return operand.tensor.defined() ? array<float>(operand, 1) : nullptr;
   }
-  /// Of any dtype. Null if it has no elements.
+  /// Returns the address of a tensor of any dtype, or null if it has no elements.
   void* address(Named operand) const;
 
   /// Fails with both shapes and the `rule` that they break.
@@ -60,12 +60,10 @@ class Operands {
 
   template <class Call>
   void launch(const Call& arguments) const {
-    launch_any(call::Any{arguments});
+    launch_any(call::Any(arguments));
   }
   /// Writes a sum over nothing.
-  void clear(const call::Out& y, int64_t numel) const {
-    if (y.data != nullptr && !y.add) launch(call::Zero{y.data, numel * size_of(y.dtype)});
-  }
+  void clear(const call::Out& y, int64_t numel) const;
 
  private:
   void launch_any(const call::Any& call) const;
@@ -77,7 +75,7 @@ class Operands {
   std::string_view kernel_;
   Executor on_;
   Space space_;
-  mutable int64_t bytes_ = 0;  // Of the tensors that were resolved since the last launch.
+  mutable int64_t bytes_ = 0;  // It counts the tensors that were resolved since the last launch.
 };
 
 }  // namespace fsdp::kernels

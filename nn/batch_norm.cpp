@@ -1,6 +1,6 @@
 #include "fsdp/nn/batch_norm.h"
 
-#include "kernels/batch_norm.h"
+#include "kernels/batch_norm/batch_norm.h"
 #include "nn/autograd.h"
 #include "nn/group_access.h"
 #include "runtime/check.h"

@@ -4,7 +4,7 @@
 
 #include "fsdp/nn/functional.h"
 #include "fsdp/nn/transformer.h"
-#include "kernels/distributions.h"
+#include "kernels/distributions/distributions.h"
 #include "nn/group_access.h"
 #include "runtime/check.h"
 

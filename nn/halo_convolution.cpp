@@ -5,7 +5,7 @@
 #include <array>
 
 #include "collectives/communicator.h"
-#include "kernels/vision.h"
+#include "kernels/kernels.h"
 #include "nn/autograd.h"
 #include "nn/group_access.h"
 #include "nn/weighted.h"

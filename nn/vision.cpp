@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "fsdp/nn/functional.h"
-#include "kernels/vision.h"
+#include "kernels/kernels.h"
 #include "nn/autograd.h"
 #include "nn/weighted.h"
 #include "runtime/check.h"

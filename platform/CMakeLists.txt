@@ -5,6 +5,9 @@ target_link_libraries(fsdp_platform PUBLIC fsdp::collectives PRIVATE ${CMAKE_DL_
 fsdp_add_layer(connect connect.cpp)
 target_link_libraries(fsdp_connect PUBLIC fsdp::platform fsdp::mpi)
 
+fsdp_add_layer(selftest selftest.cpp)
+target_link_libraries(fsdp_selftest PRIVATE fsdp::collective_checks)
+
 if(FSDP_WITH_CUDA)
   add_subdirectory(cuda)
 endif()

@@ -1,5 +1,8 @@
 #include "fsdp/core/dtype.h"
 
+#include "runtime/check.h"
+#include "runtime/dtype_cases.h"
+
 namespace fsdp {
 
 std::string_view to_string(DType dtype) {
@@ -17,5 +20,7 @@ std::string_view to_string(DType dtype) {
   }
   return "unknown";
 }
+
+void refuse_dtype(std::string_view user, DType dtype) { fail("{} does not take {}", user, dtype); }
 
 }  // namespace fsdp

@@ -120,7 +120,9 @@ def main() -> int:
             entry.unlink(missing_ok=True)
 
     wanted = {path.resolve() for path in options.sources}
-    jobs = [job for job in read_compilations(options.build, options.by_file) if wanted.intersection(job.files)]
+    compilations = read_compilations(options.build, options.by_file)
+    # The CPU's kernels are headers, which only generated files include.
+    jobs = [job for job in compilations if wanted.intersection(job.files) or job.source.parent.name == "generated"]
     built = {file for job in jobs for file in job.files}
     if unbuilt := [str(path) for path in options.sources if path.resolve() not in built]:
         print("Left out, since the host compiler does not build them in this configuration:", *unbuilt)

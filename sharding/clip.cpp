@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/exact_sum.h"
+#include "kernels/sums/exact_sum.h"
 #include "runtime/check.h"
 #include "sharding/flat_parameter.h"
 

@@ -10,8 +10,7 @@ add_executable(fsdp_cli
   commands/image_model.cpp commands/inspect.cpp commands/main.cpp commands/option_parser.cpp commands/plan.cpp
   commands/selftest.cpp commands/setup.cpp commands/text_model.cpp commands/tokenize.cpp commands/train.cpp
   commands/default_schedule.cpp commands/resumed_options.cpp commands/signals.cpp commands/workloads.cpp
-  plan/budget.cpp plan/capacity.cpp plan/dry_run.cpp plan/report.cpp plan/start.cpp plan/strategy.cpp
-  selftest/check.cpp selftest/collective_checks.cpp selftest/kernel_checks.cpp selftest/vision_checks.cpp)
+  plan/budget.cpp plan/capacity.cpp plan/dry_run.cpp plan/report.cpp plan/start.cpp plan/strategy.cpp)
 fsdp_configure(fsdp_cli)
 fsdp_compile_in_batches(fsdp_cli 16)
 target_compile_definitions(fsdp_cli PRIVATE FSDP_VERSION="${PROJECT_VERSION}")
@@ -19,7 +18,7 @@ target_compile_definitions(fsdp_cli PRIVATE FSDP_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(commands/command_line.cpp commands/config_file.cpp commands/option_parser.cpp
   PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(fsdp_cli PRIVATE
-  fsdp::trainer fsdp::connect fsdp::standard_error fmt::fmt CLI11::CLI11 tomlplusplus::tomlplusplus)
+  fsdp::trainer fsdp::connect fsdp::selftest fsdp::standard_error fmt::fmt CLI11::CLI11 tomlplusplus::tomlplusplus)
 set_target_properties(fsdp_cli PROPERTIES
   OUTPUT_NAME fsdp
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin

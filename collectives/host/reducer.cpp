@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "kernels/cpu/host_math.h"
+#include "runtime/dtype_cases.h"
 
 namespace fsdp {
 namespace {
@@ -42,7 +43,12 @@ void Reducer::add(const std::byte* values) {
     case DType::kInt64: return combine<int64_t>(values);
     case DType::kInt32: return combine<int32_t>(values);
     case DType::kUInt8: return combine<uint8_t>(values);
-    default: break;
+    case DType::kFloat32:
+    case DType::kBFloat16:
+    case DType::kFloat16: break;
+    case DType::kInt16:
+    case DType::kInt8:
+    case DType::kBool: refuse_dtype("a reduction", dtype_);
   }
   if (reduction_ == Reduction::kSum) return scale_now({total_.data(), DType::kFloat32, true}, {values, dtype_}, numel_);
   widened_.resize(numel_);

@@ -4,9 +4,9 @@
 #include <algorithm>
 
 #include "collectives/nccl/fold.h"
-#include "fsdp/core/error.h"
 #include "kernels/cuda/pack.cuh"
 #include "runtime/arithmetic.h"
+#include "runtime/dtype_cases.h"
 
 namespace fsdp {
 namespace {
@@ -82,8 +82,11 @@ void with_kernel(DType parts, bool widen, const Use& use) {
     case DType::kInt64: return use(fold_scalars<int64_t>);
     case DType::kInt32: return use(fold_scalars<int32_t>);
     case DType::kUInt8: return use(fold_scalars<uint8_t>);
-    default: throw Error(std::string("cannot reduce ").append(to_string(parts)));
+    case DType::kInt16:
+    case DType::kInt8:
+    case DType::kBool: break;
   }
+  refuse_dtype("a reduction", parts);
 }
 
 template <class Result>

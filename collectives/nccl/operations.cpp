@@ -5,6 +5,7 @@
 
 #include "collectives/nccl/fold.h"
 #include "runtime/arithmetic.h"
+#include "runtime/dtype_cases.h"
 
 namespace fsdp {
 namespace {
@@ -12,12 +13,18 @@ namespace {
 /// Maps the dtypes that NCCL may reduce itself. The half types are always folded instead.
 ncclDataType_t to_nccl(DType dtype) {
   switch (dtype) {
+    case DType::kFloat32: return ncclFloat32;
     case DType::kFloat64: return ncclFloat64;
     case DType::kInt64: return ncclInt64;
     case DType::kInt32: return ncclInt32;
     case DType::kUInt8: return ncclUint8;
-    default: return ncclFloat32;
+    case DType::kBFloat16:
+    case DType::kFloat16:
+    case DType::kInt16:
+    case DType::kInt8:
+    case DType::kBool: break;
   }
+  refuse_dtype("a reduction by NCCL", dtype);
 }
 
 Elements chunk_of(const Elements& whole, int64_t first, int64_t most) {

@@ -2,9 +2,9 @@
 
 #include <sched.h>
 
-#include "kernels/cpu/convolution.h"
-#include "kernels/cpu/dispatch.h"
-#include "kernels/cpu/workspace.h"
+#include "generated/cpu_loaders.h"
+#include "kernels/any_call.h"
+#include "kernels/convolution/cpu.h"
 #include "runtime/check.h"
 #include "runtime/cpu_device.h"
 
@@ -13,20 +13,24 @@ namespace {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) : context_{*device_, threads, &convolutions_} {}
+  explicit CpuBackend(int threads) : context_{*device_, threads, &convolutions_, &kernels_} {
+    for (kernels::cpu::Loader* load : kernels::cpu::kLoaders) load(kernels_);
+  }
 
   Device& device() override { return *device_; }
 
   void launch(Stream& stream, const kernels::call::Any& call) override {
-    device_->pool(Use::kWorkspace).reserve(kernels::cpu::workspace_bytes(context_, call));
+    device_->pool(Use::kWorkspace).reserve(call.cpu_workspace(context_));
+    const auto kernel = kernels_.find(call.name());
     // The compute stream is inline, and going round it saves a copy of the arguments on the heap.
-    if (&stream == &device_->compute()) return kernels::cpu::run_now(context_, call);
-    stream.call([this, call] { kernels::cpu::run_now(context_, call); });
+    if (&stream == &device_->compute()) return kernel(context_, call.arguments());
+    stream.call([this, kernel, arguments = call.copy_arguments()] { kernel(context_, arguments.data()); });
   }
 
  private:
   std::unique_ptr<Device> device_ = make_cpu_device();
   kernels::cpu::ConvolutionPlans convolutions_;
+  kernels::cpu::KernelTable kernels_;
   kernels::cpu::Context context_;
 };
 

@@ -6,10 +6,10 @@
 
 namespace fsdp {
 
-/// That this process may run on.
+/// Returns the number of cores that this process may run on.
 int usable_cores();
 
-/// The CPU, computing on `threads` OpenMP threads. Only matrix products may round differently with another count.
+/// Makes a back end that computes on `threads` OpenMP threads. Only matmuls may round differently with another count.
 std::unique_ptr<Backend> make_cpu_backend(int threads = 1);
 
 }  // namespace fsdp

@@ -4,11 +4,16 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/kernel_table.h"
 #include "runtime/device.h"
 
 namespace fsdp::kernels::cpu {
 
 class ConvolutionPlans;
+
+using KernelTable = BasicKernelTable<Context>;
+/// A loader adds the kernels of some operations, compiled for the widest vectors that this processor has.
+using Loader = void(KernelTable& table);
 
 /// Uninitialised memory from the workspace pool.
 template <class T>
@@ -31,7 +36,8 @@ struct Share {
 };
 
 struct Context {
-  /// How many threads a loop deserves, where each item costs about as much as `elements` element-wise operations.
+  /// Returns how many threads a loop deserves, where each item costs about as much as `elements` element-wise
+  /// operations.
   int workers(int64_t items, int64_t elements) const {
     constexpr int64_t kElementsPerWorker = 16384;  // Fewer take less time than waking a thread.
     return static_cast<int>(std::clamp<int64_t>(std::min(items, items * elements / kElementsPerWorker), 1, threads));
@@ -45,11 +51,19 @@ struct Context {
     fork(team, items, &body, [](const void* erased, Share share) { (*static_cast<const Body*>(erased))(share); });
   }
 
+  /// Runs the kernel of another operation. Its workspace counts as the caller's.
+  template <class Call>
+  void run(const Call& call) const {
+    kernels->find(Call::kName)(*this, &call);
+  }
+
   static void fork(int team, int64_t items, const void* body, void (*call)(const void* body, Share share));
 
   Device& device;
   int threads;
-  ConvolutionPlans* convolutions = nullptr;  // Null in the context that a kernel makes for one of its threads.
+  // These are null in the context that a kernel makes for one of its threads.
+  ConvolutionPlans* convolutions = nullptr;
+  const KernelTable* kernels = nullptr;
 };
 
 }  // namespace fsdp::kernels::cpu

@@ -1,4 +1,4 @@
-// Matrix products, by oneDNN.
+// Matmuls, by oneDNN.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,8 @@
 
 namespace fsdp::kernels::cpu {
 
-/// A row-major matrix that a product reads.
-struct Factor {
+/// A row-major matrix that a matmul reads.
+struct Matrix {
   const void* data;
   int64_t stride;
   bool transposed = false;
@@ -18,19 +18,19 @@ struct Factor {
 struct Gemm {
   float* c;
   int64_t c_stride;
-  Factor a, b;
+  Matrix a, b;
   int64_t m, n, k;
   bool add = false;
 };
 
-/// For factors in fp32.
-void multiply(const Gemm& product, int threads);
+/// For operands in fp32.
+void multiply(const Gemm& gemm, int threads);
 
 /// Whether the processor multiplies bf16 itself, with AVX-512 or AMX. oneDNN's emulation is slower than fp32.
-bool has_bf16_products();
+bool has_bf16_matmul();
 
-/// For factors in `dtype`, which is bf16 or fp32, by oneDNN's matmul primitive. It sums in fp32. False, with c
-/// untouched, if oneDNN has no code for the product on this processor, or only its reference loops.
-[[nodiscard]] bool try_multiply_as(DType dtype, const Gemm& product, int threads);
+/// For operands in `dtype`, which is bf16 or fp32, by oneDNN's matmul primitive. It sums in fp32. False, with c
+/// untouched, if oneDNN has no code for the matmul on this processor, or only its reference loops.
+[[nodiscard]] bool try_multiply_as(DType dtype, const Gemm& gemm, int threads);
 
 }  // namespace fsdp::kernels::cpu

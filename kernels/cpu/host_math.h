@@ -1,7 +1,7 @@
 // Vector loops on host memory that run at once on the calling thread alone: for transports and file readers.
 #pragma once
 
-#include "kernels/calls.h"
+#include "kernels/call.h"
 
 namespace fsdp::kernels::cpu {
 

@@ -73,7 +73,7 @@ HWY_INLINE float sum_of_lanes(Floats x) { return hn::GetLane(hn::SumOfLanes(Floa
 HWY_INLINE float max_of_lanes(Floats x) { return hn::GetLane(hn::MaxOfLanes(FloatTag(), x.v)); }
 
 /// Within about an ulp, and NaN for NaN. It is zero below -60, early enough that neither the result nor its product
-/// with a gradient is denormal: those cost some processors a hundred cycles each, in the matrix products too.
+/// with a gradient is denormal: those cost some processors a hundred cycles each, in matmuls too.
 HWY_INLINE Floats exp(Floats x) {
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n to an integer, and leaves its biased form in the low bits.
   constexpr float kRounder = 0x1.8p23f + 127;

@@ -107,19 +107,42 @@ HWY_INLINE void store(float* y, At at, Floats value) {
 }
 
 // The dtype is a branch and not a template parameter: it never changes within a loop, so it is predicted perfectly.
+// A loop cannot throw, so Operands and scale_now refuse the other dtypes before it starts.
+
+HWY_INLINE Floats from_half(DType dtype, Words half) {
+  switch (dtype) {
+    case DType::kBFloat16: return from_bits(shift_left<16>(half));
+    case DType::kFloat16: return from_float16(half);
+    case DType::kFloat32:
+    FSDP_CASE_NOT_COMPUTE_TYPES:
+      break;
+  }
+  __builtin_unreachable();
+}
+
+HWY_INLINE Words to_half(DType dtype, Floats x) {
+  switch (dtype) {
+    case DType::kBFloat16: return to_bfloat16(x);
+    case DType::kFloat16: return to_float16(x);
+    case DType::kFloat32:
+    FSDP_CASE_NOT_COMPUTE_TYPES:
+      break;
+  }
+  __builtin_unreachable();
+}
 
 template <class At>
 HWY_INLINE Floats load(In x, At at) {
   if (HWY_LIKELY(x.dtype == DType::kFloat32)) return load(static_cast<const float*>(x.data), at);
   const Words half = hn::PromoteTo(WordTag(), load_raw(static_cast<const uint16_t*>(x.data), at));
-  return x.dtype == DType::kBFloat16 ? from_bits(shift_left<16>(half)) : from_float16(half);
+  return from_half(x.dtype, half);
 }
 
 template <class At>
 HWY_INLINE void store(Out y, At at, Floats value) {
   if (y.add) value = load(In{y.data, y.dtype}, at) + value;
   if (HWY_LIKELY(y.dtype == DType::kFloat32)) return store(static_cast<float*>(y.data), at, value);
-  const Words half = y.dtype == DType::kBFloat16 ? to_bfloat16(value) : to_float16(value);
+  const Words half = to_half(y.dtype, value);
   store_raw(static_cast<uint16_t*>(y.data), at, hn::DemoteTo(TagOf<uint16_t>(), hn::BitCast(IntTag(), half.v)));
 }
 
@@ -181,5 +204,25 @@ HWY_INLINE void for_rows(const Context& context, int64_t rows, int64_t columns, 
   context.parallel(rows, columns, [&](Share share) {
     const Body local = body;
     for (int64_t row = share.begin; row < share.end; ++row) local(row);
+  });
+}
+
+inline void scale_span(Out y, In x, int64_t numel, float factor) {
+  for_vectors(0, numel, [=](auto at) { store(y, at, load(x, at) * factor); });
+}
+
+/// A block of a row-major matrix. A stride of zero repeats one row.
+template <class Operand>
+struct Strided {
+  Operand data;
+  int64_t stride;
+};
+
+inline void copy_rows(const Context& context, Strided<Out> to, Strided<In> from, int64_t rows, int64_t columns,
+                      float factor = 1) {
+  for_rows(context, rows, columns, [=](int64_t row) {
+    const Out y = to.data + row * to.stride;
+    const In x = from.data + row * from.stride;
+    for_vectors(0, columns, [&](auto at) { store(y, at, load(x, at) * factor); });
   });
 }

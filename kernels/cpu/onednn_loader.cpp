@@ -15,8 +15,7 @@ const OneDnnModule& load() {
   const std::filesystem::path path = module_path("libfsdp_onednn.so");
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | (another_is_linked ? RTLD_DEEPBIND : 0));
   const void* functions = module != nullptr ? dlsym(module, "fsdp_onednn") : nullptr;
-  if (functions == nullptr)
-    fail("the CPU's matrix products cannot be loaded ({}). Install fsdp whole, and oneDNN", dlerror());
+  if (functions == nullptr) fail("the CPU's matmuls cannot be loaded ({}). Install fsdp whole, and oneDNN", dlerror());
   return *static_cast<const OneDnnModule*>(functions);
 }
 
@@ -27,12 +26,12 @@ const OneDnnModule& onednn() {
 
 }  // namespace
 
-void multiply(const Gemm& product, int threads) { onednn().multiply(product, threads); }
+void multiply(const Gemm& gemm, int threads) { onednn().multiply(gemm, threads); }
 
-bool has_bf16_products() { return onednn().has_bf16_products(); }
+bool has_bf16_matmul() { return onednn().has_bf16_matmul(); }
 
-bool try_multiply_as(DType dtype, const Gemm& product, int threads) {
-  return onednn().try_multiply_as(dtype, product, threads);
+bool try_multiply_as(DType dtype, const Gemm& gemm, int threads) {
+  return onednn().try_multiply_as(dtype, gemm, threads);
 }
 
 std::unique_ptr<ConvolutionPlan> plan_convolution(const call::ConvolutionShape& shape, call::Convolution::Pass pass) {

@@ -10,7 +10,7 @@ namespace fsdp::kernels::cpu {
 
 /// Readies the calling thread for a call into oneDNN, and afterwards leaves it as the application had it.
 ///
-/// oneDNN takes its thread count from that thread's OpenMP setting. Its products also point the stack at a block of the
+/// oneDNN takes its thread count from that thread's OpenMP setting. Its matmuls also point the stack at a block of the
 /// heap, where any signal handler would overwrite the neighbours. So signals wait until the call returns, and OpenMP's
 /// workers leave them to other threads for good.
 class OneDnnScope {

@@ -8,7 +8,7 @@
 
 namespace fsdp {
 
-/// Every kernel on one GPU. No launch waits for the GPU. `log` hears when attention misses the fused kernels.
+/// Makes the back end of one GPU. No launch waits for the GPU. `log` hears when a kernel takes a slow path.
 /// The gradient of attention has the same bits every time only if the back end is `deterministic`.
 std::unique_ptr<Backend> make_cuda_backend(std::unique_ptr<CudaDevice> device, bool deterministic, const Logger& log);
 

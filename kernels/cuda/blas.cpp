@@ -11,6 +11,7 @@
 
 #include "kernels/cuda/workspace.h"
 #include "runtime/check.h"
+#include "runtime/dtype_cases.h"
 
 namespace fsdp::kernels::cuda {
 namespace {
@@ -53,11 +54,18 @@ void set(const Preference& preference, cublasLtMatmulPreferenceAttributes_t name
 }
 
 cudaDataType_t to_cuda(DType dtype) {
-  if (dtype == DType::kFloat32) return CUDA_R_32F;
-  return dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F;
+  switch (dtype) {
+    case DType::kFloat32: return CUDA_R_32F;
+    case DType::kBFloat16: return CUDA_R_16BF;
+    case DType::kFloat16:
+      return CUDA_R_16F;
+    FSDP_CASE_NOT_COMPUTE_TYPES:
+      break;
+  }
+  refuse_dtype("a matmul on a GPU", dtype);
 }
 
-/// `rows` and `columns` are the matrix's as the product uses it.
+/// `rows` and `columns` are the matrix's as the matmul uses it.
 Layout describe(const Matrix& matrix, int64_t rows, int64_t columns, int64_t batch) {
   if (matrix.transposed) std::swap(rows, columns);
   Layout layout = create(cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy, to_cuda(matrix.dtype), columns, rows,
@@ -69,18 +77,18 @@ Layout describe(const Matrix& matrix, int64_t rows, int64_t columns, int64_t bat
   return layout;
 }
 
-cublasLtEpilogue_t epilogue_of(const Product& p) {
+cublasLtEpilogue_t epilogue_of(const Gemm& p) {
   if (p.gelu != nullptr) return p.bias != nullptr ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
   return p.bias != nullptr ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
 }
 
 /// Under a GELU, cuBLASLt's result is the activation, and our c is its auxiliary output.
-void point_epilogue(const Operation& operation, const Product& p) {
+void point_epilogue(const Operation& operation, const Gemm& p) {
   if (p.bias != nullptr) set<const void*>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
   if (p.gelu != nullptr) set<const void*>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, p.c.data);
 }
 
-Operation describe(const Product& p) {
+Operation describe(const Gemm& p) {
   Operation operation = create(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA, p.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB, p.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -90,7 +98,7 @@ Operation describe(const Product& p) {
   return operation;
 }
 
-Preference prefer(const Product& p) {
+Preference prefer(const Gemm& p) {
   Preference preference = create(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy);
   set<uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, blas_workspace_bytes(p.batch * p.m * p.n));
   // The other ways to split k round partial sums to c's dtype.
@@ -108,7 +116,7 @@ struct Plan {
   std::optional<cublasLtMatmulHeuristicResult_t> choice;
 };
 
-Plan make_plan(cublasLtHandle_t handle, const Product& p) {
+Plan make_plan(cublasLtHandle_t handle, const Gemm& p) {
   Plan plan{describe(p), describe(p.a, p.m, p.k, p.batch), describe(p.b, p.k, p.n, p.batch),
             describe(p.c, p.m, p.n, p.batch)};
   cublasLtMatmulHeuristicResult_t best{};
@@ -125,7 +133,7 @@ Plan make_plan(cublasLtHandle_t handle, const Product& p) {
 /// All that a plan depends on.
 using Key = std::array<std::array<int64_t, 6>, 4>;
 
-Key key_of(const Product& p) {
+Key key_of(const Gemm& p) {
   const auto of = [](const Matrix& x) -> Key::value_type {
     return {static_cast<int64_t>(x.dtype), x.row_stride, x.batch_stride, x.transposed, x.alignment_bytes()};
   };
@@ -144,34 +152,33 @@ Blas::Blas() : state_(new State{create(cublasLtCreate, cublasLtDestroy)}) {}
 
 Blas::~Blas() = default;
 
-bool Blas::try_multiply(const Queue& queue, const Product& product) {
-  if (product.batch > std::numeric_limits<int32_t>::max()) return false;
-  const Key key = key_of(product);
+bool Blas::try_multiply(const Queue& queue, const Gemm& gemm) {
+  if (gemm.batch > std::numeric_limits<int32_t>::max()) return false;
+  const Key key = key_of(gemm);
   auto found = state_->plans.find(key);
   if (found == state_->plans.end()) {
-    found = state_->plans.emplace(key, make_plan(state_->handle.get(), product)).first;
+    found = state_->plans.emplace(key, make_plan(state_->handle.get(), gemm)).first;
   }
   const Plan& plan = found->second;
   if (!plan.choice) return false;
 
-  point_epilogue(plan.operation, product);
+  point_epilogue(plan.operation, gemm);
   const Block workspace = queue.scratch(static_cast<int64_t>(plan.choice->workspaceSize));
-  const float beta = product.add || product.residual != nullptr ? 1 : 0;
-  void* result = product.gelu != nullptr ? product.gelu : const_cast<void*>(product.c.data);
-  const void* addend = product.residual != nullptr ? product.residual : result;
-  check(cublasLtMatmul(state_->handle.get(), plan.operation.get(), &product.factor, product.b.data, plan.b.get(),
-                       product.a.data, plan.a.get(), &beta, addend, plan.c.get(), result, plan.c.get(),
-                       &plan.choice->algo, workspace.data(), plan.choice->workspaceSize, queue),
+  const float beta = gemm.add || gemm.residual != nullptr ? 1 : 0;
+  void* result = gemm.gelu != nullptr ? gemm.gelu : const_cast<void*>(gemm.c.data);
+  const void* addend = gemm.residual != nullptr ? gemm.residual : result;
+  check(cublasLtMatmul(state_->handle.get(), plan.operation.get(), &gemm.factor, gemm.b.data, plan.b.get(), gemm.a.data,
+                       plan.a.get(), &beta, addend, plan.c.get(), result, plan.c.get(), &plan.choice->algo,
+                       workspace.data(), plan.choice->workspaceSize, queue),
         "cublasLtMatmul");
   return true;
 }
 
-void Blas::multiply(const Queue& queue, const Product& product) {
-  require(
-      try_multiply(queue, product),
-      "cuBLASLt has no algorithm on this GPU for {} product(s) of {} by {} and {} by {}, from {} to {}; try another "
-      "precision or a smaller batch",
-      product.batch, product.m, product.k, product.k, product.n, product.a.dtype, product.c.dtype);
+void Blas::multiply(const Queue& queue, const Gemm& gemm) {
+  require(try_multiply(queue, gemm),
+          "cuBLASLt has no algorithm on this GPU for {} matmul(s) of {} by {} and {} by {}, from {} to {}; try another "
+          "precision or a smaller batch",
+          gemm.batch, gemm.m, gemm.k, gemm.k, gemm.n, gemm.a.dtype, gemm.c.dtype);
 }
 
 }  // namespace fsdp::kernels::cuda

@@ -27,11 +27,11 @@ struct Matrix {
   DType dtype;
   int64_t row_stride;
   int64_t batch_stride = 0;
-  bool transposed = false;  // Whether a product uses its transpose.
+  bool transposed = false;  // Whether a matmul uses its transpose.
 };
 
 /// c = factor * a * b + bias, with c m by n, for each of a batch. c has the dtype of a and b, or fp32.
-struct Product {
+struct Gemm {
   Matrix c, a, b;
   int64_t m, n, k;
   int64_t batch = 1;
@@ -50,9 +50,9 @@ class Blas {
   ~Blas();
 
   /// False, with nothing enqueued, if cuBLASLt has no algorithm for it.
-  [[nodiscard]] bool try_multiply(const Queue& queue, const Product& product);
+  [[nodiscard]] bool try_multiply(const Queue& queue, const Gemm& gemm);
   /// Throws instead.
-  void multiply(const Queue& queue, const Product& product);
+  void multiply(const Queue& queue, const Gemm& gemm);
 
  private:
   struct State;

@@ -10,6 +10,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/workspace.h"
 #include "runtime/arithmetic.h"
+#include "runtime/dtype_cases.h"
 
 namespace fsdp::kernels::cuda {
 
@@ -23,7 +24,15 @@ inline constexpr int kWarps = kThreads / kLanes;
 template <class Kernel>
 struct ByType {
   Kernel operator[](DType dtype) const {
-    return dtype == DType::kFloat32 ? fp32 : dtype == DType::kBFloat16 ? bf16 : fp16;
+    switch (dtype) {
+      case DType::kFloat32: return fp32;
+      case DType::kBFloat16: return bf16;
+      case DType::kFloat16:
+        return fp16;
+      FSDP_CASE_NOT_COMPUTE_TYPES:
+        break;
+    }
+    refuse_dtype("a GPU's kernel", dtype);
   }
 
   Kernel fp32, bf16, fp16;

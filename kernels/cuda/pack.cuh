@@ -9,7 +9,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "kernels/calls.h"
+#include "kernels/call.h"
 #include "kernels/cuda/grid.cuh"
 #include "kernels/cuda/workspace.h"
 
@@ -54,6 +54,7 @@ struct alignas(std::min<size_t>(sizeof(T) * kCount, kAccessBytes)) Pack {
     } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
       return __uint_as_float(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xffff0000U);
     } else {
+      static_assert(std::is_same_v<T, __half>);
       return __half2float(__half_raw{static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16))});
     }
   }
@@ -65,6 +66,7 @@ struct alignas(std::min<size_t>(sizeof(T) * kCount, kAccessBytes)) Pack {
       } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
         return bits_of(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
       } else {
+        static_assert(std::is_same_v<T, __half>);
         return bits_of(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
       }
     })};
@@ -100,11 +102,18 @@ FSDP_DEVICE T* as(const call::Out& y) {
 }
 
 /// Calls `body` with the address of an operand whose dtype the kernel was not compiled for. All threads branch alike.
+/// A kernel cannot throw, so Operands refuses the other dtypes before it starts.
 template <class Operand, class Body>
 FSDP_DEVICE auto with_type(const Operand& operand, Body body) {
-  if (operand.dtype == DType::kFloat32) return body(as<float>(operand));
-  if (operand.dtype == DType::kBFloat16) return body(as<__nv_bfloat16>(operand));
-  return body(as<__half>(operand));
+  switch (operand.dtype) {
+    case DType::kFloat32: return body(as<float>(operand));
+    case DType::kBFloat16: return body(as<__nv_bfloat16>(operand));
+    case DType::kFloat16:
+      return body(as<__half>(operand));
+    FSDP_CASE_NOT_COMPUTE_TYPES:
+      break;
+  }
+  __builtin_unreachable();
 }
 
 /// How many of a pack's elements exist, for a pack that starts before the end.

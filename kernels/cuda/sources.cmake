@@ -1,26 +1,27 @@
-# Compiled twice: by nvcc, and by the host compiler for the emulated GPU.
-set(FSDP_CUDA_KERNEL_SOURCES
-  attention.cpp backend.cpp batch_norm.cu blas.cpp convolution.cpp distributions.cu elementwise.cu embedding.cu
-  layer_norm.cu losses.cu matmul.cu optimizers.cu pooling.cu rms_norm.cu rope.cu sum_rows.cu sums.cu tiled_attention.cu
-  transpose.cu)
+include(${PROJECT_SOURCE_DIR}/kernels/operations.cmake)
+
+# These are compiled twice: by nvcc, and by the host compiler for the emulated GPU.
+fsdp_operation_files(FSDP_CUDA_KERNEL_SOURCES cuda*.cu cuda*.cpp)
+list(APPEND FSDP_CUDA_KERNEL_SOURCES ${CMAKE_CURRENT_LIST_DIR}/backend.cpp ${CMAKE_CURRENT_LIST_DIR}/blas.cpp)
+list(TRANSFORM FSDP_OPERATIONS PREPEND load_ OUTPUT_VARIABLE cuda_loaders)
+fsdp_list_functions(cuda_loaders.h kernels/cuda/run.h fsdp::kernels::cuda Loader kLoaders "${cuda_loaders}")
 
 if(FSDP_CUDNN_LIBRARY AND FSDP_NVRTC_LIBRARY)
   set(FSDP_WITH_CUDNN ON)
   target_include_directories(fsdp_cuda_headers SYSTEM INTERFACE ${FSDP_CUDNN_INCLUDE_DIR} ${FSDP_NVRTC_INCLUDE_DIR})
-  list(APPEND FSDP_CUDA_KERNEL_SOURCES cudnn_convolver.cpp)
+  list(APPEND FSDP_CUDA_KERNEL_SOURCES ${PROJECT_SOURCE_DIR}/kernels/convolution/cudnn_convolver.cpp)
 else()
   set(FSDP_WITH_CUDNN OFF)
   message(STATUS "GPU convolution: none, as cuDNN 9 or NVRTC was not found")
-  list(APPEND FSDP_CUDA_KERNEL_SOURCES no_convolver.cpp)
+  list(APPEND FSDP_CUDA_KERNEL_SOURCES ${PROJECT_SOURCE_DIR}/kernels/convolution/no_cudnn_convolver.cpp)
 endif()
-list(TRANSFORM FSDP_CUDA_KERNEL_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 add_library(fsdp_fused_attention STATIC)
 fsdp_configure(fsdp_fused_attention)
 target_link_libraries(fsdp_fused_attention PRIVATE fsdp_cuda_headers)
 if(FSDP_CUDNN_FRONTEND_INCLUDE_DIR AND FSDP_WITH_CUDNN)
-  message(STATUS "GPU attention: cuDNN's fused kernels, and tiled products where they do not apply")
-  target_sources(fsdp_fused_attention PRIVATE ${CMAKE_CURRENT_LIST_DIR}/cudnn_attention.cpp)
+  message(STATUS "GPU attention: cuDNN's fused kernels, and tiled matmuls where they do not apply")
+  target_sources(fsdp_fused_attention PRIVATE ${PROJECT_SOURCE_DIR}/kernels/attention/cudnn_attention.cpp)
   target_include_directories(fsdp_fused_attention SYSTEM PRIVATE ${FSDP_CUDNN_FRONTEND_INCLUDE_DIR})
   target_compile_definitions(fsdp_fused_attention PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
   target_compile_options(fsdp_fused_attention PRIVATE -O1)  # Mostly graph building, which is slow to compile.
@@ -29,5 +30,5 @@ if(FSDP_CUDNN_FRONTEND_INCLUDE_DIR AND FSDP_WITH_CUDNN)
 else()
   message(WARNING "GPU attention will run tiled, which is slower, as cuDNN 9, NVRTC or cudnn-frontend was not found. "
     "For the fused kernels, ${FSDP_WHEELS_REMEDY}")
-  target_sources(fsdp_fused_attention PRIVATE ${CMAKE_CURRENT_LIST_DIR}/no_fused_attention.cpp)
+  target_sources(fsdp_fused_attention PRIVATE ${PROJECT_SOURCE_DIR}/kernels/attention/no_cudnn_attention.cpp)
 endif()

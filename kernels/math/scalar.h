@@ -1,8 +1,8 @@
 // The arithmetic of kernels/math on one lane, for a GPU thread or plain host code.
 //
-// The -inl.h files here are written once, over a lane type, and have no include guard: each back end includes them
-// inside a namespace of its own, after calls.h and the vocabulary below. kernels/cpu/lanes-inl.h defines the same
-// vocabulary for Highway's vectors.
+// The -inl.h files here, and an operation's math-inl.h, are written once, over a lane type, and have no include guard:
+// each back end includes them inside a namespace of its own, after the vocabulary below. kernels/cpu/lanes-inl.h
+// defines the same vocabulary for Highway's vectors.
 //
 //   FSDP_LANE_FUNCTION   the qualifiers of a function
 //   Floats               fp32 lanes: made from a float; + - * /, negation, < and <=
@@ -18,7 +18,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/calls.h"
+#include "kernels/types.h"
 #include "runtime/arithmetic.h"
 
 namespace fsdp::kernels::math {
@@ -54,9 +54,6 @@ FSDP_LANE_FUNCTION Words rotate_left(Words x) {
 }
 
 #include "kernels/math/activation-inl.h"
-#include "kernels/math/optimizer-inl.h"
 #include "kernels/math/random-inl.h"
-
-#undef FSDP_LANE_FUNCTION
 
 }  // namespace fsdp::kernels::math

@@ -23,7 +23,7 @@ endfunction()
 
 fsdp_add_cuda_plugin(fsdp_cuda_emulated)
 fsdp_emulate(fsdp_cuda_emulated)
-set_source_files_properties(${PROJECT_SOURCE_DIR}/kernels/cuda/convolution.cpp PROPERTIES
+set_source_files_properties(${PROJECT_SOURCE_DIR}/kernels/convolution/cuda.cpp PROPERTIES
   COMPILE_DEFINITIONS FSDP_CONVOLUTION_PIECE_NUMEL=262144)
 
 # All streams late, all early, and only the engine's compute, gather or reduce stream early.

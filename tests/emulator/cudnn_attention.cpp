@@ -1,11 +1,12 @@
-// Stands in for kernels/cuda/cudnn_attention.cpp as a whole, since cudnn-frontend lowers attention to graphs that only
-// cuDNN understands. So the choice of path, the addresses, the strides and the pieces are tested; the graphs are not.
+// Stands in for kernels/attention/cudnn_attention.cpp as a whole, since cudnn-frontend lowers attention to graphs that
+// only cuDNN understands. So the choice of path, the addresses, the strides and the pieces are tested; the graphs are
+// not.
 #include <cmath>
 #include <numeric>
 #include <set>
 #include <vector>
 
-#include "kernels/cuda/fused_attention.h"
+#include "kernels/attention/cuda_fused.h"
 #include "tests/emulator/elements.h"
 #include "tests/emulator/emulator.h"
 

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/calls.h"
+#include "kernels/attention/calls.h"
 #include "tests/kernels/workbench.h"
 
 namespace fsdp::test {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/vision.h"
+#include "kernels/kernels.h"
 #include "tests/kernels/sums.h"
 #include "tests/kernels/workbench.h"
 

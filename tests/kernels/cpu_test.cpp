@@ -9,11 +9,11 @@
 #include <numbers>
 #include <numeric>
 
-#include "kernels/batch_norm.h"
+#include "kernels/batch_norm/batch_norm.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/host_math.h"
-#include "kernels/distributions.h"
-#include "kernels/vision.h"
+#include "kernels/distributions/distributions.h"
+#include "kernels/kernels.h"
 #include "tests/kernels/workbench.h"
 
 namespace fsdp::test {

@@ -1,4 +1,4 @@
-#include "kernels/distributions.h"
+#include "kernels/distributions/distributions.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
-#include "kernels/batch_norm.h"
-#include "kernels/distributions.h"
-#include "kernels/vision.h"
+#include "kernels/batch_norm/batch_norm.h"
+#include "kernels/distributions/distributions.h"
+#include "kernels/kernels.h"
 #include "tests/kernels/workbench.h"
 
 namespace fsdp::test {

@@ -1,4 +1,4 @@
-// oneDNN's products. Its matmul primitive runs in fp32 on any processor, and takes the same descriptions as in bf16.
+// oneDNN's matmuls. Its matmul primitive runs in fp32 on any processor, and takes the same descriptions as in bf16.
 #include "kernels/cpu/gemm.h"
 
 #include <sys/time.h>
@@ -15,7 +15,7 @@ namespace {
 using namespace kernels;
 
 /// Multiplies corners of two square matrices into the corner of a third. Returns whether the primitive took that on.
-bool check_corner_product(DType dtype, bool transpose_a, bool transpose_b, bool add) {
+bool check_corner_matmul(DType dtype, bool transpose_a, bool transpose_b, bool add) {
   constexpr int64_t kSide = 48, kRows = 21, kColumns = 35, kInner = 43;
   Workbench bench(make_cpu_backend(), {dtype});
   const Tensor a = bench.random({kSide, kSide});
@@ -47,17 +47,17 @@ bool check_corner_product(DType dtype, bool transpose_a, bool transpose_b, bool 
   return done;
 }
 
-TEST(CpuProducts, ThePrimitiveFollowsStridesAndTranspositionsAndAdds) {
+TEST(CpuMatmul, ThePrimitiveFollowsStridesAndTranspositionsAndAdds) {
   for (int flags = 0; flags < 8; ++flags) {
-    EXPECT_TRUE(check_corner_product(kFp32, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0)) << flags;
+    EXPECT_TRUE(check_corner_matmul(kFp32, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0)) << flags;
   }
 }
 
-TEST(CpuProducts, InBf16ItIsRightOrLeavesTheResultAlone) {
-  RecordProperty("bf16_instructions", cpu::has_bf16_products() ? "yes" : "no");
+TEST(CpuMatmul, InBf16ItIsRightOrLeavesTheResultAlone) {
+  RecordProperty("bf16_instructions", cpu::has_bf16_matmul() ? "yes" : "no");
   for (int flags = 0; flags < 8; ++flags) {
-    const bool done = check_corner_product(DType::kBFloat16, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0);
-    EXPECT_TRUE(done || !cpu::has_bf16_products()) << flags;
+    const bool done = check_corner_matmul(DType::kBFloat16, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0);
+    EXPECT_TRUE(done || !cpu::has_bf16_matmul()) << flags;
   }
 }
 
@@ -69,8 +69,8 @@ void use_some_stack(int) {
   ++alarms;
 }
 
-// A handler that ran inside oneDNN's product would corrupt the heap, and end this process.
-TEST(CpuProducts, SurviveAnApplicationsSignals) {
+// A handler that ran inside oneDNN's matmul would corrupt the heap, and end this process.
+TEST(CpuMatmul, SurviveAnApplicationsSignals) {
   constexpr int64_t kSide = 96, kInner = 600;
   const std::vector<float> ones(kSide * kInner, 1);
   const auto handler = std::signal(SIGALRM, use_some_stack);

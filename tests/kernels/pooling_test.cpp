@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "kernels/vision.h"
+#include "kernels/kernels.h"
 #include "tests/kernels/sums.h"
 #include "tests/kernels/workbench.h"
 

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <random>
 
-#include "kernels/exact_sum.h"
+#include "kernels/sums/exact_sum.h"
 #include "tests/kernels/workbench.h"
 
 namespace fsdp::test {

@@ -4,10 +4,9 @@
 
 #include <cstdlib>
 
-#include "kernels/call_work.h"
-#include "kernels/cpu/convolution.h"
-#include "kernels/cpu/workspace.h"
-#include "kernels/cuda/workspace.h"
+#include "kernels/any_call.h"
+#include "kernels/convolution/cpu.h"
+#include "runtime/arithmetic.h"
 
 namespace fsdp::test {
 namespace {
@@ -22,12 +21,11 @@ class WorkspaceWatch final : public Backend {
     Pool& pool = device().pool(Use::kWorkspace);
     pool.reset_peak();
     backend_->launch(stream, call);
-    // No plan can know which products cuBLASLt will refuse, so what they then take is beyond it.
+    // No plan can know which matmuls cuBLASLt will refuse, so what they then take is beyond it.
     if (std::getenv("FSDP_EMULATOR_CUBLAS") != nullptr) return;
-    const int64_t promised = device().space() == Space::kHost
-                                 ? kernels::cpu::workspace_bytes({device(), threads_, &convolutions_}, call)
-                                 : kernels::cuda::workspace_bytes(call);
-    EXPECT_LE(pool.stats().peak_live_bytes, round_up(promised, Pool::kAlignment)) << name_of(call);
+    const int64_t promised = device().space() == Space::kHost ? call.cpu_workspace({device(), threads_, &convolutions_})
+                                                              : call.cuda_workspace();
+    EXPECT_LE(pool.stats().peak_live_bytes, round_up(promised, Pool::kAlignment)) << call.name();
   }
 
  private:

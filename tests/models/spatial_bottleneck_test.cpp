@@ -6,7 +6,8 @@
 
 #include "fsdp/nn/functional.h"
 #include "fsdp/nn/recompute.h"
-#include "kernels/calls.h"
+#include "kernels/any_call.h"
+#include "kernels/convolution/calls.h"
 #include "nn/group_access.h"
 #include "nn/halo_convolution.h"
 #include "runtime/arithmetic.h"
@@ -350,7 +351,7 @@ class NotingBackend final : public Backend {
 
   Device& device() override { return backend_.device(); }
   void launch(Stream& stream, const kernels::call::Any& call) override {
-    if (const auto* convolution = std::get_if<kernels::call::Convolution>(&call.arguments)) {
+    if (const auto* convolution = call.get_if<kernels::call::Convolution>()) {
       log_.push_back(fmt::format("convolve {}", convolution->shape.down.inputs));
     }
     backend_.launch(stream, call);

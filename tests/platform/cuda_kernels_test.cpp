@@ -3,9 +3,9 @@
 #include <cmath>
 #include <sstream>
 
-#include "kernels/calls.h"
+#include "kernels/any_call.h"
+#include "kernels/convolution/calls.h"
 #include "kernels/kernels.h"
-#include "kernels/vision.h"
 #include "tests/platform/emulated.h"
 #include "tests/support/expect.h"
 #include "tests/support/log_book.h"
@@ -206,8 +206,9 @@ TEST_F(CudaKernels, AnImageTooLargeForCudnnIsRefused) {
     // Nothing is enqueued, so the image needs no memory.
     const Tensor one = filled({1, 1, 1, 1}, 0);
     const kernels::call::Axis axis{65536, 1, 1, 65536, 0, 1};
-    const kernels::call::Any call{
-        kernels::call::Convolution{{one.data()}, {one.data()}, {one.data()}, {}, {1, 1, 1, 1, axis, axis}}};
+    const kernels::call::Convolution convolution{
+        {one.data()}, {one.data()}, {one.data()}, {}, {1, 1, 1, 1, axis, axis}};
+    const kernels::call::Any call(convolution);
     EXPECT_TRUE(fails_with([&] { gpu.launch(gpu.device().compute(), call); }, {"2^31", "smaller images"}));
   });
 }

@@ -17,13 +17,28 @@ constexpr int64_t size_of(DType dtype) {
     case DType::kBFloat16:
     case DType::kFloat16:
     case DType::kInt16: return 2;
-    default: return 1;
+    case DType::kInt8:
+    case DType::kUInt8:
+    case DType::kBool: break;
   }
+  return 1;
 }
 
 /// True for the types that models compute in: fp32, bf16 and fp16.
 constexpr bool is_compute_type(DType dtype) {
-  return dtype == DType::kFloat32 || dtype == DType::kBFloat16 || dtype == DType::kFloat16;
+  switch (dtype) {
+    case DType::kFloat32:
+    case DType::kBFloat16:
+    case DType::kFloat16: return true;
+    case DType::kFloat64:
+    case DType::kInt64:
+    case DType::kInt32:
+    case DType::kInt16:
+    case DType::kInt8:
+    case DType::kUInt8:
+    case DType::kBool: break;
+  }
+  return false;
 }
 
 std::string_view to_string(DType dtype);

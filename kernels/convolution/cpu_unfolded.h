@@ -1,0 +1,13 @@
+// A convolution as one matmul, for the last stages of a network, where a large weight meets few pixels. It
+// reads the weight as it lies, which oneDNN would spend longer reordering than multiplying.
+#pragma once
+
+#include "kernels/convolution/cpu_plan.h"
+
+namespace fsdp::kernels::cpu {
+
+/// Null for a shape that oneDNN does faster.
+std::unique_ptr<ConvolutionPlan> try_unfolded_plan(const call::ConvolutionShape& shape, call::Convolution::Pass pass,
+                                                   int threads);
+
+}  // namespace fsdp::kernels::cpu

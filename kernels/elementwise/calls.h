@@ -1,0 +1,107 @@
+#pragma once
+
+#include "kernels/call.h"
+
+namespace fsdp::kernels::call {
+
+struct Zero {
+  static constexpr const char* kName = "zero";
+
+  void* data;
+  int64_t bytes;
+};
+
+struct Fill {
+  static constexpr const char* kName = "fill";
+
+  Out y;
+  int64_t numel;
+  float value;
+};
+
+struct FillRandom {
+  static constexpr const char* kName = "fill_random";
+
+  Out y;
+  int64_t numel, first;
+  Random random;
+};
+
+struct Scale {
+  static constexpr const char* kName = "scale";
+
+  Out y;
+  In x;
+  int64_t numel;
+  float factor;
+  const float* device_factor;  // Optional.
+};
+
+struct CopyColumns {
+  static constexpr const char* kName = "copy_columns";
+
+  Out y;
+  In x;
+  int64_t rows, columns;
+  int64_t y_stride, x_stride;  // From one row to the next.
+  float factor;
+};
+
+struct Add {
+  static constexpr const char* kName = "add";
+
+  Out y;
+  In a, b;  // b has `columns` elements.
+  int64_t rows, columns;
+};
+
+struct Activate {
+  static constexpr const char* kName = "activate";
+
+  Out y;
+  In x;
+  int64_t numel;
+  Activation activation;
+};
+
+struct ActivateBackward {
+  static constexpr const char* kName = "activate_backward";
+  int64_t cpu_workspace(const cpu::Context& context) const;
+  int64_t cuda_workspace() const;
+
+  Out dx;
+  In dy, x;
+  int64_t rows, columns;
+  Activation activation;
+  Out dbias;  // Optional.
+};
+
+struct Swiglu {
+  static constexpr const char* kName = "swiglu";
+
+  Out y;
+  In gate, up;
+  int64_t numel;
+};
+
+struct SwigluBackward {
+  static constexpr const char* kName = "swiglu_backward";
+
+  Out dgate, dup;
+  In dy, gate, up;
+  int64_t numel;
+};
+
+struct Dropout {
+  static constexpr const char* kName = "dropout";
+
+  Out y;
+  In x;
+  int64_t rows, columns;
+  DropoutMask mask;
+};
+
+using ElementwiseCalls =
+    List<Zero, Fill, FillRandom, Scale, CopyColumns, Add, Activate, ActivateBackward, Swiglu, SwigluBackward, Dropout>;
+
+}  // namespace fsdp::kernels::call

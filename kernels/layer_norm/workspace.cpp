@@ -1,0 +1,14 @@
+#include "kernels/cpu/workspace.h"
+
+#include "kernels/cuda/workspace.h"
+#include "kernels/layer_norm/calls.h"
+
+namespace fsdp::kernels::call {
+
+int64_t LayerNormBackward::cpu_workspace(const cpu::Context& /*context*/) const {
+  return cpu::column_sums_bytes(rows, 2 * columns);
+}
+
+int64_t LayerNormBackward::cuda_workspace() const { return 2 * cuda::column_sums_bytes(rows, columns, x.dtype); }
+
+}  // namespace fsdp::kernels::call

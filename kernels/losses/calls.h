@@ -1,0 +1,47 @@
+#pragma once
+
+#include "kernels/call.h"
+
+namespace fsdp::kernels::call {
+
+struct CrossEntropy {
+  static constexpr const char* kName = "cross_entropy";
+
+  float* losses;
+  float* log_sum_exp;
+  In logits;
+  const int32_t* targets;
+  int64_t rows, columns;
+};
+
+struct CrossEntropyBackward {
+  static constexpr const char* kName = "cross_entropy_backward";
+
+  Out dlogits;  // Never added to.
+  In logits;
+  const float* log_sum_exp;
+  const int32_t* targets;
+  const float* dloss;
+  int64_t rows, columns;
+};
+
+struct SquaredError {
+  static constexpr const char* kName = "squared_error";
+
+  float* losses;
+  In x, target;
+  int64_t rows, columns;
+};
+
+struct SquaredErrorBackward {
+  static constexpr const char* kName = "squared_error_backward";
+
+  Out dx;
+  In x, target;
+  const float* dloss;
+  int64_t numel;
+};
+
+using LossesCalls = List<CrossEntropy, CrossEntropyBackward, SquaredError, SquaredErrorBackward>;
+
+}  // namespace fsdp::kernels::call

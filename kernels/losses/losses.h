@@ -1,0 +1,19 @@
+// Losses. `losses` and `log_sum_exp` are fp32 with an element for each row, and `dloss` is an fp32 scalar: the
+// gradient of the losses' sum.
+#pragma once
+
+#include "kernels/operation.h"
+
+namespace fsdp::kernels {
+
+/// Targets are int32. One past the last class is treated like an id outside an embedding's table.
+void cross_entropy(Executor on, const Tensor& losses, const Tensor& log_sum_exp, const Tensor& logits,
+                   const Tensor& targets);
+/// dlogits may be the logits.
+void cross_entropy_backward(Executor on, const Tensor& dlogits, const Tensor& dloss, const Tensor& logits,
+                            const Tensor& log_sum_exp, const Tensor& targets);
+/// Each row's sum of (x - target)^2. The target may be fp32 whatever x is.
+void squared_error(Executor on, const Tensor& losses, const Tensor& x, const Tensor& target);
+void squared_error_backward(Executor on, const Output& dx, const Tensor& dloss, const Tensor& x, const Tensor& target);
+
+}  // namespace fsdp::kernels

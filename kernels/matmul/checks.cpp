@@ -1,0 +1,63 @@
+#include "kernels/matmul/matmul.h"
+#include "kernels/selftest/bench.h"
+
+namespace fsdp::selftest {
+namespace {
+
+double linear_flops(const Bench& b) { return 2 * static_cast<double>(wide(b).numel() * width(b)); }
+
+Operation linear(Bench& b) {
+  const Tensor x = b.random(narrow(b));
+  const Tensor weight = b.random({4 * width(b), width(b)}, 0.05F);
+  const Tensor bias = b.random({4 * width(b)});
+  const Tensor y = b.zeros(wide(b));
+  return {
+      [=, &b] { k::matmul(b.backend, y, x, weight, {.transpose_b = true, .bias = bias}); }, {y}, {}, linear_flops(b)};
+}
+
+Operation linear_gelu(Bench& b) {
+  const Tensor x = b.random(narrow(b));
+  const Tensor weight = b.random({4 * width(b), width(b)}, 0.05F);
+  const Tensor y = b.zeros(wide(b));
+  const k::MatmulOptions options{.transpose_b = true, .bias = b.random({4 * width(b)}), .activated = b.zeros(wide(b))};
+  return {[=, &b] { k::matmul(b.backend, y, x, weight, options); }, {y, options.activated}, {}, linear_flops(b)};
+}
+
+Operation linear_residual(Bench& b) {
+  const Tensor x = b.random(wide(b));
+  const Tensor weight = b.random({width(b), 4 * width(b)}, 0.05F);
+  const Tensor y = b.zeros(narrow(b));
+  const k::MatmulOptions options{.transpose_b = true, .bias = b.random({width(b)}), .residual = b.random(narrow(b))};
+  return {[=, &b] { k::matmul(b.backend, y, x, weight, options); }, {y}, {}, linear_flops(b)};
+}
+
+Operation linear_input_grad(Bench& b) {
+  const Tensor dy = b.random(wide(b));
+  const Tensor weight = b.random({4 * width(b), width(b)}, 0.05F);
+  const Tensor dx = b.zeros(narrow(b));
+  return {[=, &b] { k::matmul(b.backend, dx, dy, weight); }, {dx}, {}, linear_flops(b)};
+}
+
+Operation linear_weight_grad(Bench& b) {
+  const Tensor dy = b.random(wide(b));
+  const Tensor x = b.random(narrow(b));
+  const Tensor dw = b.random_floats({4 * width(b), width(b)});
+  return {[=, &b] {
+            k::matmul(b.backend, {dw, k::Write::kAdd}, dy, x, {.transpose_a = true});
+          },
+          {dw},
+          {},
+          linear_flops(b)};
+}
+
+}  // namespace
+
+std::vector<Check> matmul_checks() {
+  return {{"linear", linear},
+          {"linear with gelu", linear_gelu},
+          {"linear with a residual", linear_residual},
+          {"linear input gradient", linear_input_grad},
+          {"linear weight gradient", linear_weight_grad}};
+}
+
+}  // namespace fsdp::selftest

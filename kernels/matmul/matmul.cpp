@@ -1,0 +1,66 @@
+#include "kernels/matmul/matmul.h"
+
+#include <utility>
+
+#include "kernels/elementwise/elementwise.h"
+#include "kernels/matmul/calls.h"
+#include "kernels/operands.h"
+#include "runtime/check.h"
+
+namespace fsdp::kernels {
+namespace {
+
+/// Returns a tensor's rows and columns.
+std::pair<int64_t, int64_t> as_matrix(const Tensor& tensor, bool transposed = false) {
+  const Shape& shape = tensor.shape();
+  return transposed ? std::pair(shape.columns(), shape.rows()) : std::pair(shape.rows(), shape.columns());
+}
+
+void resolve_epilogue(const Operands& use, call::Matmul& arguments, const Tensor& c, const MatmulOptions& options) {
+  if (!options.bias.defined() && !options.residual.defined() && !options.activated.defined()) return;
+  const DType dtype = arguments.a.dtype;
+  if (options.bias.defined()) {
+    arguments.bias = use.in({"bias", options.bias}, dtype);
+    use.check_row({"bias", options.bias}, {"c", c});
+  }
+  if (options.residual.defined()) {
+    arguments.residual = use.in({"residual", options.residual}, dtype);
+    use.check_same_shape({"residual", options.residual}, {"c", c});
+  }
+  if (options.activated.defined()) {
+    arguments.activated = use.out({"activated", options.activated}, dtype);
+    arguments.activation = options.activation;
+    use.check_same_shape({"activated", options.activated}, {"c", c});
+  }
+  require(!arguments.c.add && arguments.c.dtype == dtype,
+          "matmul: with a bias, a residual or an activation, c must be overwritten and have the dtype of a and b");
+}
+
+}  // namespace
+
+void matmul(Executor on, const Output& c, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
+  const Operands use("matmul", on);
+  const auto [m, k] = as_matrix(a, options.transpose_a);
+  const auto [inner, n] = as_matrix(b, options.transpose_b);
+  call::Matmul arguments{.c = use.wide_out({"c", c.tensor}, a.dtype(), c.write),
+                         .a = use.in({"a", a}),
+                         .b = use.in({"b", b}, a.dtype()),
+                         .m = m,
+                         .n = n,
+                         .k = k,
+                         .transpose_a = options.transpose_a,
+                         .transpose_b = options.transpose_b};
+  if (k != inner || as_matrix(c.tensor) != std::pair(m, n)) {
+    fail("matmul: a {}{} times b {}{} does not give c {}", a.shape(), options.transpose_a ? " transposed" : "",
+         b.shape(), options.transpose_b ? " transposed" : "", c.tensor.shape());
+  }
+  resolve_epilogue(use, arguments, c.tensor, options);
+  if (c.tensor.numel() == 0) return;
+  if (k > 0) return use.launch(arguments);
+  use.clear(arguments.c, m * n);
+  if (options.bias.defined()) add(on, c.tensor, c.tensor, options.bias);
+  if (options.residual.defined()) add(on, c.tensor, c.tensor, options.residual);
+  if (options.activated.defined()) activate(on, options.activated, c.tensor, options.activation);
+}
+
+}  // namespace fsdp::kernels

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "kernels/operation.h"
+
+namespace fsdp::kernels {
+
+/// The tensors here are optional, and make up an epilogue, which a GPU computes before c leaves its registers. With any
+/// of them, c must be overwritten and have the dtype of a and b.
+struct MatmulOptions {
+  bool transpose_a = false;
+  bool transpose_b = false;
+  Tensor bias;       // It is added to each row of c.
+  Tensor residual;   // It is added to c, and lies elsewhere.
+  Tensor activated;  // It gets the activation of c.
+  Activation activation = Activation::kGeluTanh;
+};
+void matmul(Executor on, const Output& c, const Tensor& a, const Tensor& b, const MatmulOptions& options = {});
+
+}  // namespace fsdp::kernels

@@ -1,0 +1,38 @@
+// The sizes that decide a matmul's workspace, which its kernels use too.
+#pragma once
+
+#include "kernels/cpu/workspace.h"
+#include "kernels/matmul/calls.h"
+
+namespace fsdp::kernels::cpu {
+
+/// The side of the tiles in which half types are multiplied.
+inline constexpr int64_t kHalfTile = 1024;
+
+/// Room for a tile of a half-precision operand in fp32, whichever way it lies.
+inline int64_t widened_floats(int64_t rows, int64_t columns) {
+  const auto most = [](int64_t extent) {
+    return round_up(std::min(extent, kHalfTile), kCacheLineFloats) + kCacheLineFloats;
+  };
+  return most(rows) * most(columns);
+}
+
+/// With AVX2, oneDNN reads b in place if a has few rows, at half its speed if b's are crowded. Such a b is copied a
+/// tile at a time, unless the rows are too few to pay for that.
+inline bool spreads_b(const call::Matmul& call) {
+  return !call.transpose_b && call.n % kCrowdedStride == 0 && call.m >= 64 && call.m <= 256;
+}
+inline constexpr int64_t kSpreadRows = 256;
+inline constexpr int64_t kSpreadColumns = 1024;
+
+}  // namespace fsdp::kernels::cpu
+
+namespace fsdp::kernels::cuda {
+
+/// Rows of a matmul that are staged at once: enough to fill a GPU, and a small part of a batch's logits.
+inline constexpr int64_t kStagedRows = 4096;
+
+/// Whether a matmul is copied into an aligned form without asking cuBLASLt first.
+bool staged(const call::Matmul& c);
+
+}  // namespace fsdp::kernels::cuda

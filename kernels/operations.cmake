@@ -1,0 +1,29 @@
+# The operations, each of which is a folder here. docs/extending.md says what its files are.
+#
+# The CPU kernels of one line are compiled together, because parsing Highway costs more than a small operation does.
+set(FSDP_OPERATION_BATCHES
+  "elementwise embedding losses optimizers sum_rows sums"
+  "attention layer_norm matmul rms_norm rope"
+  "batch_norm convolution distributions pooling")
+
+string(REPLACE " " ";" FSDP_OPERATIONS "${FSDP_OPERATION_BATCHES}")
+list(SORT FSDP_OPERATIONS)
+
+# Sets `result` to the files in the operations' folders that match any of the patterns.
+function(fsdp_operation_files result)
+  set(files "")
+  foreach(operation IN LISTS FSDP_OPERATIONS)
+    list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/kernels/${operation}/ OUTPUT_VARIABLE patterns)
+    file(GLOB found CONFIGURE_DEPENDS ${patterns})
+    list(APPEND files ${found})
+  endforeach()
+  set(${result} ${files} PARENT_SCOPE)
+endfunction()
+
+set(FSDP_GENERATED_INCLUDE_DIR ${PROJECT_BINARY_DIR}/kernels)
+
+# Writes generated/FILE, which declares `functions` and an array of their addresses. `header` defines their `type`.
+function(fsdp_list_functions file header namespace type array functions)
+  list(JOIN functions ", " functions)
+  configure_file(${PROJECT_SOURCE_DIR}/kernels/function_list.h.in ${FSDP_GENERATED_INCLUDE_DIR}/generated/${file} @ONLY)
+endfunction()

@@ -1,0 +1,96 @@
+#include "kernels/cuda/columns.cuh"
+#include "kernels/cuda/rows.cuh"
+#include "kernels/rms_norm/calls.h"
+
+namespace fsdp::kernels::cuda {
+namespace {
+
+template <class T>
+FSDP_KERNEL rms_norm(call::RmsNorm c) {
+  const int64_t row = team_row();
+  if (row >= c.rows) return;
+  const RowShare<T> xs(as<T>(c.x) + row * c.columns, c.columns);
+  float squares = 0;
+  const auto add = [&](int64_t, const Pack<T>& x) {
+    unroll<kWidth<T>>([&](int i) { squares = fmaf(x[i], x[i], squares); });
+  };
+  for_each_pack(c.columns, add, xs);
+  const float inverse_rms = 1 / sqrtf(team_reduce(squares, Sum{}) / static_cast<float>(c.columns) + c.epsilon);
+  if (threadIdx.x == 0) c.inverse_rms[row] = inverse_rms;
+
+  const auto write = [&](int64_t column, const Pack<T>& x) {
+    const int64_t left = c.columns - column;
+    const Pack<T> weight = load(as<T>(c.weight) + column, left);
+    const auto y = [&](int i) { return x[i] * inverse_rms * weight[i]; };
+    store(as<T>(c.y) + row * c.columns + column, left, generate<kWidth<T>>(y));
+  };
+  for_each_pack(c.columns, write, xs);
+}
+
+/// With g = dy * weight and n the normalized x: dx = (g - n * mean(g * n)) * inverse_rms.
+template <class T>
+FSDP_KERNEL rms_norm_input_gradient(call::RmsNormBackward c) {
+  const int64_t row = team_row();
+  if (row >= c.rows) return;
+  const RowShare<T> xs(as<T>(c.x) + row * c.columns, c.columns);
+  const RowShare<T> dys(as<T>(c.dy) + row * c.columns, c.columns);
+  const RowShare<T> weights(as<T>(c.weight), c.columns);
+  const float inverse_rms = c.inverse_rms[row];
+
+  float projection = 0;
+  const auto add = [&](int64_t, const Pack<T>& x, const Pack<T>& dy, const Pack<T>& weight) {
+    unroll<kWidth<T>>([&](int i) { projection = fmaf(dy[i] * weight[i], x[i] * inverse_rms, projection); });
+  };
+  for_each_pack(c.columns, add, xs, dys, weights);
+  const float slope = team_reduce(projection, Sum{}) / static_cast<float>(c.columns);
+
+  const auto write = [&](int64_t column, const Pack<T>& x, const Pack<T>& dy, const Pack<T>& weight) {
+    const auto dx = [&](int i) { return fmaf(x[i] * inverse_rms, -slope, dy[i] * weight[i]) * inverse_rms; };
+    store(as<T>(c.dx) + row * c.columns + column, c.columns - column, generate<kWidth<T>>(dx), c.dx.add);
+  };
+  for_each_pack(c.columns, write, xs, dys, weights);
+}
+
+template <class T>
+FSDP_KERNEL rms_norm_weight_gradient(call::RmsNormBackward c) {
+  struct Row {
+    Pack<T> x, dy;
+    float inverse_rms;
+  };
+  Floats<kWidth<T>> dweight{};
+  const auto read = [&](int64_t row, int64_t left) {
+    const int64_t at = row * c.columns + first_column<T>();
+    return Row{load(as<T>(c.x) + at, left), load(as<T>(c.dy) + at, left), c.inverse_rms[row]};
+  };
+  for_each_row<T>(c.rows, c.columns, read, [&](int64_t, const Row& row) {
+    unroll<kWidth<T>>([&](int i) { dweight[i] = fmaf(row.dy[i], row.x[i] * row.inverse_rms, dweight[i]); });
+  });
+  store_column_sums<T>(c.dweight, c.columns, dweight);
+}
+
+void run_weight_gradient(const Queue& queue, call::RmsNormBackward c) {
+  const ColumnSums dweight(queue, c.dweight, c.rows, c.columns, c.x.dtype);
+  c.dweight = dweight.target();
+  launch_columns(FSDP_BY_TYPE(rms_norm_weight_gradient)[c.x.dtype], dweight.threads(), queue, c);
+  dweight.finish();
+}
+
+}  // namespace
+
+void run(const Queue& queue, const call::RmsNorm& c) {
+  launch_rows(FSDP_BY_TYPE(rms_norm)[c.x.dtype], c.rows, c.columns, c.x.dtype, queue, c);
+}
+
+void run(const Queue& queue, const call::RmsNormBackward& c) {
+  // The weight goes first, in case dx replaces dy.
+  if (c.dweight.data != nullptr) run_weight_gradient(queue, c);
+  if (c.dx.data == nullptr) return;
+  launch_rows(FSDP_BY_TYPE(rms_norm_input_gradient)[c.x.dtype], c.rows, c.columns, c.x.dtype, queue, c);
+}
+
+void load_rms_norm(KernelTable& table) {
+  add_kernels(table, call::RmsNormCalls());
+  preload(FSDP_BY_TYPE(rms_norm), FSDP_BY_TYPE(rms_norm_input_gradient), FSDP_BY_TYPE(rms_norm_weight_gradient));
+}
+
+}  // namespace fsdp::kernels::cuda

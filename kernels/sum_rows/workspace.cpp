@@ -1,0 +1,12 @@
+#include "kernels/cpu/workspace.h"
+
+#include "kernels/cuda/workspace.h"
+#include "kernels/sum_rows/calls.h"
+
+namespace fsdp::kernels::call {
+
+int64_t SumRows::cpu_workspace(const cpu::Context& /*context*/) const { return cpu::column_sums_bytes(rows, columns); }
+
+int64_t SumRows::cuda_workspace() const { return cuda::column_sums_bytes(rows, columns, x.dtype); }
+
+}  // namespace fsdp::kernels::call
