@@ -43,6 +43,7 @@ function(fsdp_add_layer name)
   fsdp_configure(fsdp_${name})
   fsdp_compile_in_batches(fsdp_${name} 16)
   target_link_libraries(fsdp_${name} PRIVATE fmt::fmt)
+  set_property(GLOBAL APPEND PROPERTY FSDP_LIBRARIES fsdp_${name})
 endfunction()
 
 # A shared object exports what the version script lists, and depends on no library that it does not use.

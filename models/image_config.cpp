@@ -1,13 +1,12 @@
-#include "models/image_config.h"
-
+// Reads and writes the config.json that timm has for an image classifier.
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <cmath>
 
-#include "models/resnet.h"
-#include "runtime/check.h"
-#include "runtime/format.h"
+#include "fsdp/models/resnet.h"
+#include "models/check.h"
 
 namespace fsdp::models {
 namespace {
@@ -60,8 +59,11 @@ ImageInput ImageInput::whole(int64_t channels, int64_t height, int64_t width) {
 
 ImageConfig ImageConfig::read(const Config& config) {
   ImageConfig read{.architecture = config.text("architecture", ""), .class_names = config.texts("label_names")};
-  if (!find_resnet(read.architecture))
-    config.refuse("architecture", "a supported architecture: " + format_list(resnet_names()));
+  if (!find_resnet(read.architecture)) {
+    const std::vector<std::string_view> known = resnet_names();
+    config.refuse("architecture", fmt::format("a supported architecture: {} or {}",
+                                              fmt::join(known.begin(), known.end() - 1, ", "), known.back()));
+  }
   if (config.text("global_pool", "avg") != "avg") config.refuse_other_than("global_pool", "avg");
   if (!config.section("model_args").empty()) config.refuse_other_than("model_args", "absent");
 
@@ -76,21 +78,31 @@ ImageConfig ImageConfig::read(const Config& config) {
   return read;
 }
 
+ResNetOptions ImageConfig::resnet() const {
+  std::optional<ResNetOptions> options = find_resnet(architecture);
+  require(options.has_value(), "there is no ResNet named '{}'. Give one of resnet_names()", architecture);
+  if (input) options->channels = input->channels;
+  options->classes = classes;
+  return *options;
+}
+
 std::string ImageConfig::exported(const Config& original) const {
-  Json json = original.json();
+  using Json = nlohmann::json;
+  const ImageInput used = input.value_or(ImageInput());
+  Json json = Json::parse(original.json());
   if (original.texts("label_names") != class_names) json.erase("label_descriptions");
-  json.update({{"num_classes", classes}, {"label_names", class_names}});
+  json.update({{"architecture", architecture}, {"num_classes", classes}, {"label_names", class_names}});
   Json& section = json[kInputSection];
   if (!section.is_object()) section = Json::object();
   // These describe how the original was scored, and timm would prefer them to what this model was trained on.
   for (const char* stale : {"test_input_size", "test_crop_pct", "pool_size"}) section.erase(stale);
   section.update({{"num_classes", classes},
-                  {"input_size", {input->channels, input->height, input->width}},
-                  {"crop_pct", input->crop_fraction},
+                  {"input_size", {used.channels, used.height, used.width}},
+                  {"crop_pct", used.crop_fraction},
                   {"crop_mode", "center"},
-                  {"interpolation", input->bicubic ? "bicubic" : "bilinear"},
-                  {"mean", input->mean},
-                  {"std", input->deviation},
+                  {"interpolation", used.bicubic ? "bicubic" : "bilinear"},
+                  {"mean", used.mean},
+                  {"std", used.deviation},
                   {"first_conv", "conv1"},
                   {"classifier", "fc"}});
   return json.dump(2) + "\n";

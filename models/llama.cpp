@@ -1,121 +1,20 @@
-#include "models/llama.h"
+#include "fsdp/models/llama.h"
 
-#include "fsdp/nn/layers.h"
-#include "fsdp/nn/transformer.h"
-#include "runtime/check.h"
+#include <nlohmann/json.hpp>
+
+#include <cmath>
+
+#include "models/check.h"
 
 namespace fsdp::models {
 namespace {
 
-using nn::Handle;
 using nn::Variable;
-
-class LlamaBlock : public nn::Module {
- public:
-  explicit LlamaBlock(const LlamaOptions& options) : options_(options) {}
-
-  Variable forward(const Variable& input, const nn::RopeAngles& angles) const {
-    const Variable x = out_(attend(attention_norm_(input), angles), /*residual=*/input);
-    return down_(expand(mlp_norm_(x)), /*residual=*/x);
-  }
-
- private:
-  // Each projection is a statement of its own: the order of operations is that of the sums in backward, and compilers
-  // differ in the order of arguments.
-
-  Variable attend(const Variable& x, const nn::RopeAngles& angles) const {
-    const Variable q = nn::rope(query_(x), angles);
-    const Variable k = nn::rope(key_(x), angles);
-    const Variable v = value_(x);
-    return nn::attention(q, k, v, {.heads = options_.heads, .dropout = dropout_->probability()});
-  }
-
-  Variable expand(const Variable& x) const {
-    const Variable gate = gate_(x);
-    return nn::swiglu(gate, up_(x));
-  }
-
-  Handle<nn::RmsNorm> norm(const char* name) {
-    return add_module<nn::RmsNorm>(name, options_.width, options_.norm_epsilon);
-  }
-
-  Handle<nn::Linear> projection(const char* name, int64_t inputs, int64_t outputs, bool bias) {
-    return add_module<nn::Linear>(name, inputs, outputs,
-                                  nn::LinearOptions{.bias = bias, .init = Init::normal(options_.init_deviation)});
-  }
-
-  Handle<nn::Linear> to_heads(const char* name, int64_t heads) {
-    return projection(name, options_.width, heads * options_.head_size, options_.qkv_bias);
-  }
-
-  Handle<nn::Linear> to_hidden(const char* name) {
-    return projection(name, options_.width, options_.hidden_width, options_.mlp_bias);
-  }
-
-  LlamaOptions options_;
-  Handle<nn::RmsNorm> attention_norm_ = norm("input_layernorm");
-  Handle<nn::Linear> query_ = to_heads("self_attn.q_proj", options_.heads);
-  Handle<nn::Linear> key_ = to_heads("self_attn.k_proj", options_.key_value_heads);
-  Handle<nn::Linear> value_ = to_heads("self_attn.v_proj", options_.key_value_heads);
-  Handle<nn::Linear> out_ =
-      projection("self_attn.o_proj", options_.heads* options_.head_size, options_.width, options_.output_bias);
-  Handle<nn::Dropout> dropout_ = add_module<nn::Dropout>("self_attn.dropout", options_.attention_dropout);
-  Handle<nn::RmsNorm> mlp_norm_ = norm("post_attention_layernorm");
-  Handle<nn::Linear> gate_ = to_hidden("mlp.gate_proj");
-  Handle<nn::Linear> up_ = to_hidden("mlp.up_proj");
-  Handle<nn::Linear> down_ = projection("mlp.down_proj", options_.hidden_width, options_.width, options_.mlp_bias);
-};
-
-class Llama final : public LanguageModel {
- public:
-  explicit Llama(const LlamaOptions& options) : options_(options) {
-    if (options.tied_head) return;
-    make_own_unit(tokens_);
-    make_own_unit(head_);
-  }
-
-  Variable forward(const Variable& tokens) const override {
-    require(tokens.shape().dims() == 2 && tokens.shape()[1] <= context(),
-            "{} takes tokens as [batch, length], with a length of at most {}, not {}", architecture(), context(),
-            tokens.shape());
-    const nn::RopeAngles angles = rope_.angles(tokens.context(), tokens.shape()[1]);
-    Variable x = tokens_(tokens);
-    for (const auto& block : blocks_) x = block(x, angles);
-    return head_(norm_(x));
-  }
-
-  Handle<LanguageModel> twin() const override { return make_llama(options_); }
-  int64_t vocabulary() const override { return options_.vocabulary; }
-  int64_t context() const override { return options_.context; }
-  std::string_view architecture() const override { return options_.architecture; }
-
-  std::optional<std::string> parameter_name(const std::string& stored) const override {
-    if (stored.ends_with("rotary_emb.inv_freq")) return {};  // Older files hold it, and it follows from the config.
-    return stored.starts_with("model.") || stored.starts_with("lm_head.") ? stored : "model." + stored;
-  }
-
- private:
-  Handle<nn::Linear> make_head() {
-    if (options_.tied_head) return add_module<nn::Linear>("lm_head", tokens_->weight);
-    const nn::LinearOptions untied{.bias = false, .init = Init::normal(options_.init_deviation)};
-    return add_module<nn::Linear>("lm_head", options_.width, options_.vocabulary, untied);
-  }
-
-  LlamaOptions options_;
-  nn::RopeTable rope_ =
-      nn::RopeTable::from_frequencies(options_.head_size, rope_frequencies(options_.rope, options_.head_size));
-  Handle<nn::Embedding> tokens_ =
-      add_module<nn::Embedding>("model.embed_tokens", options_.vocabulary, options_.width,
-                                Init::normal(options_.init_deviation), options_.padding_token);
-  std::vector<Handle<LlamaBlock>> blocks_ = add_blocks<LlamaBlock>("model.layers", options_.layers, options_);
-  Handle<nn::RmsNorm> norm_ = add_module<nn::RmsNorm>("model.norm", options_.width, options_.norm_epsilon);
-  Handle<nn::Linear> head_ = make_head();
-};
 
 void read_heads(const Config& config, LlamaOptions& options) {
   constexpr int64_t kMaxHeadSize = 4096;
-  options.heads = config.count({"num_attention_heads"}, options.heads, kMaxExtent);
-  options.key_value_heads = config.count({"num_key_value_heads"}, options.heads, kMaxExtent);
+  options.heads = config.count({"num_attention_heads"}, options.heads);
+  options.key_value_heads = config.count({"num_key_value_heads"}, options.heads);
   require(options.width % options.heads == 0,
           "{}: hidden_size is {}, and must be a multiple of num_attention_heads, which is {}", config.origin(),
           options.width, options.heads);
@@ -131,21 +30,21 @@ void read_heads(const Config& config, LlamaOptions& options) {
           options.heads * options.head_size, kMaxExtent);
 }
 
-/// The settings that the families share. `options` holds the family's defaults.
+/// Reads the settings that the families share. `options` holds the family's defaults.
 LlamaOptions read_options(const Config& config, LlamaOptions options) {
   const std::string activation = config.text("hidden_act", "silu");
   if (activation != "silu" && activation != "swish") config.refuse_other_than("hidden_act", "silu");
-  if (config.count({"pretraining_tp"}, 1, kMaxExtent) != 1) config.refuse_other_than("pretraining_tp", "1");
+  if (config.count({"pretraining_tp"}, 1) != 1) config.refuse_other_than("pretraining_tp", "1");
   if (config.flag("use_sliding_window", false)) config.refuse_other_than("use_sliding_window", "false");
   for (const std::string& type : config.texts("layer_types")) {
     if (type != "full_attention") config.refuse_other_than("layer_types", "full_attention throughout");
   }
 
   options.layers = config.count({"num_hidden_layers"}, options.layers, kMaxLayers);
-  options.width = config.count({"hidden_size"}, options.width, kMaxExtent);
-  options.hidden_width = config.count({"intermediate_size"}, options.hidden_width, kMaxExtent);
-  options.context = config.count({"max_position_embeddings"}, options.context, kMaxExtent);
-  options.vocabulary = config.count({"vocab_size"}, options.vocabulary, kMaxExtent);
+  options.width = config.count({"hidden_size"}, options.width);
+  options.hidden_width = config.count({"intermediate_size"}, options.hidden_width);
+  options.context = config.count({"max_position_embeddings"}, options.context);
+  options.vocabulary = config.count({"vocab_size"}, options.vocabulary);
   read_heads(config, options);
   options.rope = read_rope_options(config, options.context);
   options.norm_epsilon = config.number("rms_norm_eps", options.norm_epsilon, 1);
@@ -153,6 +52,53 @@ LlamaOptions read_options(const Config& config, LlamaOptions options) {
   options.attention_dropout = config.number("attention_dropout", 0, 1);
   options.tied_head = config.flag("tie_word_embeddings", false);
   options.padding_token = config.index("pad_token_id", static_cast<int32_t>(options.vocabulary));
+  return options;
+}
+
+nlohmann::json write_rope_scaling(const RopeOptions& rope) {
+  if (rope.llama3) {
+    return {{"rope_type", "llama3"},
+            {"factor", rope.factor},
+            {"original_max_position_embeddings", std::llround(rope.llama3->original_context)},
+            {"low_freq_factor", rope.llama3->low_frequency_factor},
+            {"high_freq_factor", rope.llama3->high_frequency_factor}};
+  }
+  if (rope.factor != 1) return {{"rope_type", "linear"}, {"factor", rope.factor}};
+  return nullptr;
+}
+
+/// Returns the text of a config.json from which transformers builds the same model.
+std::string write_config(const LlamaOptions& options) {
+  const bool qwen2 = options.qkv_bias && !options.output_bias && !options.mlp_bias;
+  require(qwen2 || options.qkv_bias == options.output_bias,
+          "neither Llama nor Qwen2 has these biases. Make qkv_bias and output_bias equal, or set qkv_bias alone");
+  nlohmann::json json{{"architectures", {qwen2 ? "Qwen2ForCausalLM" : "LlamaForCausalLM"}},
+                      {"model_type", qwen2 ? "qwen2" : "llama"},
+                      {"num_hidden_layers", options.layers},
+                      {"num_attention_heads", options.heads},
+                      {"num_key_value_heads", options.key_value_heads},
+                      {"hidden_size", options.width},
+                      {"head_dim", options.head_size},
+                      {"intermediate_size", options.hidden_width},
+                      {"max_position_embeddings", options.context},
+                      {"vocab_size", options.vocabulary},
+                      {"hidden_act", "silu"},
+                      {"rope_theta", options.rope.theta},
+                      {"rope_scaling", write_rope_scaling(options.rope)},
+                      {"rms_norm_eps", options.norm_epsilon},
+                      {"initializer_range", options.init_deviation},
+                      {"attention_dropout", options.attention_dropout},
+                      {"tie_word_embeddings", options.tied_head},
+                      {"bos_token_id", nullptr},
+                      {"eos_token_id", nullptr}};
+  if (!qwen2) json.update({{"attention_bias", options.qkv_bias}, {"mlp_bias", options.mlp_bias}});
+  if (options.padding_token) json["pad_token_id"] = *options.padding_token;
+  return json.dump(2) + "\n";
+}
+
+/// Returns the options, unless a file would be refused for their config.
+LlamaOptions checked(const LlamaOptions& options) {
+  read_options(Config::parse(write_config(options), "the config for these LlamaOptions"), {});
   return options;
 }
 
@@ -165,13 +111,72 @@ LlamaOptions read_llama_options(const Config& config) {
 }
 
 LlamaOptions read_qwen2_options(const Config& config) {
-  return read_options(config, {.hidden_width = 22016,
-                               .context = 32768,
-                               .vocabulary = 151936,
-                               .qkv_bias = true,
-                               .architecture = "Qwen2ForCausalLM"});
+  return read_options(config, {.hidden_width = 22016, .context = 32768, .vocabulary = 151936, .qkv_bias = true});
 }
 
-Handle<LanguageModel> make_llama(const LlamaOptions& options) { return nn::make<Llama>(options); }
+LlamaBlock::LlamaBlock(const LlamaOptions& options) : heads_(options.heads) {
+  const auto add_linear = [&](const char* name, int64_t inputs, int64_t outputs, bool bias) {
+    return add_module<nn::Linear>(name, inputs, outputs,
+                                  nn::LinearOptions{.bias = bias, .init = Init::normal(options.init_deviation)});
+  };
+  const int64_t query_width = options.heads * options.head_size;
+  const int64_t key_value_width = options.key_value_heads * options.head_size;
+
+  attention_norm_ = add_module<nn::RmsNorm>("input_layernorm", options.width, options.norm_epsilon);
+  query_ = add_linear("self_attn.q_proj", options.width, query_width, options.qkv_bias);
+  key_ = add_linear("self_attn.k_proj", options.width, key_value_width, options.qkv_bias);
+  value_ = add_linear("self_attn.v_proj", options.width, key_value_width, options.qkv_bias);
+  out_ = add_linear("self_attn.o_proj", query_width, options.width, options.output_bias);
+  dropout_ = add_module<nn::Dropout>("self_attn.dropout", options.attention_dropout);
+  mlp_norm_ = add_module<nn::RmsNorm>("post_attention_layernorm", options.width, options.norm_epsilon);
+  gate_ = add_linear("mlp.gate_proj", options.width, options.hidden_width, options.mlp_bias);
+  up_ = add_linear("mlp.up_proj", options.width, options.hidden_width, options.mlp_bias);
+  down_ = add_linear("mlp.down_proj", options.hidden_width, options.width, options.mlp_bias);
+}
+
+Variable LlamaBlock::forward(const Variable& input, const nn::RopeAngles& angles) const {
+  const Variable x = out_(attend(attention_norm_(input), angles), /*residual=*/input);
+  return down_(expand(mlp_norm_(x)), /*residual=*/x);
+}
+
+// Each projection is a statement of its own: the order of operations is that of the sums in backward, and compilers
+// differ in the order of arguments.
+
+Variable LlamaBlock::attend(const Variable& x, const nn::RopeAngles& angles) const {
+  const Variable q = nn::rope(query_(x), angles);
+  const Variable k = nn::rope(key_(x), angles);
+  const Variable v = value_(x);
+  return nn::attention(q, k, v, {.heads = heads_, .dropout = dropout_->probability()});
+}
+
+Variable LlamaBlock::expand(const Variable& x) const {
+  const Variable gate = gate_(x);
+  return nn::swiglu(gate, up_(x));
+}
+
+Llama::Llama(const LlamaOptions& options)
+    : options_(checked(options)),
+      rope_(nn::RopeTable::from_frequencies(options.head_size, rope_frequencies(options.rope, options.head_size))) {
+  files[kConfigFile] = write_config(options);
+  const Init init = Init::normal(options.init_deviation);
+  tokens_ =
+      add_module<nn::Embedding>("model.embed_tokens", options.vocabulary, options.width, init, options.padding_token);
+  layers_ = add_blocks<LlamaBlock>("model.layers", options.layers, options);
+  norm_ = add_module<nn::RmsNorm>("model.norm", options.width, options.norm_epsilon);
+  head_ = add_head(tokens_, options.tied_head, init);
+}
+
+Variable Llama::forward(const Variable& tokens) const {
+  check_tokens(tokens);
+  const nn::RopeAngles angles = rope_.angles(tokens.context(), tokens.shape()[1]);
+  Variable x = tokens_(tokens);
+  for (const auto& layer : layers_) x = layer(x, angles);
+  return head_(norm_(x));
+}
+
+std::optional<std::string> Llama::parameter_name(const std::string& stored) const {
+  if (stored.ends_with("rotary_emb.inv_freq")) return {};  // Older files hold it, and it follows from the config.
+  return stored.starts_with("model.") || stored.starts_with("lm_head.") ? stored : "model." + stored;
+}
 
 }  // namespace fsdp::models

@@ -1,4 +1,4 @@
-#include "models/mlp.h"
+#include "fsdp/models/mlp.h"
 
 namespace fsdp::models {
 

@@ -4,12 +4,12 @@
 
 #include "fsdp/nn/batch_norm.h"
 #include "fsdp/nn/vision.h"
-#include "runtime/check.h"
+#include "models/check.h"
 
 namespace fsdp::models {
 namespace {
 
-/// He's, by the outputs that one input reaches.
+/// Returns Kaiming initialisation in fan-out mode.
 Init first_weights(int64_t outputs, int64_t size) {
   return Init::normal(std::sqrt(2 / static_cast<float>(outputs * size * size)));
 }
@@ -22,7 +22,7 @@ nn::Handle<nn::Sequential> normalized_convolution(int64_t inputs, int64_t output
   return nn::make<nn::Sequential>(convolution, nn::make<nn::BatchNorm>(outputs));
 }
 
-void check(const RegNetOptions& options) {
+void check_options(const RegNetOptions& options) {
   require(!options.stages.empty(), "a RegNet needs at least one stage");
   require(options.se_ratio >= 0 && options.se_ratio <= 1, "a RegNet needs an se_ratio from 0 to 1, not {}",
           options.se_ratio);
@@ -89,12 +89,12 @@ class RegNet::Block : public nn::Module {
 RegNet::RegNet(const RegNetOptions& options)
     : stem_(adopt("stem", normalized_convolution(options.channels, options.stem_width, 3, 2))),
       features_(options.stem_width) {
-  check(options);
+  check_options(options);
   for (size_t stage = 0; stage < options.stages.size(); ++stage) {
     const auto [width, depth] = options.stages[stage];
     for (int64_t index = 0; index < depth; ++index) {
       const std::string name = fmt::format("trunk_output.block{0}.block{0}-{1}", stage + 1, index);
-      blocks_.push_back(&*trunk_.emplace_back(add_module<Block>(name, features_, width, index == 0 ? 2 : 1, options)));
+      trunk_.push_back(add_block<Block>(name, features_, width, index == 0 ? 2 : 1, options));
       features_ = width;
     }
   }
@@ -104,11 +104,6 @@ nn::Variable RegNet::forward(const nn::Variable& images) const {
   nn::Variable x = nn::relu(stem_(images));
   for (const auto& block : trunk_) x = block(x);
   return nn::global_avg_pool(x);
-}
-
-void RegNet::shard(nn::JobContext& context, const nn::ShardOptions& options) {
-  for (nn::Module* block : blocks_) nn::fully_shard(*block, context, options);
-  nn::fully_shard(*this, context, options);
 }
 
 }  // namespace fsdp::models

@@ -1,4 +1,4 @@
-#include "models/resnet.h"
+#include "fsdp/models/resnet.h"
 
 #include <fmt/core.h>
 
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kBottleneckExpansion = 4;
 
-/// Padded so that only the stride changes the image's size, and with He's initialisation by the outputs.
+/// Pads so that only the stride changes the image's size, and uses Kaiming initialisation in fan-out mode.
 nn::Handle<nn::Conv2d> make_convolution(int64_t inputs, int64_t outputs, int64_t size, int64_t stride) {
   const Init init = Init::normal(std::sqrt(2 / static_cast<float>(outputs * size * size)));
   return nn::make<nn::Conv2d>(inputs, outputs, size,
@@ -18,41 +18,27 @@ nn::Handle<nn::Conv2d> make_convolution(int64_t inputs, int64_t outputs, int64_t
 
 }  // namespace
 
-/// Two 3×3 convolutions, or as a bottleneck one between two of 1×1. The first 3×3 has the stride.
-class ResidualBlock final : public nn::Module {
- public:
-  ResidualBlock(int64_t inputs, int64_t width, int64_t outputs, int64_t stride, bool bottleneck) {
-    if (bottleneck) add_to_branch(inputs, width, 1, 1);
-    add_to_branch(bottleneck ? width : inputs, width, 3, stride);
-    add_to_branch(width, outputs, bottleneck ? 1 : 3, 1);
-    if (stride == 1 && inputs == outputs) return;
-    shortcut_ = {adopt("downsample.0", make_convolution(inputs, outputs, 1, stride)),
-                 add_module<nn::BatchNorm>("downsample.1", outputs)};
-  }
-
-  nn::Variable forward(const nn::Variable& x) const {
-    nn::Variable y = branch_.front()(x);
-    for (const Normalized& layer : std::span(branch_).subspan(1)) y = layer(nn::relu(y));
-    return nn::relu(y + (shortcut_ ? (*shortcut_)(x) : x));
-  }
-
- private:
-  struct Normalized {
-    nn::Variable operator()(const nn::Variable& x) const { return norm(convolution(x)); }
-
-    nn::Handle<nn::Conv2d> convolution;
-    nn::Handle<nn::BatchNorm> norm;
-  };
-
-  void add_to_branch(int64_t inputs, int64_t outputs, int64_t size, int64_t stride) {
+ResidualBlock::ResidualBlock(int64_t inputs, int64_t width, int64_t outputs, int64_t stride, bool bottleneck) {
+  const auto add_to_branch = [&](int64_t from, int64_t to, int64_t size, int64_t step) {
     const std::string number = std::to_string(branch_.size() + 1);
-    branch_.push_back({adopt("conv" + number, make_convolution(inputs, outputs, size, stride)),
-                       add_module<nn::BatchNorm>("bn" + number, outputs)});
-  }
+    branch_.push_back(
+        {adopt("conv" + number, make_convolution(from, to, size, step)), add_module<nn::BatchNorm>("bn" + number, to)});
+  };
+  if (bottleneck) add_to_branch(inputs, width, 1, 1);
+  add_to_branch(bottleneck ? width : inputs, width, 3, stride);
+  add_to_branch(width, outputs, bottleneck ? 1 : 3, 1);
+  if (stride == 1 && inputs == outputs) return;
+  shortcut_ = {adopt("downsample.0", make_convolution(inputs, outputs, 1, stride)),
+               add_module<nn::BatchNorm>("downsample.1", outputs)};
+}
 
-  std::vector<Normalized> branch_;
-  std::optional<Normalized> shortcut_;
-};
+nn::Variable ResidualBlock::Normalized::operator()(const nn::Variable& x) const { return norm(convolution(x)); }
+
+nn::Variable ResidualBlock::forward(const nn::Variable& x) const {
+  nn::Variable y = branch_.front()(x);
+  for (const Normalized& layer : std::span(branch_).subspan(1)) y = layer(nn::relu(y));
+  return nn::relu(y + (shortcut_ ? (*shortcut_)(x) : x));
+}
 
 std::vector<std::string_view> resnet_names() { return {"resnet8", "resnet18", "resnet50"}; }
 

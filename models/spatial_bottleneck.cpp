@@ -3,8 +3,8 @@
 #include "fsdp/job.h"
 #include "fsdp/nn/batch_norm.h"
 #include "fsdp/nn/functional.h"
-#include "nn/halo_convolution.h"
-#include "runtime/check.h"
+#include "fsdp/nn/halo_convolution.h"
+#include "models/check.h"
 
 namespace fsdp::models {
 

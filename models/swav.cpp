@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "nn/clustering.h"
-#include "runtime/check.h"
+#include "fsdp/nn/clustering.h"
+#include "models/check.h"
 
 namespace fsdp::models {
 namespace {
 
-void check(const Shape& scores, const SwavLossOptions& options) {
+void check_loss_options(const Shape& scores, const SwavLossOptions& options) {
   require(options.crops >= 2 && !options.assigned_crops.empty(),
           "the SwAV loss needs at least 2 crops and 1 that is assigned, not {} and {}", options.crops,
           options.assigned_crops.size());
@@ -18,7 +18,7 @@ void check(const Shape& scores, const SwavLossOptions& options) {
   }
   require(scores.dims() == 2 && scores[0] % options.crops == 0,
           "the SwAV loss needs scores of [{} crops * samples, prototypes], not {}. Set its count of crops",
-          options.crops, scores);
+          options.crops, to_string(scores));
 }
 
 }  // namespace
@@ -75,7 +75,7 @@ void Swav::shard(nn::JobContext& context, const nn::ShardOptions& options) {
 }
 
 nn::Variable swav_loss_sum(const nn::Variable& scores, const nn::Group& group, const SwavLossOptions& options) {
-  check(scores.shape(), options);
+  check_loss_options(scores.shape(), options);
   const int64_t samples = scores.shape()[0] / options.crops;
   const nn::Variable wide = nn::cast(scores, DType::kFloat32);
   const auto scores_of = [&](int64_t crop) { return nn::slice(wide, crop * samples, samples); };

@@ -1,10 +1,11 @@
-#include "nn/clustering.h"
+#include "fsdp/nn/clustering.h"
 
 #include <cmath>
 
 #include "fsdp/nn/functional.h"
 #include "fsdp/nn/transformer.h"
 #include "kernels/distributions/distributions.h"
+#include "nn/autograd.h"
 #include "nn/group_access.h"
 #include "runtime/check.h"
 

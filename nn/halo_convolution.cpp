@@ -1,5 +1,5 @@
 // Rows are numbered from the top of this rank's slice, so those of the neighbour above are negative.
-#include "nn/halo_convolution.h"
+#include "fsdp/nn/halo_convolution.h"
 
 #include <algorithm>
 #include <array>

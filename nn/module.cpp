@@ -23,6 +23,7 @@ struct Parameter::State {
   Init init;
   bool trainable = true;
   std::vector<Owner> owners;
+  std::optional<PretrainedValues> pretrained;
   std::optional<ParameterBinding> binding;
 };
 
@@ -84,6 +85,7 @@ Buffer::operator const Variable&() const {
 ParameterSpec ModuleAccess::spec(const Parameter& parameter) {
   ParameterSpec spec{parameter.name(), parameter.shape(), parameter.init(), parameter.trainable(), parameter.names()};
   if (!spec.aliases.empty()) spec.aliases.erase(spec.aliases.begin());
+  spec.pretrained = parameter.state().pretrained;
   return spec;
 }
 
@@ -91,6 +93,14 @@ BufferSpec ModuleAccess::spec(const Buffer& buffer) {
   BufferSpec spec = buffer.state_->spec;
   spec.name = buffer.name();
   return spec;
+}
+
+void ModuleAccess::set_first_values(const Parameter& parameter, PretrainedValues values) {
+  parameter.state().pretrained = std::move(values);
+}
+
+void ModuleAccess::set_first_values(const Buffer& buffer, std::vector<double> values) {
+  buffer.state_->spec.values = std::move(values);
 }
 
 const ParameterBinding* ModuleAccess::binding(const Parameter& parameter) {
@@ -105,6 +115,7 @@ const ModuleBinding* ModuleAccess::binding(const Module& module) { return module
 
 void ModuleAccess::bind(const Parameter& parameter, ParameterBinding binding) {
   parameter.state().binding = std::move(binding);
+  parameter.state().pretrained.reset();  // The last parameter to do so closes the files.
 }
 
 void ModuleAccess::bind(const Buffer& buffer, BufferBinding binding) {

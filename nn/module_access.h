@@ -29,6 +29,10 @@ struct ModuleAccess {
   static ParameterSpec spec(const Parameter& parameter);
   static BufferSpec spec(const Buffer& buffer);
 
+  /// These replace the declared initialisation, before the module is sharded.
+  static void set_first_values(const Parameter& parameter, PretrainedValues values);
+  static void set_first_values(const Buffer& buffer, std::vector<double> values);
+
   /// Each is null until it has been bound.
   static const ParameterBinding* binding(const Parameter& parameter);
   static const BufferBinding* binding(const Buffer& buffer);

@@ -1,11 +1,14 @@
 # What other projects see: libfsdp.so, the adapter's source, and the ways to find and ship them.
 
-add_library(fsdp SHARED ${PROJECT_SOURCE_DIR}/kernels/cpu/onednn_loader.cpp
-  $<TARGET_OBJECTS:fsdp_job> $<TARGET_OBJECTS:fsdp_bindings> $<TARGET_OBJECTS:fsdp_nn> $<TARGET_OBJECTS:fsdp_vision_models>)
+# The library has the whole of each layer. It loads oneDNN as a module, and leaves the choice of a logger to its users.
+get_property(layers GLOBAL PROPERTY FSDP_LIBRARIES)
+list(REMOVE_ITEM layers fsdp_onednn fsdp_standard_error)
+list(TRANSFORM layers REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
+add_library(fsdp SHARED ${PROJECT_SOURCE_DIR}/kernels/cpu/onednn_loader.cpp ${objects})
 add_library(fsdp::fsdp ALIAS fsdp)
 fsdp_configure(fsdp)
 fsdp_export_only(fsdp ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-target_link_libraries(fsdp PRIVATE fsdp::bindings fsdp::nn fmt::fmt)
+target_link_libraries(fsdp PRIVATE ${layers} fmt::fmt)
 target_include_directories(fsdp INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>
   $<INSTALL_INTERFACE:include>)

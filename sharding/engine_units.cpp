@@ -1,6 +1,7 @@
 // The part of Engine that declares units, and looks their parameters up.
 #include <algorithm>
 
+#include "collectives/agreement.h"
 #include "runtime/check.h"
 #include "sharding/engine.h"
 #include "sharding/flat_parameter.h"
@@ -85,8 +86,10 @@ UnitId Engine::add_unit(UnitSpec spec) {
   for (const BufferSpec& buffer : spec.buffers) claim(buffer.name, claimed, names_);
   Unit unit{.label = "unit " + spec.name, .reshard_after_forward = spec.reshard_after_forward};
   host().barrier(fmt::format("new {}: {}", unit.label, describe(spec)));
+  const bool pretrained =
+      std::ranges::any_of(spec.parameters, [](const ParameterSpec& each) { return each.pretrained.has_value(); });
 
-  // Nothing is registered until all have their memory.
+  // Nothing is registered until all have their memory and their first values.
   std::vector<FlatParameter::Member> members;
   for (ParameterSpec& parameter : spec.parameters) {
     const ParameterId id{static_cast<int>(places_.size() + members.size())};
@@ -102,6 +105,10 @@ UnitId Engine::add_unit(UnitSpec spec) {
   for (FlatParameterPlan& plan : plan_flat_parameters(unit.label, std::move(members), spec.flatten)) {
     flat_parameters.push_back(
         std::make_unique<FlatParameter>(env, plan.label, std::move(plan.members), spec.precision));
+  }
+  if (pretrained) {
+    together(host(), "read pretrained weights",
+             [&] { std::ranges::for_each(flat_parameters, &FlatParameter::read_pretrained); });
   }
   std::vector<NamedTensor> buffers;
   buffers.reserve(spec.buffers.size());

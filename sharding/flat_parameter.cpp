@@ -4,6 +4,7 @@
 
 #include "runtime/check.h"
 #include "runtime/hash.h"
+#include "sharding/slots.h"
 
 namespace fsdp {
 namespace {
@@ -91,6 +92,7 @@ void FlatParameter::initialize() {
   env_.offloader.for_each_chunk({{shard_, Access::kUpdate}}, [&](int64_t first, std::span<const Tensor> chunks) {
     for (int index = 0; index < layout_.members(); ++index) {
       const ParameterSpec& spec = members_[index].spec;
+      if (spec.pretrained) continue;
       const Piece piece = own_piece(index).within(first, chunks[0].numel());
       const Tensor values = chunks[0].slice(piece.offset, piece.numel);
       if (spec.init.kind == Init::Kind::kConstant) {
@@ -103,6 +105,20 @@ void FlatParameter::initialize() {
       }
     }
   });
+}
+
+void FlatParameter::read_pretrained() {
+  Staging staging;
+  for (int index = 0; index < layout_.members(); ++index) {
+    const std::optional<PretrainedValues> pretrained = std::exchange(members_[index].spec.pretrained, {});
+    if (!pretrained || device_.dry()) continue;
+    const Piece own = own_piece(index);
+    staging.for_each_chunk(own, DType::kFloat32, [&](int64_t first, const Tensor& values) {
+      pretrained->read(first, values);
+      env_.offloader.save(shard_, own.offset + first - own.first, values);
+    });
+  }
+  refresh_cast_shard();
 }
 
 void FlatParameter::refresh_cast_shard() {

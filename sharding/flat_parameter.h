@@ -46,6 +46,10 @@ class FlatParameter {
   FlatParameter(const FlatParameter&) = delete;
   FlatParameter& operator=(const FlatParameter&) = delete;
 
+  /// Reads this rank's ranges of the pretrained members, which the constructor has left at zero. It does not
+  /// communicate.
+  void read_pretrained();
+
   const std::string& label() const { return label_; }
   const Layout& layout() const { return layout_; }
   Member& member(int index) { return members_[index]; }

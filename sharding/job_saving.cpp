@@ -113,14 +113,14 @@ std::optional<Job::Saved> Job::load(const std::filesystem::path& folder) {
   });
 }
 
-void Job::export_weights(const std::filesystem::path& folder, DType dtype) {
+void Job::export_weights(const std::filesystem::path& folder, const ExportOptions& options) {
   call_with_values(*handle_, [&](JobState& job) {
-    require(is_compute_type(dtype), "weights cannot be exported as {}. Give fp32, bf16 or fp16", dtype);
+    require(is_compute_type(options.dtype), "weights cannot be exported as {}. Give fp32, bf16 or fp16", options.dtype);
     const Path path = agreed_path(job, folder, "the folder to export to");
     together(job.engine().host(), "make a folder", [&] {
       if (rank() == 0) make_folder(path);
     });
-    save_weights(job.engine(), path, {.dtype = dtype});
+    save_weights(job.engine(), path, options);
   });
 }
 

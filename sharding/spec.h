@@ -1,10 +1,12 @@
 // What a front end tells the engine about its model: names and shapes, but no data.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "fsdp/core/internal.h"
 #include "fsdp/core/parameters.h"
 #include "fsdp/core/shape.h"
 #include "fsdp/core/training.h"
@@ -21,12 +23,20 @@ enum class Phase : uint8_t { kForward, kBackward, kRecompute };
 
 std::string_view to_string(Phase phase);
 
+/// A parameter's first values, where they come from files.
+struct PretrainedValues {
+  /// Reads the elements from `first` on into a flat fp32 host tensor.
+  std::function<void(int64_t first, const Tensor& to)> read;
+  uint64_t files_hash = 0;  // The ranks compare it, to be sure that they read the same model.
+};
+
 struct ParameterSpec {
   std::string name;
   Shape shape;
   Init init;
   bool trainable = true;
-  std::vector<std::string> aliases;  // The other names of a tied parameter.
+  std::vector<std::string> aliases;            // The other names of a tied parameter.
+  std::optional<PretrainedValues> pretrained;  // It replaces `init`, and is dropped once it has been read.
 };
 
 /// State that is not trained, such as running statistics. Every rank keeps all of it, on the device.

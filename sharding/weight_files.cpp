@@ -53,9 +53,9 @@ WeightFiles::WeightFiles(const std::vector<Path>& paths, const Rename& rename, N
   }
 }
 
-std::vector<WeightFiles::Entry> WeightFiles::find(const Slot& slot) const {
+std::vector<WeightFiles::Entry> WeightFiles::find(const std::vector<std::string>& names) const {
   std::vector<Entry> found;
-  for (const std::string& name : slot.names) {
+  for (const std::string& name : names) {
     if (const auto entry = entries_.find(name); entry != entries_.end()) found.push_back(entry->second);
   }
   return found;
@@ -75,7 +75,7 @@ void WeightFiles::check_slots(const std::vector<Slot>& slots) const {
   std::set<const StoredTensor*> claimed;
   for (const Slot& slot : slots) {
     const bool floating = slot.dtype == DType::kFloat32;
-    const std::vector<Entry> copies = find(slot);
+    const std::vector<Entry> copies = find(slot.names);
     require(!copies.empty() || !floating || left_out_.contains(slot.names.front()), "{}{} has no weights for '{}'. {}",
             files_.front()->path().string(), files_.size() > 1 ? " with its other parts" : "", slot.names.front(),
             kMismatchRemedy);
@@ -95,7 +95,7 @@ void WeightFiles::check_slots(const std::vector<Slot>& slots) const {
   }
 }
 
-void WeightFiles::read(const Entry& entry, int64_t first, const Tensor& to) {
+void WeightFiles::read_entry(const Entry& entry, int64_t first, const Tensor& to) {
   const StoredTensor& stored = *entry.tensor;
   if (to.dtype() != DType::kFloat32) return entry.file->read(stored.name, first, to);
   const std::span values = to.values<float>();
@@ -111,22 +111,26 @@ void WeightFiles::read(const Entry& entry, int64_t first, const Tensor& to) {
           stored.name, entry.file->path().string());
 }
 
+void WeightFiles::read(const std::vector<std::string>& names, int64_t first, const Tensor& to) const {
+  const std::vector<Entry> copies = find(names);
+  read_entry(copies.at(0), first, to);
+  for (const Entry& copy : std::span(copies).subspan(1)) {
+    std::vector<float> again(to.numel());
+    read_entry(copy, first, Tensor::borrow(again));
+    require(std::ranges::equal(again, to.values<float>()),
+            "the model ties '{}' to '{}', but they differ in {}. Untie them in the configuration, or keep one",
+            copy.tensor->name, copies.front().tensor->name, copy.file->path().string());
+  }
+}
+
 void WeightFiles::read_own(Engine& engine, bool keep) const {
   const std::vector<Slot> slots = model_slots(engine);
   check_slots(slots);
   Staging staging;
   for (const Slot& slot : slots) {
-    const std::vector<Entry> copies = find(slot);
-    if (copies.empty()) continue;
+    if (!holds(slot.names)) continue;
     const auto take = [&](int64_t first, const Tensor& values) {
-      read(copies.front(), first, values);
-      for (const Entry& copy : std::span(copies).subspan(1)) {
-        std::vector<float> again(values.numel());
-        read(copy, first, Tensor::borrow(again));
-        require(std::ranges::equal(again, values.values<float>()),
-                "the model ties '{}' to '{}', but they differ in {}. Untie them in the configuration, or keep one",
-                copy.tensor->name, copies.front().tensor->name, copy.file->path().string());
-      }
+      read(slot.names, first, values);
       if (keep) slot.write(first, values);
     };
     staging.for_each_chunk(slot.held_by(engine.groups().shard_host().rank()), slot.dtype, take);

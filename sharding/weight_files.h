@@ -33,8 +33,13 @@ class WeightFiles {
   /// absent: they are counters, such as batch norm's, which older files lack.
   void check(std::span<const ParameterSpec> parameters, std::span<const BufferSpec> buffers = {}) const;
 
-  /// Checks, and then each rank reads the ranges that it owns. Refuses weights that are not finite, and tied ones that
-  /// are stored twice with different values.
+  /// Returns whether the files hold a tensor under any of its `names`.
+  bool holds(const std::vector<std::string>& names) const { return !find(names).empty(); }
+  /// Reads such a tensor's elements from `first` on into a flat host tensor. Refuses weights that are not finite, and
+  /// tied ones that are stored twice with different values.
+  void read(const std::vector<std::string>& names, int64_t first, const Tensor& to) const;
+
+  /// Checks, and then each rank reads the ranges that it owns.
   void load(Engine& engine) const;
   /// Throws what load() would on this rank, and changes nothing.
   void verify(Engine& engine) const { read_own(engine, false); }
@@ -45,10 +50,10 @@ class WeightFiles {
     const StoredTensor* tensor;
   };
 
-  std::vector<Entry> find(const Slot& slot) const;
+  std::vector<Entry> find(const std::vector<std::string>& names) const;
   void check_slots(const std::vector<Slot>& slots) const;
   void read_own(Engine& engine, bool keep) const;
-  static void read(const Entry& entry, int64_t first, const Tensor& to);
+  static void read_entry(const Entry& entry, int64_t first, const Tensor& to);
 
   std::vector<std::unique_ptr<SafetensorsReader>> files_;
   std::map<std::string, Entry> entries_;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "data/images/image_loader.h"
-#include "models/resnet.h"
+#include "fsdp/models/resnet.h"
 #include "trainer/task.h"
 
 namespace fsdp::trainer {

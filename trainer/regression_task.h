@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/mlp.h"
+#include "fsdp/models/mlp.h"
 #include "trainer/task.h"
 
 namespace fsdp::trainer {

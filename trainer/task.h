@@ -8,7 +8,7 @@
 
 #include "data/batch.h"
 #include "fsdp/core/error.h"
-#include "models/stack.h"
+#include "fsdp/models/model.h"
 
 namespace fsdp::trainer {
 

@@ -5,7 +5,7 @@
 #include "collectives/communicator.h"
 #include "data/records.h"
 #include "data/token_stream.h"
-#include "models/language_model.h"
+#include "fsdp/models/model.h"
 #include "trainer/task.h"
 
 namespace fsdp::trainer {

@@ -34,7 +34,37 @@ std::vector<Message> without_markers(std::vector<Message> chat) {
   return chat;
 }
 
+/// `variables` override the template's own, and the defaults.
+std::string run_template(const ChatTemplate& source, const jinja::Template& parsed, const std::vector<Message>& chat,
+                         jinja::Dict variables, const std::tm& today) {
+  using jinja::Value;
+  const auto to_dict = [](const std::map<std::string, std::string>& texts) {
+    jinja::Dict dict;
+    for (const auto& [name, text] : texts) dict.emplace(name, text);
+    return dict;
+  };
+  jinja::List messages;
+  messages.reserve(chat.size());
+  for (const Message& message : chat) messages.emplace_back(to_dict(message));
+  variables.merge(to_dict(source.variables));
+  variables.insert({{"messages", Value(std::move(messages))},
+                    {"add_generation_prompt", Value(false)},
+                    {"tools", Value(jinja::None())},
+                    {"documents", Value(jinja::None())}});
+  try {
+    return parsed.render(std::move(variables), today);
+  } catch (const Error& error) {
+    fail("cannot apply {}: {}. {}", source.origin, error.what(), kRemedy);
+  }
+}
+
 }  // namespace
+
+std::string render_chat(const ChatTemplate& chat_template, const std::vector<Message>& chat, bool add_generation_prompt,
+                        const std::tm& today) {
+  return run_template(chat_template, parse(chat_template), chat,
+                      {{"add_generation_prompt", jinja::Value(add_generation_prompt)}}, today);
+}
 
 ChatFormat::ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer, const std::tm& today)
     : source_(std::move(chat_template)), tokenizer_(tokenizer), today_(today), template_(parse(source_)) {
@@ -55,25 +85,7 @@ ChatFormat::ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer, c
 }
 
 std::string ChatFormat::render(const std::vector<Message>& chat, jinja::Dict variables) const {
-  using jinja::Value;
-  const auto to_dict = [](const std::map<std::string, std::string>& texts) {
-    jinja::Dict dict;
-    for (const auto& [name, text] : texts) dict.emplace(name, text);
-    return dict;
-  };
-  jinja::List messages;
-  messages.reserve(chat.size());
-  for (const Message& message : chat) messages.emplace_back(to_dict(message));
-  variables.merge(to_dict(source_.variables));
-  variables.insert({{"messages", Value(std::move(messages))},
-                    {"add_generation_prompt", Value(false)},
-                    {"tools", Value(jinja::None())},
-                    {"documents", Value(jinja::None())}});
-  try {
-    return template_.render(std::move(variables), today_);
-  } catch (const Error& error) {
-    fail("cannot apply {}: {}. {}", source_.origin, error.what(), kRemedy);
-  }
+  return run_template(source_, template_, chat, std::move(variables), today_);
 }
 
 Sample ChatFormat::encode(std::vector<Message> chat, const Options& options) const {

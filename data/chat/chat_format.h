@@ -20,6 +20,10 @@ struct ChatTemplate {
 /// Has at least a role and a content.
 using Message = std::map<std::string, std::string>;
 
+/// Returns the text that transformers' apply_chat_template gives. `today` is the date that the template may print.
+std::string render_chat(const ChatTemplate& chat_template, const std::vector<Message>& chat, bool add_generation_prompt,
+                        const std::tm& today);
+
 /// Turns chats into the tokens of transformers' apply_chat_template. Threads may share it.
 class ChatFormat {
  public:

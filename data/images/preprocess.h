@@ -1,7 +1,7 @@
 #pragma once
 
 #include "data/images/image.h"
-#include "models/image_config.h"
+#include "fsdp/models/resnet.h"
 
 namespace fsdp::data {
 

@@ -3,9 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <array>
 
 #include "data/tokenizer/settings.h"
+#include "hub/tokenizer_files.h"
 #include "io/hub_cache.h"
 #include "io/text.h"
 #include "runtime/check.h"
@@ -14,19 +14,12 @@
 namespace fsdp::data {
 namespace {
 
-namespace fs = std::filesystem;
-
-constexpr const char* kTokenizerFile = "tokenizer.json";
-constexpr const char* kSettingsFile = "tokenizer_config.json";
-constexpr const char* kSpecialTokensFile = "special_tokens_map.json";
-constexpr const char* kAddedTokensFile = "added_tokens.json";
-constexpr const char* kTemplateFile = "chat_template.jinja";
-constexpr const char* kGenerationFile = "generation_config.json";
-constexpr const char* kMoreTemplatesFolder = "additional_chat_templates";
-constexpr std::array kOtherVocabularyFiles{"vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model"};
-constexpr std::array kOtherFiles{kTokenizerFile, kSettingsFile,   kSpecialTokensFile,
-                                 kTemplateFile,  kGenerationFile, kAddedTokensFile};
-constexpr int64_t kMaxFileBytes = int64_t{256} << 20;
+using models::kAddedTokensFile;
+using models::kChatTemplateFile;
+using models::kGenerationFile;
+using models::kSpecialTokensFile;
+using models::kTokenizerFile;
+using models::kTokenizerSettingsFile;
 
 // What a model that reads bytes uses, unless its files say otherwise. No text holds a zero byte.
 constexpr int32_t kByteEndOfText = 0;
@@ -51,34 +44,18 @@ std::string default_template(const Json& entry) {
 
 }  // namespace
 
-ModelTokenizer::ModelTokenizer(const models::ModelSource& source, int64_t vocabulary, Logger log)
+ModelTokenizer::ModelTokenizer(const models::ModelSource& source, int64_t vocabulary, fsdp::Tokenizer::Warn warn)
     : folder_(source.folder),
       hub_name_(source.hub_name),
       config_(source.config),
       vocabulary_(vocabulary),
       has_weights_(!source.weights.empty()),
-      log_(std::move(log)) {
-  if (folder_.empty()) return;
-  std::vector<Path> names(kOtherFiles.begin(), kOtherFiles.end());
-  names.insert(names.end(), kOtherVocabularyFiles.begin(), kOtherVocabularyFiles.end());
-  std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(folder_ / kMoreTemplatesFolder, absent)) {
-    if (entry.path().extension() == ".jinja") names.push_back(kMoreTemplatesFolder / entry.path().filename());
-  }
-  for (const Path& name : names) {
-    // A dangling link is a download that is incomplete, and must not pass for a model that reads bytes.
-    if (!fs::exists(fs::symlink_status(folder_ / name, absent))) continue;
-    const File file(folder_ / name, File::Mode::kRead);
-    require(file.size() <= kMaxFileBytes,
-            "{} is past the limit of {} for a tokenizer's file. Check that it is the right one", file.path().string(),
-            format_bytes(kMaxFileBytes));
-    files_.emplace(name, file.map().text());
-  }
-}
+      warn_(std::move(warn)),
+      files_(source.tokenizer_files()) {}
 
 ModelTokenizer::ModelTokenizer(std::map<std::string, std::string> files)
-    : config_(parse_json_object(files.at(models::kConfigFile), models::kConfigFile), models::kConfigFile),
-      vocabulary_(config_.count({"vocab_size"}, kMaxVocabulary, models::kMaxExtent)),
+    : config_(models::Config::parse(files.at(models::kConfigFile), models::kConfigFile)),
+      vocabulary_(config_.count({"vocab_size"}, kMaxVocabulary)),
       has_weights_(true),
       files_(std::move(files)) {}
 
@@ -88,30 +65,30 @@ const Tokenizer& ModelTokenizer::tokenizer() {
     // transformers fetches a model without its tokenizer unless it is asked for both.
     require(hub_name_.empty(), "the Hugging Face cache has no {} for {}. Download it with: {}", kTokenizerFile,
             hub_name_, download_command(hub_name_));
-    for (const char* name : kOtherVocabularyFiles) {
+    for (const char* name : models::kOtherVocabularyFiles) {
       require(!files_.contains(name),
               "{} has {} but no {}. Load the tokenizer in transformers, and save it there with "
               "save_pretrained",
               folder_.string(), name, kTokenizerFile);
     }
-    if (has_weights_ && vocabulary_ > kByteTokens) {
-      log_.warn(
+    if (warn_ && has_weights_ && vocabulary_ > kByteTokens) {
+      warn_(
           fmt::format("{} has no tokenizer, so text is read as bytes. If the model was trained with one, put its "
                       "{} there",
                       folder_.string(), kTokenizerFile));
     }
     files_[kTokenizerFile] = byte_tokenizer_json();
-    files_[kSettingsFile] = [&] {
-      Json settings = read_object(kSettingsFile);
+    files_[kTokenizerSettingsFile] = [&] {
+      Json settings = read_object(kTokenizerSettingsFile);
       settings.update({{"tokenizer_class", "PreTrainedTokenizerFast"}, {"clean_up_tokenization_spaces", false}});
       return settings.dump(2) + "\n";
     }();
   }
   const Path path = folder_ / kTokenizerFile;
-  const Json settings = read_object(kSettingsFile);
+  const Json settings = read_object(kTokenizerSettingsFile);
   const Json declared = declared_tokens(settings, read_object(kSpecialTokensFile), read_object(kAddedTokensFile));
   try {
-    refuse_other_tokenizing(settings, (folder_ / kSettingsFile).string());
+    refuse_other_tokenizing(settings, (folder_ / kTokenizerSettingsFile).string());
     tokenizer_ = make_tokenizer(plain_text(files_[kTokenizerFile], path), declared, path.string());
   } catch (const Error& error) {
     fail("{}. If the file is sound, tokenize the data elsewhere and give a .bin file", error.what());
@@ -122,7 +99,7 @@ const Tokenizer& ModelTokenizer::tokenizer() {
 int32_t ModelTokenizer::end_of_text() {
   if (const std::vector<int32_t> stops = stop_tokens(); !stops.empty()) return stops.front();
   require(tokenizer().is_bytes(), "{} names no end-of-text token, which records need. Set eos_token in its {}",
-          folder_.string(), kSettingsFile);
+          folder_.string(), kTokenizerSettingsFile);
   Json generation = read_object(kGenerationFile);
   generation["eos_token_id"] = kByteEndOfText;
   files_[kGenerationFile] = generation.dump(2) + "\n";
@@ -135,7 +112,7 @@ std::vector<int32_t> ModelTokenizer::stop_tokens() {
   if (const auto name = names.find("eos_token"); name != names.end()) {
     const std::vector<int32_t> tokens = tokenizer().encode(name->second);
     require(tokens.size() == 1, "the eos_token of {} is {}, which is not one token. Correct it in {}", folder_.string(),
-            quote(name->second), kSettingsFile);
+            quote(name->second), kTokenizerSettingsFile);
     stops.insert(stops.begin(), tokens.front());
   }
   return stops;
@@ -143,17 +120,17 @@ std::vector<int32_t> ModelTokenizer::stop_tokens() {
 
 ChatTemplate ModelTokenizer::chat_template() {
   ChatTemplate found{.variables = special_tokens()};
-  if (!files_.contains(kTemplateFile)) {
-    found.origin = fmt::format("the chat template in {}", (folder_ / kSettingsFile).string());
-    found.source = default_template(read_object(kSettingsFile).value("chat_template", Json()));
+  if (!files_.contains(kChatTemplateFile)) {
+    found.origin = fmt::format("the chat template in {}", (folder_ / kTokenizerSettingsFile).string());
+    found.source = default_template(read_object(kTokenizerSettingsFile).value("chat_template", Json()));
     if (!found.source.empty()) return found;
     require(tokenizer().is_bytes(),
             "{} has no chat template, which messages need. Add a {} to it, or give prompts and completions",
-            folder_.string(), kTemplateFile);
-    files_[kTemplateFile] = kByteChatTemplate;
+            folder_.string(), kChatTemplateFile);
+    files_[kChatTemplateFile] = kByteChatTemplate;
   }
-  found.origin = fmt::format("the chat template {}", (folder_ / kTemplateFile).string());
-  found.source = plain_text(files_[kTemplateFile], folder_ / kTemplateFile);
+  found.origin = fmt::format("the chat template {}", (folder_ / kChatTemplateFile).string());
+  found.source = plain_text(files_[kChatTemplateFile], folder_ / kChatTemplateFile);
   return found;
 }
 
@@ -172,7 +149,7 @@ bool ModelTokenizer::stop_where_records_end() {
   if (!files_.contains(kGenerationFile)) {
     // Once the file exists, transformers no longer takes these from config.json.
     for (const char* key : {"bos_token_id", "pad_token_id"}) {
-      if (config_.has(key)) generation[key] = config_.json().at(key);
+      if (config_.has(key)) generation[key] = Json::parse(config_.json()).at(key);
     }
   }
   generation["eos_token_id"] = stops;
@@ -208,13 +185,13 @@ Json ModelTokenizer::read_object(const char* name) const {
 }
 
 std::map<std::string, std::string> ModelTokenizer::special_tokens() const {
-  return named_tokens(read_object(kSettingsFile), read_object(kSpecialTokensFile));
+  return named_tokens(read_object(kTokenizerSettingsFile), read_object(kSpecialTokensFile));
 }
 
 /// Configs often keep their family's default, even where that lies outside a smaller vocabulary.
 std::vector<int32_t> ModelTokenizer::configured_stop_tokens() const {
   Json ids = read_object(kGenerationFile).value("eos_token_id", Json());
-  if (ids.is_null()) ids = config_.json().value("eos_token_id", Json());
+  if (ids.is_null()) ids = Json::parse(config_.json()).value("eos_token_id", Json());
   std::vector<int32_t> stops;
   for (const Json& id : ids) {  // A number is a range of one.
     require(id.is_number_integer(), "{} has the eos_token_id {}. Make it a whole number, or a list of them",

@@ -5,8 +5,9 @@
 
 #include "data/chat/chat_format.h"
 #include "data/tokenizer/tokenizer.h"
-#include "models/model_source.h"
-#include "runtime/log.h"
+#include "fsdp/models.h"
+#include "fsdp/tokenizer.h"
+#include "io/json.h"
 
 namespace fsdp::data {
 
@@ -15,29 +16,30 @@ namespace fsdp::data {
 class ModelTokenizer {
  public:
   /// Reads the files at once, since the folder may be gone when training ends.
-  ModelTokenizer(const models::ModelSource& source, int64_t vocabulary, Logger log);
-  /// From what files() gave, with the model's config.json among them.
+  ModelTokenizer(const models::ModelSource& source, int64_t vocabulary, fsdp::Tokenizer::Warn warn);
+  /// Takes what files() gave, with the model's config.json among them.
   explicit ModelTokenizer(std::map<std::string, std::string> files);
 
   /// Throws if the model's is unsupported, and warns if it may have had one that is missing.
   const Tokenizer& tokenizer();
-  /// The token that ends a record.
+  /// Returns the token that ends a record.
   int32_t end_of_text();
-  /// Those that end generation.
+  /// Returns the tokens that end generation.
   std::vector<int32_t> stop_tokens();
+  /// Returns the spellings of eos_token and the like, by those names.
+  std::map<std::string, std::string> special_tokens() const;
   ChatTemplate chat_template();
   /// Makes generation_config.json name every token that ends a record or an assistant's turn, since transformers stops
   /// at no others. A base model's often names only the end of a text. Returns false if it named them all already.
   bool stop_where_records_end();
 
-  /// The model's own files, and those that transformers needs to read bytes as this did, by their paths in its folder.
+  /// Returns the model's own files, and those that transformers needs to read bytes as this did.
   const std::map<std::string, std::string>& files() const { return files_; }
 
  private:
-  /// Empty if there is no such file.
+  /// Returns an empty object if there is no such file.
   Json read_object(const char* name) const;
-  std::map<std::string, std::string> special_tokens() const;
-  /// The added token that ends an assistant's turn, if the model can write chats and has one.
+  /// Returns the added token that ends an assistant's turn, if the model can write chats and has one.
   std::optional<int32_t> end_of_turn();
   std::vector<int32_t> configured_stop_tokens() const;
 
@@ -46,7 +48,7 @@ class ModelTokenizer {
   models::Config config_;
   int64_t vocabulary_;
   bool has_weights_;
-  Logger log_;
+  fsdp::Tokenizer::Warn warn_;  // It may be empty.
   std::map<std::string, std::string> files_;
   std::unique_ptr<const Tokenizer> tokenizer_;
 };

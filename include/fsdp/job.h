@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "fsdp/core/error.h"
+#include "fsdp/core/export.h"
 #include "fsdp/core/internal.h"
 #include "fsdp/core/optimizer.h"
 #include "fsdp/core/state_dict.h"
@@ -114,7 +115,10 @@ class Job {
   void wait_for_save();
   /// Returns nothing if the folder has never had a checkpoint.
   std::optional<Saved> load(const std::filesystem::path& folder);
-  void export_weights(const std::filesystem::path& folder, DType dtype = DType::kFloat32);
+  void export_weights(const std::filesystem::path& folder, DType dtype = DType::kFloat32) {
+    export_weights(folder, ExportOptions{.dtype = dtype});
+  }
+  void export_weights(const std::filesystem::path& folder, const ExportOptions& options);
   void import_weights(const std::filesystem::path& path);
 
   /// The most memory that this rank has held so far.

@@ -2,8 +2,8 @@ fsdp_add_test_library(test_image_files image_files.cpp)
 target_link_libraries(test_image_files PRIVATE fsdp::stb ZLIB::ZLIB)
 
 fsdp_add_suite(data
-  SOURCES chat_test.cpp image_data_test.cpp small_tokenizer.cpp text_data_test.cpp token_stream_test.cpp
-    tokenizer_test.cpp
+  SOURCES chat_test.cpp image_data_test.cpp public_tokenizer_test.cpp small_tokenizer.cpp text_data_test.cpp
+    token_stream_test.cpp tokenizer_test.cpp
   LINK fsdp::data test_image_files test_ranks fmt::fmt)
 
 add_subdirectory(../fuzz fuzz)

@@ -1,7 +1,7 @@
 // What the tests of every language model share: a few short sequences, and a comparison with an fp64 reference.
 #pragma once
 
-#include "models/language_model.h"
+#include "fsdp/models/model.h"
 #include "tests/support/jobs.h"
 
 namespace fsdp::test {

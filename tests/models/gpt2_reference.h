@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/gpt2.h"
+#include "fsdp/models/gpt2.h"
 #include "tests/support/state.h"
 
 namespace fsdp::test {

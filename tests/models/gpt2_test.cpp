@@ -15,7 +15,7 @@ test::ReferenceLoss reference(const Gpt2Options& options) {
 }
 
 void expect_reference(const Rank& rank, const Gpt2Options& options, DType dtype, double tolerance) {
-  const auto model = make_gpt2(options);
+  const auto model = nn::make<Gpt2>(options);
   EXPECT_EQ(model->parameters().size(), 12 * options.layers + (options.tied_head ? 4 : 5));
   test::expect_reference(rank, model, reference(options), dtype, tolerance);
 }
@@ -27,7 +27,7 @@ TEST_P(Gpt2OnRanks, LossAndGradientsMatchFp64) {
   run_ranks(GetParam(), [](const Rank& rank) { expect_reference(rank, kTiny, DType::kFloat32, 2e-5); });
 }
 
-TEST_P(Gpt2OnRanks, SoDoThoseOfAnUntiedHead) {
+TEST_P(Gpt2OnRanks, LossAndGradientsMatchFp64WithAnUntiedHead) {
   Gpt2Options untied = kTiny;
   untied.tied_head = false;
   run_ranks(GetParam(), [&](const Rank& rank) { expect_reference(rank, untied, DType::kFloat32, 2e-5); });
@@ -45,13 +45,13 @@ TEST(Gpt2, EachKindOfDropoutActsInTrainingOnly) {
     Gpt2Options options = kTiny;
     options.*kind = 0.3F;
     run_ranks(1, [&](const Rank& rank) {
-      test::expect_dropout_in_training_only(rank, make_gpt2(options), reference(options));
+      test::expect_dropout_in_training_only(rank, nn::make<Gpt2>(options), reference(options));
     });
   }
 }
 
 TEST(HostGpt2, HasThePublishedNumberOfParametersWithoutAllocatingThem) {
-  EXPECT_EQ(test::count_parameters(make_gpt2({})), 124'439'808);
+  EXPECT_EQ(test::count_parameters(nn::make<Gpt2>()), 124'439'808);
 }
 
 }  // namespace

@@ -3,16 +3,16 @@
 #include <cmath>
 #include <numbers>
 
-#include "models/llama.h"
+#include "fsdp/models/llama.h"
 #include "tests/models/checks.h"
 
 namespace fsdp::models {
 namespace {
 
 Config config_with(std::string_view changes) {
-  Json json{{"model_type", "llama"}, {"hidden_size", 48}, {"num_attention_heads", 6}, {"vocab_size", 11}};
-  json.update(Json::parse(changes));
-  return {std::move(json), "config.json"};
+  nlohmann::json json{{"model_type", "llama"}, {"hidden_size", 48}, {"num_attention_heads", 6}, {"vocab_size", 11}};
+  json.update(nlohmann::json::parse(changes));
+  return Config::parse(json.dump(), "config.json");
 }
 
 std::vector<double> frequencies_with(std::string_view changes) {
@@ -29,7 +29,7 @@ TEST(HostLlamaConfig, GivesThePublishedNumbersOfParametersWithoutAllocatingThem)
   const auto count = [](std::string_view json) {
     return test::count_parameters(make_language_model(config_with(json)));
   };
-  EXPECT_EQ(test::count_parameters(make_llama({})), 6'738'415'616);  // Llama 2 7B.
+  EXPECT_EQ(test::count_parameters(nn::make<Llama>()), 6'738'415'616);  // Llama 2 7B.
   EXPECT_EQ(count(R"({"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152,
                       "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true})"),
             134'515'008);  // SmolLM2 135M.

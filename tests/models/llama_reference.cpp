@@ -48,7 +48,7 @@ class Decoder {
     const int64_t half = options_.head_size / 2;
     for (int64_t head = 0; head < std::ssize(heads); head += 2 * half) {
       for (int64_t i = 0; i < half; ++i) {
-        const double slowness = std::pow(options_.rope.base, static_cast<double>(i) / static_cast<double>(half));
+        const double slowness = std::pow(options_.rope.theta, static_cast<double>(i) / static_cast<double>(half));
         const auto turned = std::complex(heads[head + i], heads[head + half + i]) *
                             std::polar(1.0, static_cast<double>(position) / slowness);
         heads[head + i] = turned.real();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/llama.h"
+#include "fsdp/models/llama.h"
 #include "tests/support/state.h"
 
 namespace fsdp::test {

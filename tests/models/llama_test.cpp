@@ -18,7 +18,7 @@ constexpr LlamaOptions kTinyLlama{.layers = 2,
                                   .hidden_width = 19,
                                   .context = 9,
                                   .vocabulary = test::kVocabulary,
-                                  .rope = {.base = 30},
+                                  .rope = {.theta = 30},
                                   .norm_epsilon = 1e-2F};
 
 test::ReferenceLoss reference(const LlamaOptions& options) {
@@ -27,7 +27,7 @@ test::ReferenceLoss reference(const LlamaOptions& options) {
 
 void expect_reference(int ranks, const LlamaOptions& options, DType dtype, double tolerance) {
   run_ranks(ranks, [&](const Rank& rank) {
-    test::expect_reference(rank, make_llama(options), reference(options), dtype, tolerance);
+    test::expect_reference(rank, nn::make<Llama>(options), reference(options), dtype, tolerance);
   });
 }
 
@@ -36,7 +36,7 @@ INSTANTIATE_TEST_SUITE_P(, LlamaOnRanks, testing::Values(1, 2, 3));
 
 TEST_P(LlamaOnRanks, LossAndGradientsMatchFp64) { expect_reference(GetParam(), kTinyLlama, DType::kFloat32, 2e-5); }
 
-TEST(Llama, SoDoThoseWithBiasesATiedHeadAndAKeyForEachQuery) {
+TEST(Llama, LossAndGradientsMatchFp64WithBiasesATiedHeadAndNoGqa) {
   LlamaOptions options = kTinyLlama;
   options.qkv_bias = options.output_bias = options.mlp_bias = options.tied_head = true;
   options.key_value_heads = options.heads;
@@ -53,7 +53,7 @@ TEST(Llama, DropoutActsInTrainingOnly) {
   LlamaOptions options = kTinyLlama;
   options.attention_dropout = 0.3F;
   run_ranks(1, [&](const Rank& rank) {
-    test::expect_dropout_in_training_only(rank, make_llama(options), reference(options));
+    test::expect_dropout_in_training_only(rank, nn::make<Llama>(options), reference(options));
   });
 }
 
@@ -64,7 +64,7 @@ test::State gradients_on(int ranks, const LlamaOptions& options, DType dtype, bo
   run_ranks(ranks, [&](const Rank& rank) {
     Job job = test::open_engine_job(rank, {.gradients = EngineOptions::Combine::kSum});
     nn::JobContext context(job);
-    const auto model = make_llama(options);
+    const auto model = nn::make<Llama>(options);
     for (const auto& child : model->children()) {
       if (recompute && child->path().starts_with("model.layers.")) nn::checkpoint_activations(*child, context);
     }

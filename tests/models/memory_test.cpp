@@ -1,9 +1,9 @@
 // What sharding promises about memory, read from the pools' counters while GPT-2 trains.
 #include <malloc.h>
 
+#include "fsdp/models/gpt2.h"
 #include "fsdp/nn/functional.h"
 #include "fsdp/nn/recompute.h"
-#include "models/gpt2.h"
 #include "sharding/checkpoint/checkpoint_writer.h"
 #include "tests/support/expect.h"
 #include "tests/support/jobs.h"
@@ -24,8 +24,8 @@ class Training {
   Training(const Rank& rank, int64_t layers, Offload offload = Offload::kNone)
       : rank_(rank),
         job_(test::open_engine_job(rank, {.offload = {.to = offload}})),
-        model_(
-            make_gpt2({.layers = layers, .heads = 2, .width = kWidth, .context = kContext, .vocabulary = kVocabulary})),
+        model_(nn::make<Gpt2>(Gpt2Options{
+            .layers = layers, .heads = 2, .width = kWidth, .context = kContext, .vocabulary = kVocabulary})),
         optimizer_(sharded(), AdamW{}) {}
 
   void step(int micro_batches = 1, int64_t length = kContext) {

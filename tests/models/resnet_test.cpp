@@ -1,11 +1,6 @@
-#include "models/resnet.h"
-
-#include <nlohmann/json.hpp>
-
 #include <cmath>
 
-#include "models/image_config.h"
-#include "models/model_source.h"
+#include "fsdp/models.h"
 #include "sharding/weights_writer.h"
 #include "tests/support/jobs.h"
 #include "tests/support/state.h"
@@ -27,7 +22,7 @@ int64_t count_parameters(const ResNetOptions& options) {
   return count;
 }
 
-ImageConfig read(const char* text) { return ImageConfig::read({Json::parse(text), "config.json"}); }
+ImageConfig read(const char* text) { return ImageConfig::read(Config::parse(text, "config.json")); }
 
 TEST(HostResNet, HasTorchvisionsSizesNamesAndInitialisation) {
   EXPECT_EQ(count_parameters(*find_resnet("resnet18")), 11'689'512);
@@ -49,10 +44,11 @@ TEST(HostResNet, HasTorchvisionsSizesNamesAndInitialisation) {
 }
 
 TEST(HostResNet, AnExportedConfigReadsBackAndDropsWhatNoLongerHolds) {
-  const Config original(Json::parse(R"({"architecture": "resnet18", "num_classes": 2, "note": "kept", "pretrained_cfg":
+  const Config original =
+      Config::parse(R"({"architecture": "resnet18", "num_classes": 2, "note": "kept", "pretrained_cfg":
       {"input_size": [1, 20, 30], "test_input_size": [1, 99, 99], "crop_pct": 0.95, "interpolation": "bilinear",
-       "mean": [0.1], "std": [0.3]}})"),
-                        "config.json");
+       "mean": [0.1], "std": [0.3]}})",
+                    "config.json");
   ASSERT_TRUE(is_image_model(original));
   ImageConfig config = ImageConfig::read(original);
   config.class_names = {"cat", "dog"};
@@ -113,16 +109,15 @@ class ResNetFiles : public testing::Test {
     });
   }
 
-  StateDict load(int64_t classes, const WeightFiles::Rename& rename, const WeightFiles::Names& left_out) const {
+  StateDict load(int64_t classes, const WeightOptions& options = {}) const {
     StateDict state;
     test::run_ranks(1, [&](const test::Rank& rank) {
       Job job = test::open_engine_job(rank, {.seed = 2});
       nn::JobContext context(job);
       const auto model = declare(classes);
       const ModelSource source{.config = *find_preset("resnet8"), .weights = {folder_ / kWeightsFile}};
-      const std::optional<WeightFiles> weights = source.open_weights(*model, rename, left_out);
+      load_weights(model, source, options);
       model->shard(context, {});
-      weights->load(nn::engine_of(context));
       state = full_state_dict(nn::engine_of(context));
     });
     return state;
@@ -143,21 +138,21 @@ class ResNetFiles : public testing::Test {
   StateDict saved_;
 };
 
-WeightFiles::Rename without(std::string_view suffix) {
+auto without(std::string_view suffix) {
   return [suffix](const std::string& name) { return name.ends_with(suffix) ? std::nullopt : std::optional(name); };
 }
 
 TEST_F(ResNetFiles, LoadWithTheirStatisticsAndMayLackCountersOrGetANewHead) {
   using Names = std::vector<std::string>;
-  const StateDict whole = load(3, {}, {});
+  const StateDict whole = load(3);
   EXPECT_EQ(changed_in(whole), Names());
   EXPECT_EQ(whole.at("layer1.0.bn2.num_batches_tracked").values<int64_t>()[0], 1);
   EXPECT_NE(whole.at("bn1.running_var").values()[0], 1);
 
-  const StateDict tuned = load(5, without("bn2.num_batches_tracked"), {ResNet::kHead.begin(), ResNet::kHead.end()});
+  const StateDict tuned = load(5, {without("bn2.num_batches_tracked"), {ResNet::kHead.begin(), ResNet::kHead.end()}});
   EXPECT_EQ(changed_in(tuned), (Names{"fc.bias", "fc.weight", "layer1.0.bn2.num_batches_tracked"}));
-  EXPECT_TRUE(fails_with([&] { load(5, {}, {}); }, {"fc.weight", "shape"}));
-  EXPECT_TRUE(fails_with([&] { load(3, without("running_var"), {}); }, {"no weights for 'bn1.running_var'"}));
+  EXPECT_TRUE(fails_with([&] { load(5); }, {"fc.weight", "shape"}));
+  EXPECT_TRUE(fails_with([&] { load(3, {without("running_var")}); }, {"no weights for 'bn1.running_var'"}));
 }
 
 }  // namespace

@@ -5,11 +5,11 @@
 #include <numeric>
 
 #include "fsdp/nn/functional.h"
+#include "fsdp/nn/halo_convolution.h"
 #include "fsdp/nn/recompute.h"
 #include "kernels/any_call.h"
 #include "kernels/convolution/calls.h"
 #include "nn/group_access.h"
-#include "nn/halo_convolution.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 #include "runtime/format.h"

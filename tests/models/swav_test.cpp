@@ -4,9 +4,9 @@
 #include <numeric>
 
 #include "fsdp/nn/batch_norm.h"
+#include "fsdp/nn/clustering.h"
 #include "fsdp/nn/recompute.h"
 #include "fsdp/nn/wrap.h"
-#include "nn/clustering.h"
 #include "nn/group_access.h"
 #include "nn/module_access.h"
 #include "runtime/hash.h"

@@ -3,9 +3,7 @@
 // Writes the fp32 logits that a model gives the safetensors file's "images", since no command shows any.
 #include <cstdio>
 
-#include "models/image_config.h"
-#include "models/model_source.h"
-#include "models/resnet.h"
+#include "fsdp/models.h"
 #include "nn/autograd.h"
 #include "tests/support/jobs.h"
 
@@ -13,15 +11,10 @@ namespace fsdp {
 namespace {
 
 void write_logits(const test::Rank& rank, const std::string& name, const Path& from, const Path& to) {
-  const auto source = models::ModelSource::find(name);
-  const auto config = models::ImageConfig::read(source.config);
-  models::ResNetOptions options = *models::find_resnet(config.architecture);
-  options.classes = config.classes;
   Job job = test::open_engine_job(rank);
   nn::JobContext context(job);
-  const auto model = nn::make<models::ResNet>(options);
+  const auto model = models::load_resnet(name);
   model->shard(context, {});
-  source.open_weights(*model, {}, {})->load(nn::engine_of(context));
   model->eval();
 
   const SafetensorsReader reader(from);

@@ -1,5 +1,5 @@
 // GPT-2 trains on emulated GPUs as it does on the CPU, in whatever order the GPUs run their streams.
-#include "models/gpt2.h"
+#include "fsdp/models/gpt2.h"
 #include "tests/platform/emulated.h"
 #include "tests/support/jobs.h"
 #include "trainer/text_task.h"
@@ -37,7 +37,7 @@ class TrainingRun {
 
  private:
   nn::Handle<models::LanguageModel> sharded_model() {
-    auto model = models::make_gpt2(kModel);
+    auto model = nn::make<models::Gpt2>(kModel);
     model->shard(context_, {});
     return model;
   }

@@ -1,6 +1,6 @@
 fsdp_add_suite(trainer
   SOURCES metrics_log_test.cpp trainer_test.cpp
-  LINK fsdp::trainer gpt2_reference test_ranks)
+  LINK fsdp::trainer model_references test_ranks)
 
 add_subdirectory(../parity parity)
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "models/gpt2.h"
+#include "fsdp/models/gpt2.h"
 #include "sharding/state_dict.h"
 #include "tests/models/gpt2_reference.h"
 #include "tests/support/jobs.h"
@@ -23,7 +23,7 @@ constexpr models::Gpt2Options kModel{
 std::vector<int32_t> data() { return test::random_ids(kSamples * kLength + 3, kModel.vocabulary, 1); }
 
 NextTokenTask make_task(nn::JobContext& context, const models::Gpt2Options& options, Precision precision = {}) {
-  const auto model = models::make_gpt2(options);
+  const auto model = nn::make<models::Gpt2>(options);
   model->shard(context, {precision});
   return {model, data::TokenStream(data(), "data"), kLength};
 }
@@ -146,7 +146,7 @@ TEST_P(TrainerOnRanks, RecordsOfUnevenLengthsGiveTheRightLossAndTheBitsOfOneRank
     test::run_ranks(ranks, [&](const Rank& rank) {
       Job job = test::open_engine_job(rank, kEngine);
       nn::JobContext context(job);
-      const auto model = models::make_gpt2(options);
+      const auto model = nn::make<models::Gpt2>(options);
       model->shard(context, {});
       const RecordTask task(model, {data::SharedBytes::adopt(bytes), "records"}, options.context);
       Trainer trainer(context, task, {.steps = 3, .global_batch = 5, .micro_batch = 2, .rule = AdamW{}});

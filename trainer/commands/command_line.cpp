@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <array>
 
-#include "models/image_config.h"
-#include "models/model_source.h"
+#include "fsdp/models.h"
+#include "fsdp/models/resnet.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
 #include "trainer/commands/commands.h"

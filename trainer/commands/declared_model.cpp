@@ -1,7 +1,6 @@
 #include "trainer/commands/declared_model.h"
 
 #include <fmt/core.h>
-#include <nlohmann/json.hpp>
 
 #include "collectives/agreement.h"
 #include "runtime/check.h"
@@ -59,15 +58,19 @@ std::unique_ptr<DeclaredModel> DeclaredModel::find(const std::string& name, cons
   return std::make_unique<TextModel>(std::move(source), log, dropout);
 }
 
+void DeclaredModel::open_weights(const models::WeightOptions& options) {
+  if (!source.weights.empty()) models::check_weights(stack(), source, weights.emplace(options));
+}
+
 void DeclaredModel::load(Rank& rank, const nn::ShardOptions& options) const {
-  const std::string config = source.config.json().dump();
+  const std::string config = source.config.json();
   std::string stored;
   for (const Path& path : source.weights)
     stored += (stored.empty() ? "" : ", ") + fingerprint(File(path, File::Mode::kRead).map().bytes());
   require_agreement(rank.host(), "the model's config", fingerprint(std::as_bytes(std::span(config))));
   require_agreement(rank.host(), "the model's weights", stored.empty() ? "none" : stored);
+  if (weights) models::load_weights(stack(), source, *weights);
   stack().shard(rank.context(), options);
-  if (weights) weights->load(rank.engine());
 }
 
 void DeclaredModel::load_for_inference(Rank& rank, std::optional<DType> param_dtype, uint64_t seed) const {

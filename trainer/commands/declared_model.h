@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/model_source.h"
+#include "fsdp/models.h"
 #include "trainer/commands/setup.h"
 #include "trainer/run_state.h"
 
@@ -44,9 +44,12 @@ class DeclaredModel {
   void load_for_inference(Rank& rank, std::optional<DType> param_dtype, uint64_t seed = 0) const;
 
   models::ModelSource source;
-  std::optional<WeightFiles> weights;
+  std::optional<models::WeightOptions> weights;  // It is absent if the weights are not to be read.
 
  protected:
+  /// Checks the source's weights against stack(), if it has any.
+  void open_weights(const models::WeightOptions& options = {});
+
   explicit DeclaredModel(models::ModelSource from) : source(std::move(from)) {}
 };
 

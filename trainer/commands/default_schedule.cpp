@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "models/image_config.h"
+#include "fsdp/models/resnet.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 #include "runtime/format.h"

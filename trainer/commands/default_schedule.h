@@ -1,7 +1,7 @@
 // The learning rate and the warm-up that a run gets where its options give none.
 #pragma once
 
-#include "models/model_source.h"
+#include "fsdp/models.h"
 #include "trainer/commands/options.h"
 
 namespace fsdp::trainer {

@@ -4,6 +4,7 @@
 #include "kernels/cpu/host_math.h"
 #include "runtime/check.h"
 #include "sharding/slots.h"
+#include "sharding/weight_files.h"
 #include "trainer/commands/commands.h"
 #include "trainer/commands/find_checkpoint.h"
 #include "trainer/run_folder.h"

@@ -1,7 +1,5 @@
 #include "trainer/commands/image_model.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 
 #include "data/images/image_data.h"
@@ -61,7 +59,7 @@ std::vector<std::string> in_timms_order(std::vector<std::string> names) {
 std::vector<std::string> classes_of(const RunState& saved) {
   const auto file = saved.files.find(models::kConfigFile);
   if (file == saved.files.end()) return {};
-  return models::Config(parse_json_object(file->second, file->first), file->first).texts("label_names");
+  return models::Config::parse(file->second, file->first).texts("label_names");
 }
 
 }  // namespace
@@ -105,7 +103,7 @@ std::unique_ptr<PlannableTask> ImageModel::train_on(data::ImageSet images, const
           images.name, quote(images.classes.front()));
   const bool same_count = config_.classes == std::ssize(images.classes);
   const bool keeps_head = same_count && (config_.class_names.empty() || !images.relabel(config_.class_names));
-  WeightFiles::Names left_out;
+  std::set<std::string> left_out;
   if (!keeps_head) left_out.insert(models::ResNet::kHead.begin(), models::ResNet::kHead.end());
   if (!keeps_head && !source.weights.empty() && !resumes_) {
     rank.log().info(fmt::format("the data's {} classes are not the model's {}, so it gets a new head",
@@ -156,7 +154,7 @@ void ImageModel::match_classes(data::ImageSet& images) const {
 }
 
 void ImageModel::declare(const data::ImageSet& images, const ImageOptions& options,
-                         const WeightFiles::Names& left_out) {
+                         const std::set<std::string>& left_out) {
   models::ResNetOptions shape = *models::find_resnet(config_.architecture);
   if (!config_.input) config_.input = source.weights.empty() ? input_for(images, shape) : models::ImageInput();
   models::ImageInput& input = *config_.input;
@@ -167,7 +165,7 @@ void ImageModel::declare(const data::ImageSet& images, const ImageOptions& optio
   shape.channels = input.channels;
   shape.classes = config_.classes;
   model_ = nn::make<models::ResNet>(shape);
-  weights = source.open_weights(*model_, {}, left_out);
+  open_weights({.left_out = left_out});
 }
 
 RunState ImageModel::describe(const TrainOptions& options, const Task& /*training*/) const {

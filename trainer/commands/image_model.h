@@ -1,8 +1,7 @@
 #pragma once
 
 #include "data/images/image_set.h"
-#include "models/image_config.h"
-#include "models/resnet.h"
+#include "fsdp/models/resnet.h"
 #include "trainer/commands/declared_model.h"
 
 namespace fsdp::trainer {
@@ -26,7 +25,7 @@ class ImageModel final : public DeclaredModel {
   void adopt_classes(const data::ImageSet& images);
   /// Gives `images` the model's labels, or throws.
   void match_classes(data::ImageSet& images) const;
-  void declare(const data::ImageSet& images, const ImageOptions& options, const WeightFiles::Names& left_out);
+  void declare(const data::ImageSet& images, const ImageOptions& options, const std::set<std::string>& left_out);
 
   models::ImageConfig config_;
   nn::Handle<models::ResNet> model_;

@@ -1,7 +1,7 @@
 // With --resume, an option that is not given stays as it was.
 #pragma once
 
-#include "models/model_source.h"
+#include "fsdp/models.h"
 #include "trainer/commands/options.h"
 #include "trainer/run_record.h"
 #include "trainer/run_state.h"

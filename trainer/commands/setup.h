@@ -1,8 +1,8 @@
 // The steps from options to a sharded model that the commands share.
 #pragma once
 
-#include "models/model_source.h"
-#include "models/stack.h"
+#include "fsdp/models.h"
+#include "fsdp/models/model.h"
 #include "platform/dry_platform.h"
 #include "trainer/commands/commands.h"
 #include "trainer/trainer.h"

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "models/image_config.h"
+#include "fsdp/models/resnet.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
 
@@ -58,8 +58,10 @@ void refuse_image_options(const ImageOptions& options, std::string_view model) {
 }
 
 TextModel::TextModel(models::ModelSource from, const Logger& log, std::optional<float> dropout)
-    : DeclaredModel(std::move(from)), model(declare(source.config, dropout)), text(source, model->vocabulary(), log) {
-  weights = source.open_weights(*model);
+    : DeclaredModel(std::move(from)),
+      model(declare(source.config, dropout)),
+      text(source, model->vocabulary(), [log](const std::string& warning) { log.warn(warning); }) {
+  open_weights();
 }
 
 Tasks TextModel::open_for_training(const TrainOptions& options, const Rank& rank, const RunState* saved) {
@@ -109,7 +111,7 @@ RunState TextModel::describe(const TrainOptions& options, const Task& training) 
                            {"seq-len", std::to_string(resumed_length_.value_or(training.length()))}},
                  .free = {{"dropout", options.step.dropout ? fmt::format("{}", *options.step.dropout) : "the model's"}},
                  .files = text.files()};
-  state.files[models::kConfigFile] = models::exported_config(*model, source.config);
+  state.files[models::kConfigFile] = model->files.at(models::kConfigFile);
   return state;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/stack.h"
+#include "fsdp/models/model.h"
 #include "platform/dry_platform.h"
 #include "trainer/commands/options.h"
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "fsdp/nn/layers.h"
+#include "fsdp/models/model.h"
 
 namespace fsdp::models {
 
 struct RegNetOptions {
-  /// Its first block halves the height and the width.
+  /// A stage's first block halves the height and the width.
   struct Stage {
     int64_t width = 0;
     int64_t depth = 0;
@@ -16,31 +16,26 @@ struct RegNetOptions {
   int64_t channels = 3;
   int64_t stem_width = 32;
   std::vector<Stage> stages;
-  /// Channels to a group of the 3x3 convolutions. It divides the width of every stage.
+  /// The number of channels in a group of the 3x3 convolutions, which divides the width of every stage.
   int64_t group_width = 8;
   /// The width of squeeze-and-excitation, as a part of the block's input. Zero leaves it out, which makes a RegNetX.
   double se_ratio = 0.25;
 };
 
 /// RegNetY without a classifier, under torchvision's names.
-class RegNet : public nn::Module {
+class RegNet : public Stack {
  public:
   explicit RegNet(const RegNetOptions& options);
 
-  /// From images to [batch, features].
+  /// Turns images into [batch, features].
   nn::Variable forward(const nn::Variable& images) const;
   int64_t features() const { return features_; }
-
-  const std::vector<nn::Module*>& blocks() const { return blocks_; }
-  /// Makes a unit of each block, and of the rest.
-  void shard(nn::JobContext& context, const nn::ShardOptions& options);
 
  private:
   class Block;
 
   nn::Handle<nn::Sequential> stem_;
   std::vector<nn::Handle<Block>> trunk_;
-  std::vector<nn::Module*> blocks_;
   int64_t features_;
 };
 

@@ -38,12 +38,12 @@ class SpatialBottleneck : public nn::Module {
   using Layer = std::function<nn::Variable(const nn::Variable&)>;
 
   std::array<Layer, 3> layers_;  // Each is a convolution and its norm.
-  Layer downsample_;             // Null where the shortcut is the identity.
+  Layer downsample_;             // It is null where the shortcut is the identity.
 };
 
-/// For a model whose images are split over groups like `group`; call it once the model is sharded. Gradients are then
-/// summed within a group, whose ranks hold parts of the same samples, and combine between groups as the engine's
-/// options say. The model may be sharded over any of the ranks.
+/// Call this once a model whose images are split over groups like `group` is sharded. Gradients are then summed within
+/// a group, whose ranks hold parts of the same samples, and combine between groups as the job's options say. The model
+/// may be sharded over any of the ranks.
 void sum_gradients_within(const nn::Group& group, const nn::Module& model, nn::JobContext& context);
 
 }  // namespace fsdp::models

@@ -8,7 +8,7 @@
 namespace fsdp::models {
 
 struct SwavHeadOptions {
-  int64_t hidden = 0;  // 0 means as many as there are features.
+  int64_t hidden = 0;  // The width of the hidden layer, where 0 means that of the features.
   int64_t embedding = 128;
   int64_t prototypes = 3000;
 };
@@ -50,7 +50,7 @@ class Swav : public nn::Module {
 
 struct SwavLossOptions {
   int64_t crops = 2;
-  /// Those that are assigned to prototypes, which are usually the largest. Every other crop predicts each of them.
+  /// These crops, usually the largest, are assigned to prototypes. Every other crop predicts each of them.
   std::vector<int64_t> assigned_crops = {0, 1};
   float temperature = 0.1F;
   /// These two are Sinkhorn's, which spreads the samples of all ranks evenly over the prototypes.
@@ -58,8 +58,8 @@ struct SwavLossOptions {
   int iterations = 3;
 };
 
-/// The sum over this rank's samples of their mean cross entropy between an assignment and a prediction. Divide it as
-/// nn/functional.h says of any loss. The scores have a row for each sample's first crop, then for each one's
+/// Returns the sum over this rank's samples of their mean cross entropy between an assignment and a prediction. Divide
+/// it as nn/functional.h says of any loss. The scores have a row for each sample's first crop, then for each one's
 /// second, and so on. Collective over `group`, whose ranks may have different numbers of samples, or none.
 nn::Variable swav_loss_sum(const nn::Variable& scores, const nn::Group& group, const SwavLossOptions& options = {});
 

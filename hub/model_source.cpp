@@ -1,13 +1,15 @@
-#include "models/model_source.h"
-
+// Finds the files of a model that is given by name.
 #include <nlohmann/json.hpp>
 
 #include <set>
 
+#include "fsdp/models.h"
+#include "hub/tokenizer_files.h"
 #include "io/hub_cache.h"
-#include "nn/module_access.h"
+#include "io/json.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
+#include "sharding/weight_files.h"
 #include "sharding/weights_writer.h"
 
 namespace fsdp::models {
@@ -16,6 +18,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
+constexpr int64_t kMaxTokenizerFileBytes = int64_t{256} << 20;
+constexpr const char* kMoreTemplatesFolder = "additional_chat_templates";
 
 std::vector<Path> find_weights(const Path& folder) {
   if (std::vector<Path> files = weight_files_in(folder); !files.empty()) return files;
@@ -30,10 +34,6 @@ std::vector<Path> find_weights(const Path& folder) {
             folder.string(), quote(name), kWeightsFile);
   }
   return {};
-}
-
-Config read_config(const Path& folder) {
-  return {read_json_object(folder / kConfigFile, kMaxConfigBytes), folder / kConfigFile};
 }
 
 /// Unlike a folder, a snapshot never stands for random weights: loading a tokenizer is enough to cache a config.
@@ -72,6 +72,10 @@ ModelSource find_in_cache(const std::string& name) {
 
 }  // namespace
 
+Config read_config(const Path& folder) {
+  return Config::parse(read_json_object(folder / kConfigFile, kMaxConfigBytes).dump(), folder / kConfigFile);
+}
+
 ModelSource ModelSource::preset(std::string_view name) {
   if (std::optional<Config> config = find_preset(name)) return {.config = std::move(*config)};
   fail(
@@ -90,34 +94,26 @@ ModelSource ModelSource::find(const std::string& name) {
   fail("{} is not a model's folder, since there is no {} in it. Give the folder that has one", name, kConfigFile);
 }
 
-std::optional<WeightFiles> ModelSource::open_weights(const LanguageModel& model) const {
-  return open_weights(model, [&](const std::string& stored) { return model.parameter_name(stored); }, {});
-}
-
-std::optional<WeightFiles> ModelSource::open_weights(const nn::Module& model, const WeightFiles::Rename& rename,
-                                                     const WeightFiles::Names& left_out) const {
-  if (weights.empty()) return {};
-  WeightFiles files(weights, rename, left_out);
-  std::vector<ParameterSpec> parameters;
-  for (const nn::Parameter& parameter : model.parameters()) parameters.push_back(nn::ModuleAccess::spec(parameter));
-  std::vector<BufferSpec> buffers;
-  for (const nn::Buffer& buffer : model.buffers()) buffers.push_back(nn::ModuleAccess::spec(buffer));
-  files.check(parameters, buffers);
+ModelFiles ModelSource::tokenizer_files() const {
+  if (folder.empty()) return {};
+  std::vector<Path> names{kTokenizerFile,    kTokenizerSettingsFile, kSpecialTokensFile,
+                          kChatTemplateFile, kGenerationFile,        kAddedTokensFile};
+  names.insert(names.end(), kOtherVocabularyFiles.begin(), kOtherVocabularyFiles.end());
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(folder / kMoreTemplatesFolder, absent)) {
+    if (entry.path().extension() == ".jinja") names.push_back(kMoreTemplatesFolder / entry.path().filename());
+  }
+  ModelFiles files;
+  for (const Path& name : names) {
+    // A dangling link is a download that is incomplete, and must not pass for a model that reads bytes.
+    if (!fs::exists(fs::symlink_status(folder / name, absent))) continue;
+    const File file(folder / name, File::Mode::kRead);
+    require(file.size() <= kMaxTokenizerFileBytes,
+            "{} is past the limit of {} for a tokenizer's file. Check that it is the right one", file.path().string(),
+            format_bytes(kMaxTokenizerFileBytes));
+    files.emplace(name, file.map().text());
+  }
   return files;
-}
-
-std::string exported_config(const LanguageModel& model, const Config& config) {
-  Json json = config.json();
-  json["architectures"] = Json::array({model.architecture()});
-  return with_dtype(json.dump(), DType::kFloat32);
-}
-
-std::string with_dtype(std::string_view config, DType dtype) {
-  const std::map<DType, const char*> names{
-      {DType::kFloat32, "float32"}, {DType::kBFloat16, "bfloat16"}, {DType::kFloat16, "float16"}};
-  Json json = parse_json_object(config, kConfigFile);
-  json["dtype"] = json["torch_dtype"] = names.at(dtype);  // As transformers 5 and 4 spell it.
-  return json.dump(2) + "\n";
 }
 
 }  // namespace fsdp::models

@@ -3,10 +3,10 @@
 #include <cstdlib>
 #include <map>
 
-#include "models/model_source.h"
+#include "fsdp/models.h"
 #include "tests/support/expect.h"
 
-namespace fsdp {
+namespace fsdp::models {
 namespace {
 
 namespace fs = std::filesystem;
@@ -101,4 +101,4 @@ TEST_F(HostHubCache, APathIsNotTakenForAName) {
 }
 
 }  // namespace
-}  // namespace fsdp
+}  // namespace fsdp::models

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fsdp/nn/group.h"
-#include "nn/autograd.h"
+#include "fsdp/nn/variable.h"
 
 namespace fsdp::nn {
 
@@ -14,7 +14,8 @@ Variable l2_normalize(const Variable& x);
 /// as a constant. Each iteration is one collective, which recomputation does not repeat. Batches may differ in size.
 Variable log_sinkhorn(const Variable& scores, float epsilon, int iterations, const Group& group);
 
-/// The sum of -q * log softmax(logits / temperature). `log_targets` is log q, in fp32, and each row of q sums to 1.
+/// Returns the sum of -q * log softmax(logits / temperature). `log_targets` is log q, in fp32, and each row of q sums
+/// to 1.
 Variable soft_cross_entropy_sum(const Variable& logits, const Variable& log_targets, float temperature);
 
 }  // namespace fsdp::nn

@@ -1,8 +1,8 @@
-#include "models/model_source.h"
-
 #include <nlohmann/json.hpp>
 
-#include "sharding/weights_writer.h"
+#include "fsdp/models.h"
+#include "io/json.h"
+#include "io/safetensors.h"
 #include "tests/support/jobs.h"
 #include "tests/support/state.h"
 
@@ -30,12 +30,10 @@ class HostModelFolder : public testing::Test {
       Job job = test::open_engine_job(rank, {.seed = seed});
       nn::JobContext context(job);
       const auto model = make_language_model(source.config);
-      const auto weights = source.open_weights(*model);
+      if (!source.weights.empty()) load_weights(model, source);
       model->shard(context, {});
-      if (weights) weights->load(nn::engine_of(context));
       test::State mine = test::full_state(nn::engine_of(context));
-      if (save) save_weights(nn::engine_of(context), folder_.path());
-      if (save && rank.index() == 0) folder_.write(kConfigFile, exported_config(*model, source.config));
+      if (save) models::save(*model, job, folder_.path());
       if (rank.index() == 0) state = std::move(mine);
     });
     return state;
@@ -69,7 +67,7 @@ TEST_F(HostModelFolder, AConfigAloneIsRandomAndWhatIsSavedLoadsAgain) {
   write_config({{"torch_dtype", "bfloat16"}});
   const test::State saved = load(3, 1, true);
   EXPECT_TRUE(test::states_identical(load(2, 2), saved));
-  const Json config = ModelSource::find(folder().path()).config.json();
+  const Json config = Json::parse(ModelSource::find(folder().path()).config.json());
   EXPECT_EQ(config["note"], "kept");
   EXPECT_EQ(config["torch_dtype"], "float32");
   EXPECT_EQ(config["architectures"], Json::array({"GPT2LMHeadModel"}));

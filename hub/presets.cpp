@@ -1,11 +1,10 @@
-#include "models/presets.h"
-
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <array>
 
-#include "models/resnet.h"
+#include "fsdp/models.h"
+#include "io/json.h"
 #include "runtime/arithmetic.h"
 
 namespace fsdp::models {
@@ -28,7 +27,7 @@ Json gpt2(const Sizes& sizes) {
           {"activation_function", "gelu_new"}};
 }
 
-/// Its three matrices hold about as much as GPT-2's two.
+/// The three matrices of its MLP hold about as much as GPT-2's two.
 Json llama(const Sizes& sizes) {
   return {{"model_type", "llama"},
           {"num_hidden_layers", sizes.layers},
@@ -42,7 +41,7 @@ Json llama(const Sizes& sizes) {
           {"hidden_act", "silu"}};
 }
 
-/// The rest of Qwen2.5-1.5B's shape.
+/// Gives the rest of Qwen2.5-1.5B's shape.
 Json qwen2(const Sizes& sizes) {
   Json json = llama(sizes);
   json.update({{"model_type", "qwen2"},
@@ -77,7 +76,7 @@ std::vector<std::string_view> preset_names() {
 }
 
 std::optional<Config> find_preset(std::string_view name) {
-  if (find_resnet(name)) return Config({{"architecture", name}}, std::string(name));
+  if (find_resnet(name)) return Config::parse(Json{{"architecture", name}}.dump(), std::string(name));
   const auto* preset = std::ranges::find(kPresets, name, &Preset::name);
   if (preset == kPresets.end()) return {};
   Json json = preset->family(preset->sizes);
@@ -86,7 +85,7 @@ std::optional<Config> find_preset(std::string_view name) {
                {"eos_token_id", nullptr},
                {"tie_word_embeddings", true},
                {"initializer_range", 0.02}});
-  return Config(std::move(json), std::string(name));
+  return Config::parse(json.dump(), std::string(name));
 }
 
 std::optional<std::string_view> trained_namesake(std::string_view preset) {

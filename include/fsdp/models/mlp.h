@@ -1,11 +1,10 @@
 #pragma once
 
-#include "fsdp/nn/layers.h"
-#include "models/stack.h"
+#include "fsdp/models/model.h"
 
 namespace fsdp::models {
 
-/// The defaults are the mlp benchmark's.
+/// The defaults are those of the mlp benchmark.
 struct MlpOptions {
   int64_t layers = 6;
   int64_t width = 200;
@@ -17,6 +16,7 @@ class Mlp : public Stack {
  public:
   explicit Mlp(const MlpOptions& options = {});
 
+  /// Turns [batch, width] into [batch, outputs].
   nn::Variable forward(nn::Variable x) const;
 
  private:

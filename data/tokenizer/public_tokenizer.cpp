@@ -1,0 +1,115 @@
+// The Tokenizer of the installed header, which lets threads share a ModelTokenizer.
+#include <mutex>
+
+#include "data/text_encoding.h"
+#include "data/tokenizer/access.h"
+#include "hub/tokenizer_files.h"
+#include "io/hub_cache.h"
+#include "runtime/check.h"
+
+namespace fsdp {
+namespace {
+
+int64_t vocabulary_of(const models::ModelSource& source) {
+  return source.config.count({"vocab_size"}, data::kMaxVocabulary);
+}
+
+/// A tokenizer needs neither weights nor a config, and is often downloaded or saved without them.
+models::ModelSource find_tokenizer(const std::string& name) {
+  Path folder = name;
+  if (!present(folder) && !models::find_preset(name) && is_hub_name(name)) {
+    folder = find_snapshot(hub_cache_folder(), name).value_or(folder);
+  }
+  if (!present(folder / models::kTokenizerFile)) return models::ModelSource::find(name);
+  const bool configured = present(folder / models::kConfigFile);
+  return {.config = configured ? models::read_config(folder) : models::Config(), .folder = folder};
+}
+
+std::tm local_date() {
+  const std::time_t now = std::time(nullptr);
+  std::tm day{};
+  localtime_r(&now, &day);
+  return day;
+}
+
+}  // namespace
+
+/// A ModelTokenizer parses its files at their first use, so each call of one takes the lock. What it has parsed then
+/// never changes, so encoding and decoding need none.
+struct Tokenizer::State {
+  State(const models::ModelSource& source, Warn warn) : model(source, vocabulary_of(source), std::move(warn)) {}
+
+  template <class Call>
+  decltype(auto) locked(const Call& call) {
+    const std::scoped_lock lock(mutex);
+    return std::invoke(call, model);
+  }
+  const data::Tokenizer& parsed() { return locked(&data::ModelTokenizer::tokenizer); }
+
+  std::mutex mutex;
+  data::ModelTokenizer model;
+};
+
+data::ModelTokenizer& TokenizerAccess::model(const Tokenizer& tokenizer) { return tokenizer.state_->model; }
+
+Tokenizer::Tokenizer(const models::ModelSource& source, Warn warn)
+    : state_(std::make_shared<State>(source, std::move(warn))) {}
+
+Tokenizer Tokenizer::load(const std::string& name) {
+  const models::ModelSource source = find_tokenizer(name);
+  Tokenizer tokenizer(source, {});
+  const bool has_file = tokenizer.files().contains(models::kTokenizerFile);
+  tokenizer.state_->parsed();
+  require(has_file || vocabulary_of(source) <= data::kByteTokens,
+          "{} has no {}, and its vocabulary is not the {} bytes. Give a folder or a model that has the tokenizer", name,
+          models::kTokenizerFile, data::kByteTokens);
+  return tokenizer;
+}
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  const data::Tokenizer& parsed = state_->parsed();
+  std::vector<int32_t> tokens = parsed.encode(text);
+  if (add_special_tokens) data::add_prefix_once(tokens, parsed);
+  return tokens;
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
+  const data::Tokenizer& parsed = state_->parsed();
+  std::string text;
+  for (const int32_t token : tokens) text += parsed.decode(token);
+  return text;
+}
+
+std::string Tokenizer::render_chat(const std::vector<ChatMessage>& chat, const ChatOptions& options) const {
+  std::vector<data::Message> messages;
+  messages.reserve(chat.size());
+  for (const auto& [role, content] : chat) messages.push_back({{"role", role}, {"content", content}});
+  return data::render_chat(state_->locked(&data::ModelTokenizer::chat_template), messages,
+                           options.add_generation_prompt, options.today ? *options.today : local_date());
+}
+
+std::vector<int32_t> Tokenizer::apply_chat_template(const std::vector<ChatMessage>& chat,
+                                                    const ChatOptions& options) const {
+  return encode(render_chat(chat, options), /*add_special_tokens=*/false);  // The template writes those itself.
+}
+
+int32_t Tokenizer::size() const { return state_->parsed().size(); }
+
+std::optional<int32_t> Tokenizer::token_id(std::string_view spelling) const {
+  const std::vector<int32_t> tokens = encode(spelling, /*add_special_tokens=*/false);
+  return tokens.size() == 1 && decode(tokens) == spelling ? std::optional(tokens.front()) : std::nullopt;
+}
+
+std::map<std::string, std::string> Tokenizer::special_tokens() const {
+  return state_->locked(&data::ModelTokenizer::special_tokens);
+}
+
+int32_t Tokenizer::end_of_text() const { return state_->locked(&data::ModelTokenizer::end_of_text); }
+
+std::vector<int32_t> Tokenizer::stop_tokens() const { return state_->locked(&data::ModelTokenizer::stop_tokens); }
+
+std::map<std::string, std::string> Tokenizer::files() const {
+  return state_->locked([](const data::ModelTokenizer& model) { return model.files(); });
+}
+
+}  // namespace fsdp

@@ -1,0 +1,161 @@
+// Moves a model's weights and files from and to a Hugging Face folder.
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "collectives/agreement.h"
+#include "fsdp/job.h"
+#include "fsdp/models.h"
+#include "io/json.h"
+#include "nn/module_access.h"
+#include "runtime/check.h"
+#include "runtime/format.h"
+#include "runtime/hash.h"
+#include "sharding/job_handle.h"
+#include "sharding/weight_files.h"
+
+namespace fsdp::models {
+namespace {
+
+using nn::ModuleAccess;
+
+[[noreturn]] void refuse_without_weights(const ModelSource& source) {
+  const std::string& origin = source.config.origin();
+  const std::optional<std::string_view> trained = source.folder.empty() ? trained_namesake(origin) : std::nullopt;
+  fail("{} comes with no weights to load. {}For random weights, make the model from the config of ModelSource::find",
+       origin, trained ? fmt::format("The trained model is {}. ", *trained) : "");
+}
+
+/// Reads the files' headers, and checks them against the model.
+std::shared_ptr<const WeightFiles> open_weights(const nn::Module& model, const ModelSource& source,
+                                                const WeightOptions& options) {
+  if (source.weights.empty()) refuse_without_weights(source);
+  require(model.is_root(), "module '{}' is a part of another. Load its weights before you add it to that",
+          model.name());
+  WeightFiles::Rename rename = options.rename;
+  if (const auto* language_model = dynamic_cast<const LanguageModel*>(&model); language_model != nullptr && !rename) {
+    rename = std::bind_front(&LanguageModel::parameter_name, language_model);
+  }
+  auto files = std::make_shared<const WeightFiles>(source.weights, rename, options.left_out);
+  std::vector<ParameterSpec> parameters;
+  for (const nn::Parameter& parameter : model.parameters()) parameters.push_back(ModuleAccess::spec(parameter));
+  std::vector<BufferSpec> buffers;
+  for (const nn::Buffer& buffer : model.buffers()) buffers.push_back(ModuleAccess::spec(buffer));
+  files->check(parameters, buffers);
+  return files;
+}
+
+uint64_t hash_of_files(const std::vector<Path>& paths) {
+  uint64_t hash = 0;
+  for (const Path& path : paths) hash = derive_key(hash, fingerprint(File(path, File::Mode::kRead).map().bytes()));
+  return hash;
+}
+
+template <class T>
+std::vector<double> read_whole(const WeightFiles& files, const nn::Buffer& buffer) {
+  std::vector<T> values(buffer.shape().numel());
+  files.read({buffer.name()}, 0, Tensor::borrow(values));
+  return {values.begin(), values.end()};
+}
+
+/// Every rank keeps the whole of a buffer, so there is nothing to gain by reading it later.
+std::vector<double> read_buffer(const WeightFiles& files, const nn::Buffer& buffer) {
+  if (buffer.dtype() == DType::kInt32) return read_whole<int32_t>(files, buffer);
+  return buffer.dtype() == DType::kInt64 ? read_whole<int64_t>(files, buffer) : read_whole<float>(files, buffer);
+}
+
+std::string with_dtype(std::string_view config, DType dtype) {
+  const std::map<DType, const char*> names{
+      {DType::kFloat32, "float32"}, {DType::kBFloat16, "bfloat16"}, {DType::kFloat16, "float16"}};
+  require(names.contains(dtype), "weights cannot be exported as {}. Give fp32, bf16 or fp16", dtype);
+  Json json = parse_json_object(config, kConfigFile);
+  json["dtype"] = json["torch_dtype"] = names.at(dtype);  // These are the spellings of transformers 5 and 4.
+  return json.dump(2) + "\n";
+}
+
+/// An export takes all of the job's parameters, under the names that they have there.
+void require_whole_job(const Stack& model, Job& job, const Engine& engine) {
+  const std::vector<nn::Parameter> parameters = model.parameters();
+  for (const nn::Parameter& parameter : parameters) {
+    const nn::ParameterBinding* binding = ModuleAccess::binding(parameter);
+    require(binding != nullptr && &binding->context->job() == &job,
+            "'{}' is not sharded in this job. Shard the whole model before you save it", parameter.name());
+  }
+  require(model.is_root() && parameters.size() == engine.parameters().size(),
+          "the job holds more than this model, which its config could not describe. Use Job::export_weights");
+}
+
+}  // namespace
+
+void check_weights(const nn::Module& model, const ModelSource& source, const WeightOptions& options) {
+  open_weights(model, source, options);
+}
+
+void load_weights(nn::Module& model, const ModelSource& source, const WeightOptions& options) {
+  for (const nn::Module* module : model.modules()) {
+    require(!module->sharded(), "module '{}' is sharded already. Load the weights first, or use Job::import_weights",
+            module->name());
+  }
+  for (const nn::Parameter& parameter : model.parameters()) {
+    require(!parameter.sharded(), "'{}' is sharded already. Load the weights first, or use Job::import_weights",
+            parameter.name());
+  }
+  const std::shared_ptr<const WeightFiles> files = open_weights(model, source, options);
+  const uint64_t hash = hash_of_files(source.weights);
+  for (const nn::Buffer& buffer : model.buffers()) {
+    if (files->holds({buffer.name()})) ModuleAccess::set_first_values(buffer, read_buffer(*files, buffer));
+  }
+  for (const nn::Parameter& parameter : model.parameters()) {
+    const std::vector<std::string> names = parameter.names();
+    if (!files->holds(names)) continue;  // It is left out.
+    const auto read = [files, names](int64_t first, const Tensor& to) { files->read(names, first, to); };
+    ModuleAccess::set_first_values(parameter, PretrainedValues{read, hash});
+  }
+}
+
+nn::Handle<LanguageModel> load(const std::string& name, std::optional<float> dropout) {
+  const ModelSource source = ModelSource::find(name);
+  require(!is_image_model(source.config), "{} describes an image model. Use load_resnet", source.config.origin());
+  nn::Handle<LanguageModel> model = make_language_model(source.config, dropout);
+  load_weights(model, source);
+  model->files.merge(source.tokenizer_files());
+  return model;
+}
+
+nn::Handle<ResNet> load_resnet(const std::string& name, std::optional<int64_t> classes) {
+  const ModelSource source = ModelSource::find(name);
+  ImageConfig config = ImageConfig::read(source.config);
+  WeightOptions options;
+  if (classes) {
+    require(*classes >= 1, "a ResNet needs at least 1 class, not {}", *classes);
+    config.classes = *classes;
+    config.class_names.clear();
+    options.left_out.insert(ResNet::kHead.begin(), ResNet::kHead.end());
+  }
+  nn::Handle<ResNet> model = nn::make<ResNet>(config.resnet());
+  load_weights(model, source, options);
+  model->files[kConfigFile] = config.exported(source.config);
+  return model;
+}
+
+void write_model_files(const Path& folder, const ModelFiles& files, DType dtype) {
+  for (const auto& [name, contents] : files) {
+    const Path path = name;
+    require(path.is_relative() && path.has_filename() && std::find(path.begin(), path.end(), "..") == path.end(),
+            "{} is not the name of a file within a model's folder", quote(name));
+    make_folder((folder / path).parent_path());
+    write_file(folder / path, name == kConfigFile ? with_dtype(contents, dtype) : contents);
+  }
+}
+
+void save(const Stack& model, Job& job, const Path& folder, const ExportOptions& options) {
+  job.handle()->call([&](JobState& state) { require_whole_job(model, job, state.engine()); });
+  job.export_weights(folder, options);
+  job.handle()->call([&](JobState& state) {
+    together(state.engine().host(), "write a model's files", [&] {
+      if (job.rank() == 0) write_model_files(folder, model.files, options.dtype);
+    });
+  });
+}
+
+}  // namespace fsdp::models

@@ -1,0 +1,88 @@
+// Pretrained models, from and to Hugging Face folders:
+//
+//     const auto model = models::load("HuggingFaceTB/SmolLM2-135M");
+//     nn::auto_wrap(model, context, nn::by_type<models::LlamaBlock>());
+//     ...
+//     models::save(*model, job, "tuned");
+//
+// Loading allocates nothing, and reads only the headers of the weights. However the model is then sharded, each rank
+// fills its own shards from the files.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <set>
+
+#include "fsdp/core/export.h"
+#include "fsdp/models/gpt2.h"
+#include "fsdp/models/llama.h"
+#include "fsdp/models/mlp.h"
+#include "fsdp/models/resnet.h"
+
+namespace fsdp {
+class Job;
+}  // namespace fsdp
+
+namespace fsdp::models {
+
+/// Declares a pretrained language model. `name` is a folder, or the OWNER/NAME of a model in the Hugging Face cache.
+/// One without weights is refused. `dropout` overrides all of the config's dropout probabilities.
+nn::Handle<LanguageModel> load(const std::string& name, std::optional<float> dropout = {});
+
+/// Declares one of timm's pretrained ResNets likewise. With `classes`, it gets a new, random head for that many.
+nn::Handle<ResNet> load_resnet(const std::string& name, std::optional<int64_t> classes = {});
+
+/// Writes the weights and Stack::files as a folder that transformers or timm loads. The model must be sharded, and be
+/// the whole of its job. It is collective, and only rank 0 writes.
+void save(const Stack& model, Job& job, const std::filesystem::path& folder, const ExportOptions& options = {});
+
+// The rest are the steps of the above, for an architecture of your own:
+//
+//     const auto source = models::ModelSource::find(name);
+//     const auto model = nn::make<MyModel>(source.config);
+//     models::load_weights(model, source);
+
+/// Reads the config.json of a folder.
+Config read_config(const std::filesystem::path& folder);
+
+/// Says where a model comes from.
+struct ModelSource {
+  /// Looks for `name` as a folder, as a preset and in the Hugging Face cache, in that order. It downloads nothing.
+  static ModelSource find(const std::string& name);
+  static ModelSource preset(std::string_view name);
+
+  /// Reads the files of the tokenizer, the chat templates and the generation config.
+  ModelFiles tokenizer_files() const;
+
+  Config config;
+  std::filesystem::path folder;                // A preset has none.
+  std::vector<std::filesystem::path> weights;  // These are safetensors files. A preset or a bare config has none.
+  std::string hub_name;                        // It is empty unless the folder is in the Hugging Face cache.
+};
+
+struct WeightOptions {
+  /// Turns the name of a file's tensor into the model's, or into nothing if the tensor is to be ignored. A
+  /// LanguageModel's default is its parameter_name.
+  std::function<std::optional<std::string>(const std::string& stored)> rename;
+  /// These parameters and buffers keep their own initialisation, whatever the files hold.
+  std::set<std::string> left_out;
+};
+
+/// Throws unless the source has weights, and they are the model's parameters and buffers: none missing, none extra, and
+/// each of the right shape.
+void check_weights(const nn::Module& model, const ModelSource& source, const WeightOptions& options = {});
+
+/// Checks likewise, and makes the weights the first values of a model that is not sharded yet. They stay with their
+/// parameters if the model, or a part of it, then becomes part of another.
+void load_weights(nn::Module& model, const ModelSource& source, const WeightOptions& options = {});
+
+/// Writes the files into a folder, with a config that says that the weights are `dtype`. It is not collective.
+void write_model_files(const std::filesystem::path& folder, const ModelFiles& files, DType dtype);
+
+/// A preset is a config with a name, such as "gpt-nano". It has no weights.
+std::vector<std::string_view> preset_names();
+std::optional<Config> find_preset(std::string_view name);
+/// Returns the Hugging Face name of the trained model that people also call by this preset's name, if there is one.
+std::optional<std::string_view> trained_namesake(std::string_view preset);
+
+}  // namespace fsdp::models

@@ -1,0 +1,82 @@
+// The base classes of the library's models, and of any architecture that you write.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fsdp/models/config.h"
+#include "fsdp/nn/layers.h"
+
+namespace fsdp::models {
+
+/// The contents of all that a Hugging Face folder holds beside the weights, by their paths within it.
+using ModelFiles = std::map<std::string, std::string>;
+
+/// A model that is mostly a row of like blocks, and that knows how it is best sharded.
+class Stack : public nn::Module {
+ public:
+  const std::vector<nn::Module*>& blocks() const { return blocks_; }
+
+  /// Makes a unit of each block, of each module that asked for one, and of the rest. It is collective.
+  virtual void shard(nn::JobContext& context, const nn::ShardOptions& options = {});
+  /// Makes shard() leave the last block gathered after forward. Backward needs that block first, and has little to hide
+  /// its gather behind.
+  void keep_last_block_gathered() { keeps_last_block_ = true; }
+
+  /// An export writes these beside the weights: config.json, and a loaded model's tokenizer.
+  ModelFiles files;
+
+ protected:
+  template <class M, class... Args>
+  nn::Handle<M> add_block(const std::string& name, const Args&... args) {
+    nn::Handle<M> added = add_module<M>(name, args...);
+    blocks_.push_back(&*added);
+    return added;
+  }
+
+  template <class M, class... Args>
+  std::vector<nn::Handle<M>> add_blocks(const std::string& name, int64_t count, const Args&... args) {
+    std::vector<nn::Handle<M>> added = add_modules<M>(name, count, args...);
+    for (const auto& block : added) blocks_.push_back(&*block);
+    return added;
+  }
+
+  /// Makes shard() give a unit to a module that is large and used once, so that it is not gathered while blocks run.
+  void make_own_unit(nn::Module& module) { other_units_.push_back(&module); }
+
+ private:
+  std::vector<nn::Module*> blocks_, other_units_;
+  bool keeps_last_block_ = false;
+};
+
+/// A causal language model whose parameters have the names and layouts that they have in transformers.
+class LanguageModel : public Stack {
+ public:
+  /// Turns int32 tokens of [batch, length] into logits of [batch, length, vocabulary].
+  virtual nn::Variable forward(const nn::Variable& tokens) const = 0;
+
+  virtual int64_t vocabulary() const = 0;
+  /// Returns the most tokens that a sequence may have.
+  virtual int64_t context() const = 0;
+
+  /// Declares a model of the same shape, for a dry run. It is not sharded, and its weights are random.
+  virtual nn::Handle<LanguageModel> twin() const = 0;
+
+  /// Returns the name of the parameter that a file's tensor holds, or nothing if the tensor is to be ignored.
+  virtual std::optional<std::string> parameter_name(const std::string& stored) const { return stored; }
+
+ protected:
+  /// Adds "lm_head", which is tied to the embedding or else starts as `init`. An untied head and its embedding are a
+  /// unit each.
+  nn::Handle<nn::Linear> add_head(const nn::Handle<nn::Embedding>& embedding, bool tied, Init init);
+  /// Throws unless `tokens` is [batch, length], with a length of at most context().
+  void check_tokens(const nn::Variable& tokens) const;
+};
+
+/// Declares the model that the config's model_type selects, with random weights. `dropout` overrides all of the
+/// config's dropout probabilities.
+nn::Handle<LanguageModel> make_language_model(const Config& config, std::optional<float> dropout = {});
+
+}  // namespace fsdp::models
