@@ -9,6 +9,7 @@
 #include "data/batch.h"
 #include "fsdp/core/error.h"
 #include "fsdp/models/model.h"
+#include "nn/fully_shard.h"
 
 namespace fsdp::trainer {
 

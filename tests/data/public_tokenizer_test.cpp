@@ -35,12 +35,12 @@ TEST_F(HostPublicTokenizer, AppliesTheModelsChatTemplate) {
   const std::vector<ChatMessage> chat{{"user", "ab"}};
   EXPECT_TRUE(test::fails_with([&] { Tokenizer::load(folder.path()).render_chat(chat); }, {"no chat template"}));
   folder.write("chat_template.jinja",
-               "{% for m in messages %}{{ m.role[:1] + m.content + eos_token }}{% endfor %}"
+               "{% for m in messages %}{{ m.role + m.content + eos_token }}{% endfor %}"
                "{% if add_generation_prompt %}{{ strftime_now('%d') }}{% endif %}");
   const Tokenizer tokenizer = Tokenizer::load(folder.path());
-  EXPECT_EQ(tokenizer.render_chat(chat), "uab<|endoftext|>");
+  EXPECT_EQ(tokenizer.render_chat(chat), "userab<|endoftext|>");
   EXPECT_EQ(tokenizer.apply_chat_template(chat, {.add_generation_prompt = true, .today = std::tm{.tm_mday = 12}}),
-            (Ids{'u', 257, test::kEndOfText, 262}));
+            (Ids{'u', 's', 'e', 'r', 257, test::kEndOfText, 262}));
 }
 
 TEST_F(HostPublicTokenizer, ReadsBytesOnlyForAModelWhoseVocabularyTheyAre) {

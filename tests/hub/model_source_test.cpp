@@ -32,7 +32,7 @@ class HostModelFolder : public testing::Test {
       const auto model = make_language_model(source.config);
       if (!source.weights.empty()) load_weights(model, source);
       model->shard(context, {});
-      test::State mine = test::full_state(nn::engine_of(context));
+      test::State mine = test::weights_of(job);
       if (save) models::save(*model, job, folder_.path());
       if (rank.index() == 0) state = std::move(mine);
     });

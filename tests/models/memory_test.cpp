@@ -4,6 +4,7 @@
 #include "fsdp/models/gpt2.h"
 #include "fsdp/nn/functional.h"
 #include "fsdp/nn/recompute.h"
+#include "nn/fully_shard.h"
 #include "sharding/checkpoint/checkpoint_writer.h"
 #include "tests/support/expect.h"
 #include "tests/support/jobs.h"

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "fsdp/models.h"
+#include "nn/fully_shard.h"
 #include "sharding/weights_writer.h"
 #include "tests/support/jobs.h"
 #include "tests/support/state.h"

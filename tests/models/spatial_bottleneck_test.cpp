@@ -9,6 +9,7 @@
 #include "fsdp/nn/recompute.h"
 #include "kernels/any_call.h"
 #include "kernels/convolution/calls.h"
+#include "nn/autograd.h"
 #include "nn/group_access.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"

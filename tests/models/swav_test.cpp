@@ -7,6 +7,7 @@
 #include "fsdp/nn/clustering.h"
 #include "fsdp/nn/recompute.h"
 #include "fsdp/nn/wrap.h"
+#include "nn/fully_shard.h"
 #include "nn/group_access.h"
 #include "nn/module_access.h"
 #include "runtime/hash.h"

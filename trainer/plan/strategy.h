@@ -1,6 +1,7 @@
 #pragma once
 
 #include "fsdp/models/model.h"
+#include "nn/fully_shard.h"
 #include "platform/dry_platform.h"
 #include "trainer/commands/options.h"
 
