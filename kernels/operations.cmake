@@ -4,6 +4,7 @@
 set(FSDP_OPERATION_BATCHES
   "elementwise embedding losses optimizers sum_rows sums"
   "attention layer_norm matmul rms_norm rope"
+  "axis map"
   "batch_norm convolution distributions pooling")
 
 string(REPLACE " " ";" FSDP_OPERATIONS "${FSDP_OPERATION_BATCHES}")

@@ -49,7 +49,7 @@ void SwavHead::normalize_prototypes(nn::JobContext& /*context*/) const {
   const nn::Parameter& weight = prototypes_->weight;
   require(weight.sharded(), "the prototypes have no values yet. Shard the model first");
   const nn::FullParams whole = nn::summon_full_params(prototypes_);
-  whole.set(weight, nn::l2_normalize(whole[weight]));
+  whole[weight].assign(nn::l2_normalize(whole[weight]));
 }
 
 void SwavHead::drop_prototype_gradients(nn::JobContext& /*context*/) const {

@@ -41,6 +41,7 @@ class BackwardPass {
   void differentiate(Node& node) {
     const auto inputs = std::exchange(node.inputs_, {});
     const BackwardFunction backward = std::exchange(node.backward_, nullptr);
+    node.loan_token_ = nullptr;
     if (node.grad_.defined()) backward({context_, std::exchange(node.grad_, {}), inputs});
     for (const auto& input : inputs) schedule(input);
   }
@@ -65,10 +66,12 @@ class BackwardPass {
 
 /// Frees a chain of nodes in a loop, since a long one would overflow the stack by recursion.
 Node::~Node() {
+  backward_ = nullptr;  // That of a custom_op may hold the inputs too.
   while (!inputs_.empty()) {
     const std::shared_ptr<Node> input = std::move(inputs_.back());
     inputs_.pop_back();
     if (input.use_count() != 1) continue;
+    input->backward_ = nullptr;
     for (auto& next : std::exchange(input->inputs_, {})) inputs_.push_back(std::move(next));
   }
 }
@@ -95,12 +98,19 @@ void Gradients::give(int input, Tensor gradient) const {
   if (wanted(input)) inputs_[input]->receive(context, std::move(gradient));
 }
 
-Variable record(Tensor result, std::initializer_list<std::reference_wrapper<const Variable>> inputs,
-                BackwardFunction backward) {
-  Context& context = inputs.begin()->get().context();
+Context& common_context(InputList inputs) {
+  const auto first = std::ranges::find_if(inputs, &Variable::defined);
+  require(first != inputs.end(), "an operation needs at least one input that is a defined variable");
+  Context& context = first->get().context();
   for (const Variable& input : inputs) {
     require(!input.defined() || &input.context() == &context, "an operation mixes variables of two contexts");
   }
+  return context;
+}
+
+Variable record(Tensor result, InputList inputs, BackwardFunction backward) {
+  Context& context = common_context(inputs);
+  if (const InputCheck& check = context.input_check()) std::ranges::for_each(inputs, std::cref(check));
   context.allocator().note_operation();
   if (!context.grad_enabled() || std::ranges::none_of(inputs, &Variable::requires_grad))
     return make_variable(context, std::move(result));
@@ -112,6 +122,7 @@ Variable record(Tensor result, std::initializer_list<std::reference_wrapper<cons
   node->inputs_.reserve(inputs.size());
   for (const Variable& input : inputs) node->inputs_.push_back(node_of(input));
   node->backward_ = std::move(backward);
+  node->loan_token_ = context.loans().graph_token();
   node->scope_ = context.scope();
   return make_variable(context, std::move(result), std::move(node));
 }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <initializer_list>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "fsdp/nn/variable.h"
@@ -50,9 +51,20 @@ class Gradients {
 /// It keeps what it needs by capturing tensors. A parameter's tensor is valid again by the time it runs.
 using BackwardFunction = std::function<void(const Gradients&)>;
 
-/// Makes the result of an operation. The first input is defined; the others may not be.
-Variable record(Tensor result, std::initializer_list<std::reference_wrapper<const Variable>> inputs,
-                BackwardFunction backward);
+using InputList = std::span<const std::reference_wrapper<const Variable>>;
+inline std::vector<std::reference_wrapper<const Variable>> list_inputs(const std::vector<Variable>& inputs) {
+  return {inputs.begin(), inputs.end()};
+}
+
+/// Makes the result of an operation. At least one input is defined.
+Variable record(Tensor result, InputList inputs, BackwardFunction backward);
+inline Variable record(Tensor result, std::initializer_list<std::reference_wrapper<const Variable>> inputs,
+                       BackwardFunction backward) {
+  return record(std::move(result), InputList(inputs.begin(), inputs.size()), std::move(backward));
+}
+
+/// The context of the inputs that are defined. Throws if there are none, or if they have several.
+Context& common_context(InputList inputs);
 
 /// Receives the gradient of one variable.
 class Node {
@@ -70,7 +82,7 @@ class Node {
  private:
   friend class Variable;
   friend class BackwardPass;
-  friend Variable record(Tensor, std::initializer_list<std::reference_wrapper<const Variable>>, BackwardFunction);
+  friend Variable record(Tensor, InputList, BackwardFunction);
 
   Shape shape_;
   DType dtype_;
@@ -81,6 +93,7 @@ class Node {
   std::vector<std::shared_ptr<Node>> inputs_;
   BackwardFunction backward_;
   std::shared_ptr<Scope> scope_;
+  std::shared_ptr<const void> loan_token_;  // See Loans::graph_token.
 };
 
 }  // namespace fsdp::nn

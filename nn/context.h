@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
 #include "fsdp/nn/modes.h"
 #include "kernels/kernels.h"
 #include "nn/activation_allocator.h"
+#include "nn/writable.h"
 
 namespace fsdp::nn {
 
@@ -36,6 +38,9 @@ struct Mode {
   int64_t first_sample = 0;
 };
 
+/// Sees each input of each differentiable operation, and may throw. See custom_op.
+using InputCheck = std::function<void(const Variable& input)>;
+
 class ParkedTensors;
 
 /// What other frameworks keep in globals: the device, the gradient mode and the random state. Every variable points to
@@ -54,6 +59,9 @@ class Context {
   /// before any other runs, and that nothing writes it again in forward.
   Tensor empty(const Shape& shape, DType dtype) { return allocator_.allocate(shape, dtype); }
   ActivationAllocator& allocator() { return allocator_; }
+
+  Loans& loans() { return loans_; }
+  InputCheck& input_check() { return input_check_; }
 
   Mode& mode() { return mode_; }
   bool grad_enabled() const { return mode_.grad_enabled; }
@@ -84,6 +92,8 @@ class Context {
 
   Backend& backend_;
   ActivationAllocator allocator_;
+  Loans loans_;
+  InputCheck input_check_;
   Mode mode_;
   std::shared_ptr<Scope> scope_;
   uint64_t operations_ = 0;

@@ -293,7 +293,9 @@ struct FullParams::State {
   State(const Module& module, const SummonOptions& options)
       : context(context_of(module)),
         whole(engine_of(context), units_of(module, options.recurse),
-              options.writeback ? FullParameters::Edits::kKeep : FullParameters::Edits::kDiscard) {}
+              options.writeback ? FullParameters::Edits::kKeep : FullParameters::Edits::kDiscard) {
+    for (const auto& [name, tensor] : whole.tensors()) loans.emplace_back(context, tensor);
+  }
 
   /// A parameter keeps the name that the engine knows it by, even if its module has moved since.
   const std::string& name_of(const Parameter& parameter) const {
@@ -305,6 +307,7 @@ struct FullParams::State {
 
   JobContext& context;
   FullParameters whole;
+  std::vector<Writable> loans;
 };
 
 FullParams::FullParams(const Module& module, const SummonOptions& options)
@@ -323,20 +326,6 @@ Variable FullParams::operator[](const std::string& name) const {
 }
 
 Variable FullParams::operator[](const Parameter& parameter) const { return (*this)[state_->name_of(parameter)]; }
-
-void FullParams::set(const std::string& name, const Variable& values) const {
-  const Tensor& whole = state_->whole[name];
-  require(values.shape() == whole.shape() && is_compute_type(values.dtype()),
-          "'{}' needs floating values of shape {}, not {} of shape {}", name, whole.shape(), values.dtype(),
-          values.shape());
-  Context& context = state_->context;
-  require(&values.context() == &context, "the values for '{}' belong to another context", name);
-  kernels::copy(context.backend(), whole, value_of(values));
-}
-
-void FullParams::set(const Parameter& parameter, const Variable& values) const {
-  set(state_->name_of(parameter), values);
-}
 
 FullParams summon_full_params(const Module& module, const SummonOptions& options) { return {module, options}; }
 

@@ -20,79 +20,9 @@ Tensor total_of(const Variable& x, const Tensor& terms) {
   return total;
 }
 
-/// y = x * factor, in `dtype`.
-Variable scaled(const Variable& x, float factor, DType dtype) {
-  Tensor y = x.context().empty(x.shape(), dtype);
-  kernels::scale(backend_of(x), y, value_of(x), factor);
-  return record(std::move(y), {x},
-                [factor](const Gradients& d) { kernels::scale(d.backend, d.of(0), d.of_output, factor); });
-}
-
 Variable cast_if_defined(const Variable& x, DType dtype) { return x.defined() ? cast(x, dtype) : x; }
 
 }  // namespace
-
-Variable operator+(const Variable& a, const Variable& b) {
-  if (a.dtype() != b.dtype()) {
-    const Variable first = cast(a, DType::kFloat32);
-    return first + cast(b, DType::kFloat32);
-  }
-  Tensor y = empty_like(a);
-  kernels::add(backend_of(a), y, value_of(a), value_of(b));
-  return record(std::move(y), {a, b}, [broadcast = a.shape() != b.shape()](const Gradients& d) {
-    if (!broadcast) {
-      d.give(1, d.of_output);
-    } else if (d.wanted(1)) {
-      kernels::sum_rows(d.backend, d.of(1), d.of_output);
-    }
-    d.give(0, d.of_output);
-  });
-}
-
-Variable operator*(const Variable& x, float factor) { return scaled(x, factor, x.dtype()); }
-
-Variable cast(const Variable& x, DType dtype) { return x.dtype() == dtype ? x : scaled(x, 1, dtype); }
-
-Variable reshape(const Variable& x, const Shape& shape) {
-  return record(value_of(x).reshape(shape), {x},
-                [before = x.shape()](const Gradients& d) { d.give(0, d.of_output.reshape(before)); });
-}
-
-Variable slice(const Variable& x, int64_t first, int64_t count) {
-  return record(value_of(x).slice(first, count), {x}, [first, count](const Gradients& d) {
-    const kernels::Output whole = d.of(0);
-    if (whole.write == kernels::Write::kOverwrite && count < whole.tensor.shape()[0])
-      kernels::zero(d.backend, whole.tensor);
-    kernels::copy(d.backend, {whole.tensor.slice(first, count), whole.write}, d.of_output);
-  });
-}
-
-Variable concatenate(const Variable& a, const Variable& b) {
-  require(a.shape().dims() >= 1 && b.shape().dims() >= 1 && a.shape().with(0, 0) == b.shape().with(0, 0) &&
-              a.dtype() == b.dtype(),
-          "concatenate cannot join {} of {} and {} of {}. They may differ in dimension 0 alone", a.shape(), a.dtype(),
-          b.shape(), b.dtype());
-  const int64_t first = a.shape()[0];
-  const int64_t second = b.shape()[0];
-  Tensor y = a.context().empty(a.shape().with(0, first + second), a.dtype());
-  kernels::copy(backend_of(a), y.slice(0, first), value_of(a));
-  kernels::copy(backend_of(a), y.slice(first, second), value_of(b));
-  return record(std::move(y), {a, b}, [first, second](const Gradients& d) {
-    d.give(0, d.of_output.slice(0, first));
-    d.give(1, d.of_output.slice(first, second));
-  });
-}
-
-Variable sum(const Variable& x) {
-  const Variable terms = cast(x, DType::kFloat32);
-  const Variable total = record(total_of(x, value_of(terms)), {terms}, [shape = x.shape()](const Gradients& d) {
-    Tensor spread = d.context.empty(shape, DType::kFloat32);
-    kernels::fill(d.backend, spread, 1);
-    kernels::scale(d.backend, spread, spread, 1, d.of_output);
-    d.give(0, std::move(spread));
-  });
-  return x.context().autocast() ? total : cast(total, x.dtype());
-}
 
 Variable activate(const Variable& x, Activation activation) {
   const Tensor y = empty_like(x);

@@ -1,7 +1,20 @@
+#include "kernels/map/map.h"
 #include "nn/autograd.h"
 #include "runtime/check.h"
 
 namespace fsdp::nn {
+namespace {
+
+template <class T>
+std::vector<T> read_as(const Variable& x) {
+  Context& context = x.context();
+  if (x.dtype() == dtype_of<T>()) return to_host<T>(context.device(), value_of(x));
+  const Tensor converted = Tensor::empty(context.device(), x.shape(), dtype_of<T>());
+  kernels::map(context.backend(), converted, kernels::Function::kIdentity, value_of(x));
+  return to_host<T>(context.device(), converted);
+}
+
+}  // namespace
 
 Variable VariableAccess::make(Context& context, Tensor value, std::shared_ptr<Node> node) {
   Variable x;
@@ -39,13 +52,9 @@ Variable Variable::grad() const {
   return node_ && node_->grad_.defined() ? make_variable(context(), node_->grad_) : Variable();
 }
 
-std::vector<float> Variable::to_vector() const {
-  Device& device = context().device();
-  if (dtype() == DType::kFloat32) return to_host<float>(device, value_of(*this));
-  const Tensor wide = Tensor::empty(device, shape(), DType::kFloat32);
-  kernels::copy(context().backend(), wide, value_of(*this));
-  return to_host<float>(device, wide);
-}
+std::vector<float> Variable::to_vector() const { return read_as<float>(*this); }
+
+std::vector<int32_t> Variable::to_int_vector() const { return read_as<int32_t>(*this); }
 
 float Variable::item() const {
   require(shape().numel() == 1, "item() needs one element, not shape {}", shape());

@@ -85,6 +85,9 @@ class Stream {
   /// False if work runs before the call that enqueues it returns, so that nothing can overlap with it.
   virtual bool asynchronous() const { return true; }
 
+  /// Readies the calling thread to enqueue work by other means, and returns the cudaStream_t. Null on the host.
+  virtual void* native_handle() { return nullptr; }
+
   /// Notes when all that is enqueued so far will have been done.
   virtual std::unique_ptr<Stamp> stamp();
   /// A recording timeline calls this with the work that was just enqueued. A dry run's streams keep time by it.

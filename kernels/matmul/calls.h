@@ -20,6 +20,25 @@ struct Matmul {
   Activation activation;
 };
 
-using MatmulCalls = List<Matmul>;
+/// Products without an epilogue, whose matrices follow each other in memory.
+struct BatchedMatmul {
+  static constexpr const char* kName = "batched_matmul";
+  double flops() const { return first.flops() * static_cast<double>(batch); }
+  int64_t cpu_workspace(const cpu::Context& context) const;
+  int64_t cuda_workspace() const;
+
+  Matmul operator[](int64_t index) const {
+    Matmul one = first;
+    one.c.data = static_cast<std::byte*>(one.c.data) + index * one.m * one.n * size_of(one.c.dtype);
+    one.a.data = static_cast<const std::byte*>(one.a.data) + index * one.m * one.k * size_of(one.a.dtype);
+    one.b.data = static_cast<const std::byte*>(one.b.data) + index * one.k * one.n * size_of(one.b.dtype);
+    return one;
+  }
+
+  Matmul first;
+  int64_t batch;
+};
+
+using MatmulCalls = List<Matmul, BatchedMatmul>;
 
 }  // namespace fsdp::kernels::call

@@ -50,6 +50,16 @@ Operation linear_weight_grad(Bench& b) {
           linear_flops(b)};
 }
 
+/// The scores of attention with heads of kHeadSize.
+Operation batched_scores(Bench& b) {
+  const Shape heads{width(b) / kHeadSize, std::min<int64_t>(b.rows, 1024), kHeadSize};
+  const Tensor queries = b.random(heads, 0.3F);
+  const Tensor keys = b.random(heads, 0.3F);
+  const Tensor scores = b.zeros(heads.with(2, heads[1]));
+  const double flops = 2 * static_cast<double>(scores.numel() * kHeadSize);
+  return {[=, &b] { k::batched_matmul(b.backend, scores, queries, keys, {.b = true}); }, {scores}, {}, flops};
+}
+
 }  // namespace
 
 std::vector<Check> matmul_checks() {
@@ -57,7 +67,8 @@ std::vector<Check> matmul_checks() {
           {"linear with gelu", linear_gelu},
           {"linear with a residual", linear_residual},
           {"linear input gradient", linear_input_grad},
-          {"linear weight gradient", linear_weight_grad}};
+          {"linear weight gradient", linear_weight_grad},
+          {"batched matmul", batched_scores}};
 }
 
 }  // namespace fsdp::selftest

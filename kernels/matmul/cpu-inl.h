@@ -94,6 +94,47 @@ inline void run(const Context& context, const call::Matmul& call) {
   if (call.activated.data != nullptr) context.run(call::Activate{call.activated, c, call.m * call.n, call.activation});
 }
 
+/// Multiplies on the calling thread. Half types are widened into `scratch`.
+inline void multiply_alone(const call::Matmul& call, float* scratch) {
+  Gemm gemm{static_cast<float*>(call.c.data),
+            call.n,
+            {call.a.data, call.transpose_a ? call.m : call.k, call.transpose_a},
+            {call.b.data, call.transpose_b ? call.k : call.n, call.transpose_b},
+            call.m,
+            call.n,
+            call.k,
+            call.c.add};
+  if (call.a.dtype == DType::kFloat32) return multiply(gemm, 1);
+  float* wide_b = scratch + call.m * call.k;
+  scale_span({scratch}, call.a, call.m * call.k, 1);
+  scale_span({wide_b}, call.b, call.k * call.n, 1);
+  gemm.a.data = scratch;
+  gemm.b.data = wide_b;
+  gemm.c = wide_b + call.k * call.n;
+  gemm.add = false;
+  multiply(gemm, 1);
+  scale_span(call.c, {gemm.c}, call.m * call.n, 1);
+}
+
+inline void run(const Context& context, const call::BatchedMatmul& call) {
+  if (!is_small(call.first)) {
+    for (int64_t index = 0; index < call.batch; ++index) run(context, call[index]);
+    return;
+  }
+  const int64_t elements = matmul_elements(call.first);
+  const int64_t each = call.first.a.dtype == DType::kFloat32 ? 0 : elements;
+  const Scratch<float> scratch(context.device, context.workers(call.batch, elements) * each);
+  std::atomic<bool> failed = false;
+  context.parallel(call.batch, elements, [&](Share share) {
+    try {
+      for (int64_t i = share.begin; i < share.end; ++i) multiply_alone(call[i], scratch.data() + share.worker * each);
+    } catch (const Error&) {
+      failed = true;
+    }
+  });
+  require(!failed, "oneDNN failed to multiply a batch of matrices; memory may have run out");
+}
+
 }  // namespace
 }  // namespace fsdp::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -153,6 +153,20 @@ void run(const Queue& queue, const call::Matmul& c) {
   if (c.activated.data != nullptr) queue.run(call::Activate{c.activated, result, c.m * c.n, c.activation});
 }
 
+void run(const Queue& queue, const call::BatchedMatmul& c) {
+  const call::Matmul& one = c.first;
+  const Gemm gemm{.c = {one.c.data, one.c.dtype, one.n, one.m * one.n},
+                  .a = {one.a.data, one.a.dtype, one.transpose_a ? one.m : one.k, one.m * one.k, one.transpose_a},
+                  .b = {one.b.data, one.b.dtype, one.transpose_b ? one.k : one.n, one.k * one.n, one.transpose_b},
+                  .m = one.m,
+                  .n = one.n,
+                  .k = one.k,
+                  .batch = c.batch,
+                  .add = one.c.add};
+  if (queue.blas.try_multiply(queue, gemm)) return;
+  for (int64_t index = 0; index < c.batch; ++index) run(queue, c[index]);
+}
+
 void load_matmul(KernelTable& table) {
   add_kernels(table, call::MatmulCalls());
   preload(FSDP_BY_TYPE(copy_matrix));

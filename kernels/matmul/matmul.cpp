@@ -63,4 +63,26 @@ void matmul(Executor on, const Output& c, const Tensor& a, const Tensor& b, cons
   if (options.activated.defined()) activate(on, options.activated, c.tensor, options.activation);
 }
 
+void batched_matmul(Executor on, const Output& c, const Tensor& a, const Tensor& b, Transposed transposed) {
+  const Operands use("batched_matmul", on);
+  const Shape& shape = c.tensor.shape();
+  const call::Matmul first{.c = use.wide_out({"c", c.tensor}, a.dtype(), c.write),
+                           .a = use.in({"a", a}),
+                           .b = use.in({"b", b}, a.dtype()),
+                           .m = shape[-2],
+                           .n = shape[-1],
+                           .k = a.shape()[transposed.a ? -2 : -1],
+                           .transpose_a = transposed.a,
+                           .transpose_b = transposed.b};
+  const auto matrices = [&](int64_t rows, int64_t columns, bool transpose) {
+    return shape.with(transpose ? -1 : -2, rows).with(transpose ? -2 : -1, columns);
+  };
+  require(
+      a.shape() == matrices(first.m, first.k, transposed.a) && b.shape() == matrices(first.k, first.n, transposed.b),
+      "batched_matmul: a {}{} times b {}{} does not give c {}", a.shape(), transposed.a ? " transposed" : "", b.shape(),
+      transposed.b ? " transposed" : "", shape);
+  if (shape.numel() == 0 || first.k == 0) return use.clear(first.c, shape.numel());
+  use.launch(call::BatchedMatmul{first, shape.numel() / (first.m * first.n)});
+}
+
 }  // namespace fsdp::kernels

@@ -16,4 +16,11 @@ struct MatmulOptions {
 };
 void matmul(Executor on, const Output& c, const Tensor& a, const Tensor& b, const MatmulOptions& options = {});
 
+struct Transposed {
+  bool a = false;
+  bool b = false;
+};
+/// Multiplies the matrices in the last two dimensions pair by pair. The dimensions before those are the same in all.
+void batched_matmul(Executor on, const Output& c, const Tensor& a, const Tensor& b, Transposed transposed = {});
+
 }  // namespace fsdp::kernels

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/context.h"
 #include "kernels/cuda/workspace.h"
 
 namespace fsdp::kernels::cuda {
@@ -43,5 +44,13 @@ int64_t Matmul::cuda_workspace() const {
   return in_blocks({inner * columns * element, rows * inner * element, rows * columns * result,
                     cuda::blas_workspace_bytes(rows * columns)});
 }
+
+int64_t BatchedMatmul::cpu_workspace(const cpu::Context& context) const {
+  if (!cpu::is_small(first)) return first.cpu_workspace(context);
+  const int64_t elements = cpu::matmul_elements(first);
+  return first.a.dtype == DType::kFloat32 ? 0 : context.workers(batch, elements) * elements * kFloatBytes;
+}
+
+int64_t BatchedMatmul::cuda_workspace() const { return cuda::blas_workspace_bytes(batch * first.m * first.n); }
 
 }  // namespace fsdp::kernels::call

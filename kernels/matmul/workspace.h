@@ -25,6 +25,11 @@ inline bool spreads_b(const call::Matmul& call) {
 inline constexpr int64_t kSpreadRows = 256;
 inline constexpr int64_t kSpreadColumns = 1024;
 
+/// The elements of a product's three matrices.
+inline int64_t matmul_elements(const call::Matmul& call) { return call.m * call.k + call.k * call.n + call.m * call.n; }
+/// The threads share a batch of small products one product each, and otherwise all work on each product in turn.
+inline bool is_small(const call::Matmul& call) { return matmul_elements(call) <= 1 << 18; }
+
 }  // namespace fsdp::kernels::cpu
 
 namespace fsdp::kernels::cuda {

@@ -24,6 +24,11 @@ class CudaStream final : public Stream {
 
   cudaStream_t handle() const { return handle_; }
 
+  void* native_handle() override {
+    context_->activate();
+    return handle_;
+  }
+
   Event record() override;
   std::unique_ptr<Stamp> stamp() override;
   /// The GPU can wait only for its own events. For any other, the host waits here.

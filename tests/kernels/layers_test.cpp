@@ -94,6 +94,27 @@ TEST_P(Kernel, MatmulOfOneShapeTakesEachBiasThatItIsGiven) {
   }
 }
 
+/// The CPU takes the first shape as a batch of small products, and the second one product at a time.
+TEST_P(Kernel, MatmulOfABatchMultipliesPairByPair) {
+  for (const auto& [m, n, k] : {std::array<int64_t, 3>{5, 9, 7}, {1, 2, 90'000}}) {
+    const Tensor a = random({2, k, m}, dtype(), 1 / std::sqrt(static_cast<float>(k)));
+    const Tensor b = random({2, n, k});
+    const Values left = read(a);
+    const Values right = read(b);
+    Values expected;
+    for (int64_t i = 0; i < 2 * m * n; ++i) {
+      const int64_t pair = i / (m * n);
+      double& sum = expected.emplace_back();
+      for (int64_t j = 0; j < k; ++j) sum += left[(pair * k + j) * m + i / n % m] * right[(pair * n + i % n) * k + j];
+    }
+    for (const kernels::Write write : kWrites) {
+      const Result c = result({2, m, n}, dtype(), write);
+      kernels::batched_matmul(backend(), c, a, b, {.a = true, .b = true});
+      EXPECT_TRUE(holds(c, expected, 1e-4));  // A chain of 90,000 roundings of sums near 1 wanders by about 2e-5.
+    }
+  }
+}
+
 TEST_P(Kernel, MatmulSeesLeadingDimensionsAsRows) {
   const Tensor a = random({2, 3, 8});
   const Tensor b = random({8, 5});

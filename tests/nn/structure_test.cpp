@@ -216,16 +216,14 @@ TEST(Summon, ShowsMasterWeightsAndKeepsOrDiscardsEdits) {
       fully_shard(net, context, {kMixed});
       const Variable x(context, std::vector{1.0F, 0.0F, 0.0F}, {1, 3});
       const State before = weights_of(job);
-      const auto all = [&](const Variable& like, float value) {
-        return Variable(context, std::vector(like.shape().numel(), value), like.shape());
-      };
       Variable escaped;
       {
         const FullParams full = summon_full_params(net, {.writeback = false});
         EXPECT_TRUE(same_bits((escaped = full["0.weight"]).to_vector(), before.at("0.weight")));
-        full.set(inner->weight, all(escaped, 7));
+        full[inner->weight].assign(7);
         EXPECT_EQ(full[inner->weight].to_vector(), std::vector(9, 7.0F));
-        EXPECT_TRUE(fails_with([&] { full.set("0.weight", x); }, {"'0.weight'", "[3, 3]", "[1, 3]"}));
+        EXPECT_TRUE(
+            fails_with([&] { full["0.weight"].assign(transpose(slice(x, 0, 2, 1), 0, 1)); }, {"[2, 1]", "[3, 3]"}));
         EXPECT_EQ(training_state(inner), TrainingState::kSummoned);
         EXPECT_TRUE(fails_with([&] { net(x); }, {"unit root", "summoned"}));
         EXPECT_TRUE(fails_with([&] { const FullParams again = summon_full_params(net); }, {"summoned"}));
@@ -235,8 +233,7 @@ TEST(Summon, ShowsMasterWeightsAndKeepsOrDiscardsEdits) {
       net(x);  // Leaves the root gathered, with weights that are about to be stale.
       {
         const FullParams full = summon_full_params(net);
-        for (const std::string& name : full.names())
-          full.set(name, all(full[name], static_cast<float>(job.rank() + 1)));
+        for (const std::string& name : full.names()) full[name].assign(job.rank() + 1);
       }
       EXPECT_EQ(weights_of(job).at("0.weight"), std::vector<float>({1, 1, 1, 2, 2, 2, 3, 3, 3}));
       EXPECT_EQ(net(x).item(), 1 * 1 + 2 * 2 + 3 * 3);

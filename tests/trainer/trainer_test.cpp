@@ -101,7 +101,7 @@ TEST(HostSharedShards, GiveTheBitsOfGatheredOnesAndTakeNoMemoryToGather) {
       evaluate(context, task, 2);
       {
         const nn::FullParams full = nn::summon_full_params(task.model());
-        full.set("transformer.ln_f.bias", {context, std::vector(kModel.width, 0.25F), {kModel.width}});
+        full["transformer.ln_f.bias"].assign(0.25);
       }
       trainer.step(3);
       const StateDict saved = full_state_dict(nn::engine_of(context));

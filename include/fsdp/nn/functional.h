@@ -1,24 +1,13 @@
-// Differentiable operations. Dimension 0 is the batch, and features come last. A batch may be empty.
+// The operations of layers and losses; math.h has general arithmetic. Dimension 0 is the batch, and features come last.
+// A batch may be empty.
 #pragma once
 
 #include <optional>
 
 #include "fsdp/core/operations.h"
-#include "fsdp/nn/variable.h"
+#include "fsdp/nn/math.h"
 
 namespace fsdp::nn {
-
-/// b's shape is a's, or the end of it. Different dtypes add up to fp32.
-Variable operator+(const Variable& a, const Variable& b);
-Variable operator*(const Variable& x, float factor);
-Variable cast(const Variable& x, DType dtype);
-Variable reshape(const Variable& x, const Shape& shape);
-/// Entries `first` to `first + count` of dimension 0.
-Variable slice(const Variable& x, int64_t first, int64_t count);
-/// Along dimension 0.
-Variable concatenate(const Variable& a, const Variable& b);
-/// A scalar, summed exactly. It has x's dtype, or under Autocast fp32.
-Variable sum(const Variable& x);
 
 Variable activate(const Variable& x, Activation activation);
 inline Variable gelu(const Variable& x) { return activate(x, Activation::kGelu); }

@@ -95,13 +95,9 @@ class [[nodiscard]] FullParams {
   /// A tied parameter is here under each of its names.
   std::vector<std::string> names() const;
 
-  /// Returns a view of the weights as a constant. Using it after this scope has ended is an error.
+  /// Returns a view of the weights, which Variable::assign edits. Using it after this scope has ended is an error.
   Variable operator[](const std::string& name) const;
   Variable operator[](const Parameter& parameter) const;
-
-  /// Replaces the weights with floating values of the same shape.
-  void set(const std::string& name, const Variable& values) const;
-  void set(const Parameter& parameter, const Variable& values) const;
 
  private:
   friend FullParams summon_full_params(const Module& module, const SummonOptions& options);

@@ -31,9 +31,15 @@ class Variable {
   /// A leaf's gradient, or undefined.
   Variable grad() const;
 
-  /// A floating variable's elements, or a scalar's one. They wait for the device.
+  /// These read the elements, converted as by cast(), or a scalar's only one. They wait for the device.
   std::vector<float> to_vector() const;
+  std::vector<int32_t> to_int_vector() const;
   float item() const;
+
+  /// Overwrites the elements in place and outside any graph, broadcasting and casting `values`. Only the variables of
+  /// summon_full_params allow it, and their reshapes and slices of dimension 0, while they are summoned.
+  void assign(const Variable& values) const;
+  void assign(double value) const;
 
   /// Adds the gradients of `factor` times this scalar to the parameters and leaves, and frees the graph.
   void backward(float factor = 1) const;
