@@ -31,23 +31,24 @@ std::string write_config(const Gpt2Options& options) {
       {Activation::kGeluTanh, "gelu_new"}, {Activation::kGelu, "gelu"}, {Activation::kRelu, "relu"}};
   const auto activation = activations.find(options.activation);
   require(activation != activations.end(), "GPT-2 has no such activation. Give kGeluTanh, kGelu or kRelu");
-  const nlohmann::json json{{"architectures", {"GPT2LMHeadModel"}},
-                            {"model_type", "gpt2"},
-                            {"n_layer", options.layers},
-                            {"n_head", options.heads},
-                            {"n_embd", options.width},
-                            {"n_inner", options.hidden_width},
-                            {"n_positions", options.context},
-                            {"vocab_size", options.vocabulary},
-                            {"activation_function", activation->second},
-                            {"layer_norm_epsilon", options.norm_epsilon},
-                            {"initializer_range", options.init_deviation},
-                            {"embd_pdrop", options.embedding_dropout},
-                            {"attn_pdrop", options.attention_dropout},
-                            {"resid_pdrop", options.residual_dropout},
-                            {"tie_word_embeddings", options.tied_head},
-                            {"bos_token_id", nullptr},
-                            {"eos_token_id", nullptr}};
+  using Json = nlohmann::json;
+  const Json json{{"architectures", {"GPT2LMHeadModel"}},
+                  {"model_type", "gpt2"},
+                  {"n_layer", options.layers},
+                  {"n_head", options.heads},
+                  {"n_embd", options.width},
+                  {"n_inner", options.hidden_width == 4 * options.width ? Json() : Json(options.hidden_width)},
+                  {"n_positions", options.context},
+                  {"vocab_size", options.vocabulary},
+                  {"activation_function", activation->second},
+                  {"layer_norm_epsilon", options.norm_epsilon},
+                  {"initializer_range", options.init_deviation},
+                  {"embd_pdrop", options.embedding_dropout},
+                  {"attn_pdrop", options.attention_dropout},
+                  {"resid_pdrop", options.residual_dropout},
+                  {"tie_word_embeddings", options.tied_head},
+                  {"bos_token_id", nullptr},
+                  {"eos_token_id", nullptr}};
   return json.dump(2) + "\n";
 }
 
