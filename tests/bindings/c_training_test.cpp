@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <cmath>
 #include <csignal>
 
+#include "fsdp/nn/shard.h"
 #include "tests/bindings/toy.h"
 
 namespace fsdp::test {
@@ -45,6 +47,68 @@ TEST(CInterface, TrainsInGroupsWithAccumulationAndClippingWhereverItsShardsAre) 
     }
     exact.expect_weights_of(toy);
     EXPECT_GT(toy.job.peak_bytes(), 0);
+  }
+}
+
+TEST(CInterface, DefersReductionsDividesDropsAndMeasuresAsItIsTold) {
+  Toy toy;
+  const auto norm_after = [&](const std::function<void()>& passes) {
+    toy.job.zero_grad();
+    passes();
+    float norm = 0;
+    toy.job.check(fsdp_clip_grad_norm(toy.handle(), 0, 1, &norm));
+    return norm;
+  };
+  const auto one_pass = [&] { toy.pass(0); };
+  ExactToy exact(toy);
+  exact.pass(0, size_in());
+  const double plain = exact.clip(1);
+
+  toy.job.check(fsdp_set_sync(toy.handle(), FSDP_SYNC_NONE));
+  EXPECT_NEAR(norm_after([&] {
+                toy.pass(0);
+                DLTensor gradient{};
+                int32_t add = 0;
+                toy.job.check(fsdp_get_gradient(toy.handle(), kVector, &gradient, &add));
+                EXPECT_EQ(add, 1);  // The first pass's gradient is still here, whole.
+                toy.job.check(fsdp_finish_pass(toy.handle()));
+              }),
+              plain, 1e-6 * plain);
+  toy.job.check(fsdp_set_sync(toy.handle(), FSDP_SYNC_ALL));
+
+  for (const int32_t unit : toy.units) {
+    toy.job.check(fsdp_set_divide_factors(toy.handle(), unit, 2, 2 * static_cast<float>(size_in())));
+  }
+  EXPECT_NEAR(norm_after(one_pass), plain / 4, 1e-6 * plain);
+
+  toy.job.check(fsdp_set_norm(toy.handle(), FSDP_NORM_MAX));
+  const float largest = norm_after([&] {
+    toy.pass(0);
+    toy.job.check(fsdp_drop_gradient(toy.handle(), kVector));
+  });
+  const StateEntry matrix = toy.job.full_gradients().at("matrix");
+  EXPECT_EQ(largest, std::abs(std::ranges::max(matrix.values(), {}, [](float x) { return std::abs(x); })));
+}
+
+TEST(CInterface, StructuresOfTheFirstReleaseTakeTheDefaultsOfLaterFields) {
+  const std::array<int64_t, 1> shape{3};
+  const std::array<fsdp_parameter, 2> parameters{{{"w", shape.data(), 1}, {"v", shape.data(), 1}}};
+  for (const bool first_release : {true, false}) {
+    fsdp_options options = test_options();
+    options.alignment = 1;
+    fsdp_unit spec{.size = sizeof spec, .name = "a", .parameters = parameters.data(), .count = 2, .unflattened = 1};
+    if (first_release) {
+      options.size = offsetof(fsdp_options, bucket_cap_bytes);
+      spec.size = offsetof(fsdp_unit, unflattened);
+    }
+    fsdp_job* job = nullptr;
+    int32_t unit = 0;
+    ASSERT_EQ(fsdp_create(MPI_COMM_WORLD, &options, &job), FSDP_OK);
+    EXPECT_EQ(fsdp_add_unit(job, &spec, &unit, nullptr), FSDP_OK);
+    const ShardMetadata layout = nn::JobContext(job).job().shard_metadata();
+    EXPECT_EQ(layout.shards.size(), first_release ? 1 : 2);
+    EXPECT_EQ(layout.shards[0].numel % 128 == 0, first_release);
+    EXPECT_EQ(fsdp_destroy(job), FSDP_OK);
   }
 }
 
