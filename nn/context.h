@@ -38,10 +38,11 @@ struct Mode {
   int64_t first_sample = 0;
 };
 
+class ParkedTensors;
+class Variable;
+
 /// Sees each input of each differentiable operation, and may throw. See custom_op.
 using InputCheck = std::function<void(const Variable& input)>;
-
-class ParkedTensors;
 
 /// What other frameworks keep in globals: the device, the gradient mode and the random state. Every variable points to
 /// its context, which must outlive it. One thread at a time may use a context.
