@@ -1,12 +1,11 @@
 #include "io/text.h"
 
-#include <iconv.h>
 #include <unicode/ucnv.h>
+#include <unicode/unistr.h>
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <memory>
+#include <vector>
 
 #include "runtime/check.h"
 #include "runtime/format.h"
@@ -46,20 +45,20 @@ constexpr std::array<Signature, 12> kPackedFiles{
      {"version https://git-lfs"sv, "a Git LFS pointer. Run git lfs pull"}}};
 
 void convert_to_utf8(std::string_view bytes, const TextForm& form, const Path& path, const Writer& write) {
-  iconv_t opened = iconv_open("UTF-8", std::string(form.encoding).c_str());
-  require(reinterpret_cast<intptr_t>(opened) != -1, "{} is {}, which this system cannot convert. Save it as UTF-8",
-          path.string(), form.encoding);
-  const std::unique_ptr<void, int (*)(iconv_t)> converter(opened, iconv_close);
-  std::string piece(kPieceBytes, '\0');
-  char* in = const_cast<char*>(bytes.data()) + form.mark_bytes;
-  size_t in_left = bytes.size() - form.mark_bytes;
-  while (in_left > 0) {
-    char* out = piece.data();
-    size_t out_left = piece.size();
-    const bool converted = iconv(converter.get(), &in, &in_left, &out, &out_left) != size_t(-1) || errno == E2BIG;
-    require(converted, "{} starts as {} but is damaged at byte {}. Save it again, as UTF-8", path.string(),
-            form.encoding, bytes.size() - in_left);
-    write({piece.data(), piece.size() - out_left});
+  UErrorCode status = U_ZERO_ERROR;
+  const icu::LocalUConverterPointer converter(ucnv_open(std::string(form.encoding).c_str(), &status));
+  ucnv_setToUCallBack(converter.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr, &status);
+  for (size_t at = form.mark_bytes; at < bytes.size(); at += kPieceBytes) {
+    std::vector<char16_t> units(2 * kPieceBytes);
+    const std::string_view piece = bytes.substr(at, kPieceBytes);
+    const char* in = piece.data();
+    char16_t* out = units.data();
+    ucnv_toUnicode(converter.getAlias(), &out, out + units.size(), &in, in + piece.size(), nullptr,
+                   static_cast<UBool>(at + kPieceBytes >= bytes.size()), &status);
+    require(status <= U_ZERO_ERROR, "{} starts as {} but is damaged near byte {}. Save it again, as UTF-8",
+            path.string(), form.encoding, in - bytes.data());
+    std::string text;
+    write(icu::UnicodeString(units.data(), static_cast<int32_t>(out - units.data())).toUTF8String(text));
   }
 }
 

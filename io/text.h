@@ -11,7 +11,7 @@ namespace fsdp {
 
 /// How a file's text is stored.
 struct TextForm {
-  std::string_view encoding = "UTF-8";  // As iconv names it.
+  std::string_view encoding = "UTF-8";  // As ICU names it.
   size_t mark_bytes = 0;                // Of the byte-order mark.
   bool carriage_returns = false;        // Lines end in CR LF or CR.
 

@@ -55,6 +55,8 @@ TEST(Text, PiecesJoinWithoutASeam) {
     EXPECT_TRUE(decoded(line + "\r\nb") == line + "\nb");
     EXPECT_TRUE(decoded(stored(u"\uFEFF" + std::u16string(length, 'a') + u"\r\n\U0001F600")) == line + "\n\U0001F600");
   }
+  // The two halves of the last character lie in different pieces.
+  EXPECT_TRUE(decoded(stored(u"\uFEFF" + std::u16string(32767, 'a') + u"\U0001F600")).ends_with("a\U0001F600"));
 }
 
 TEST(Text, WhatIsNotTextIsRefusedWithARemedy) {
@@ -65,8 +67,8 @@ TEST(Text, WhatIsNotTextIsRefusedWithARemedy) {
       {"%PDF-1.7", "PDF"},
       {"a\0b\0"s, "byte 1 is zero"},
       {"version https://git-lfs.github.com/spec/v1", "git lfs pull"},
-      {stored(u"\uFEFFab"s) + "c", "damaged at byte 6"},
-      {stored(u"\uFEFF\xD800-"s), "damaged at byte 2"}};
+      {stored(u"\uFEFFab"s) + "c", "damaged near byte 7"},
+      {stored(u"\uFEFF\xD800-"s), "damaged near byte 4"}};
   for (const auto& each : cases) EXPECT_TRUE(fails_with([&] { decoded(each.first); }, {"in.txt", each.second}));
 }
 
