@@ -9,7 +9,10 @@ namespace fsdp::mpi {
 /// which would each train alone, this returns the error, with the launch line that works.
 std::optional<std::string> explain_lone_rank();
 
-/// Unless it is told otherwise, Open MPI 4 pins each of one or two ranks to a single core, which suits programs without
+/// Whether this process was started by a launcher through which MPI can reach the other ranks.
+bool launcher_connects_ranks();
+
+/// Unless it is told otherwise, mpirun pins each of one or two ranks to a single core, which suits programs without
 /// threads. This gives such a rank the cores of its launcher instead. It leaves a binding that was asked for as it is.
 /// Threads that exist already stay pinned.
 void undo_default_pinning();

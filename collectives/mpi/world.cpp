@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <new>
 
+#include "collectives/mpi/launcher.h"
 #include "runtime/check.h"
 
 namespace fsdp::mpi {
@@ -30,10 +30,7 @@ void check(int status, std::string_view call) {
 
 void FreeStaging::operator()(std::byte* data) const { ::operator delete(data, kAlignment); }
 
-bool World::exists() {
-  constexpr std::array kSetByLaunchers{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"};
-  return is_initialised() || std::ranges::any_of(kSetByLaunchers, [](auto name) { return std::getenv(name); });
-}
+bool World::exists() { return is_initialised() || launcher_connects_ranks(); }
 
 World::World(MPI_Comm original) : initialised_here_(!is_initialised()) {
   int finalized = 0;

@@ -19,6 +19,7 @@ TEST_F(Launch, ProcessesThatMpiCannotConnectAreRefused) {
     return launch("env ASAN_OPTIONS=detect_leaks=0 " + variables, kTrain);
   };
   EXPECT_TRUE(failed_once(start("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1"), {"srun started 2", "srun --mpi=pmix"}));
+  EXPECT_TRUE(failed_once(start("SLURM_STEP_NUM_TASKS=2 PMI_SIZE=2 PMI_RANK=0"), {"srun --mpi=pmix"}));
   EXPECT_TRUE(failed_once(start("WORLD_SIZE=4 RANK=0"), {"torchrun", "mpirun -np 4"}));
   EXPECT_TRUE(failed_once(start("PMI_SIZE=3 PMI_RANK=0"), {"MPICH", "mpirun -np 3"}));
   EXPECT_FALSE(std::filesystem::exists(folder() / "run"));
@@ -34,6 +35,7 @@ TEST_F(Launch, ThreadsFollowTheCoresThatTheUserAllows) {
   const std::string every_core = fmt::format("on cpu, {} thread", all);
   const std::string mpirun = "env -u OMP_NUM_THREADS ASAN_OPTIONS=detect_leaks=0 mpirun --allow-run-as-root -np 1";
   EXPECT_TRUE(logged(launch(mpirun, kWithoutThreads), {every_core}));
+  EXPECT_TRUE(logged(launch(mpirun + R"( sh -c '"$0" "$@"; exit')", kWithoutThreads), {every_core}));
   EXPECT_TRUE(logged(launch(mpirun + " --bind-to hwthread", kWithoutThreads), {"on cpu, 1 thread\n"}));
   EXPECT_TRUE(logged(launch("env OMP_NUM_THREADS=1", kWithoutThreads), {"on cpu, 1 thread\n"}));
   EXPECT_TRUE(logged(launch("env OMP_NUM_THREADS=1000", kWithoutThreads), {every_core}));
