@@ -1,44 +1,61 @@
 #include "trainer/machine.h"
 
+#include <malloc.h>
 #include <sys/resource.h>
-#include <sys/sysinfo.h>
 
 #include <algorithm>
 #include <fstream>
-#include <limits>
+#include <optional>
 #include <string>
 
 #include "platform/job_limits.h"
+#include "runtime/arithmetic.h"
 
 namespace fsdp::trainer {
 namespace {
 
-int64_t unused_system_bytes() {
-  std::ifstream file("/proc/meminfo");
+/// Returns the size that follows `key` in a file such as /proc/meminfo.
+int64_t read_proc_bytes(const char* path, std::string_view key) {
+  std::ifstream file(path);
   int64_t kib = 0;
   for (std::string word; file >> word;) {
-    if (word == "MemAvailable:" && file >> kib) break;
+    if (word == key && file >> kib) break;
   }
   return kib * 1024;
 }
 
+int64_t ram_bytes() { return std::min(read_proc_bytes("/proc/meminfo", "MemTotal:"), read_job_limits().memory_bytes); }
+
+std::optional<int64_t> find_resource_limit(int resource) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return {};
+  return static_cast<int64_t>(limit.rlim_cur);
+}
+
 }  // namespace
 
-int64_t host_memory_bytes() {
-  struct sysinfo system {};
-  if (sysinfo(&system) != 0) return std::numeric_limits<int64_t>::max();
-  const auto bytes = [&](uint64_t units) { return static_cast<int64_t>(units * system.mem_unit); };
-  return std::min(bytes(system.totalram), read_job_limits().memory_bytes) + bytes(system.totalswap);
-}
+int64_t host_memory_bytes() { return ram_bytes() + read_proc_bytes("/proc/meminfo", "SwapTotal:"); }
 
-int64_t rank_memory_bytes(int ranks_on_host) {
-  auto bytes = static_cast<rlim_t>(host_memory_bytes() / ranks_on_host);
-  for (const auto resource : {RLIMIT_DATA, RLIMIT_AS}) {
-    if (rlimit limit{}; getrlimit(resource, &limit) == 0) bytes = std::min(bytes, limit.rlim_cur);
+int64_t rank_memory_bytes(int ranks_on_host, int threads) {
+  constexpr int64_t kUsualStackBytes = int64_t{8} << 20;
+  constexpr int64_t kGrainBytes = int64_t{16} << 20;  // The limit must not move with every small allocation.
+  const int64_t stack_bytes = (threads - 1) * find_resource_limit(RLIMIT_STACK).value_or(kUsualStackBytes);
+  int64_t bytes = ram_bytes() / ranks_on_host;
+  if (const auto limit = find_resource_limit(RLIMIT_DATA)) bytes = std::min(bytes, *limit - stack_bytes);
+  if (const auto limit = find_resource_limit(RLIMIT_AS)) {
+    // Libraries and mapped data count against this limit too.
+    const int64_t mapped_bytes = round_up(read_proc_bytes("/proc/self/status", "VmSize:"), kGrainBytes);
+    bytes = std::min(bytes, *limit - stack_bytes - mapped_bytes);
   }
-  return static_cast<int64_t>(bytes);
+  return std::max<int64_t>(bytes, 0);
 }
 
-int64_t available_memory_bytes() { return std::min(unused_system_bytes(), read_job_limits().unused_memory_bytes); }
+void spare_address_space() {
+  if (find_resource_limit(RLIMIT_AS)) mallopt(M_ARENA_MAX, 1);
+}
+
+int64_t available_memory_bytes() {
+  return std::min(read_proc_bytes("/proc/meminfo", "MemAvailable:"), read_job_limits().unused_memory_bytes);
+}
 
 }  // namespace fsdp::trainer

@@ -8,8 +8,12 @@ namespace fsdp::trainer {
 /// job's limit if there is one.
 int64_t host_memory_bytes();
 
-/// What each of this machine's ranks can have: an equal share of that, within the limits of `ulimit -d` and `-v`.
-int64_t rank_memory_bytes(int ranks_on_host);
+/// What a plan may count on for each of this machine's ranks: an equal share of the RAM without swap, within what
+/// `ulimit -d` and `-v` leave beside the process's mappings and the stacks of its `threads`.
+int64_t rank_memory_bytes(int ranks_on_host, int threads);
+
+/// Under `ulimit -v`, stops malloc from setting 64 MiB of addresses aside for each new thread, which no plan counts.
+void spare_address_space();
 
 /// What of the machine's memory could be had now without swapping.
 int64_t available_memory_bytes();

@@ -91,7 +91,7 @@ TEST_F(GpuDefaults, ARunThatCannotFitIsRefusedAndGivenOptionsAreNotOverridden) {
   const std::string given = "--micro-batch 2 --recompute=false --offload none";
   const int64_t memory = memory_for(2, kText + given + " --no-reshard=false --prefetch 0") - 4096;
   EXPECT_TRUE(failed_once(fsdp(2, train + given, on_gpus(memory)),
-                          {"with --micro-batch 2", "if --micro-batch, --recompute or --offload is left out"}));
+                          {"with --micro-batch 2", "--micro-batch 1, --recompute or --offload disk would save more"}));
   EXPECT_FALSE(std::filesystem::exists(folder() / "run"));
 }
 

@@ -96,7 +96,7 @@ TEST_F(PlanTest, FitsALargeModelInAnH100AndSpendsItsSpareMemoryOnASmallOne) {
   }
 
   const Result misfit = fsdp(kNoLauncher, "plan --model 8b --gpu-memory 24GiB --offload none --json");
-  EXPECT_TRUE(logged(misfit, {"train would refuse", "more GPUs", "if --offload is left out"}));
+  EXPECT_TRUE(logged(misfit, {"train would refuse", "more GPUs", "--offload disk would save more"}));
   EXPECT_EQ(json::parse(misfit.output)["fits"], false);
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "plan --model 8b --gpu-memory 24GiB --device cpu"), {"has no effect"}));
 }
@@ -152,7 +152,14 @@ TEST_F(PlanTest, TheCpuKeepsItsUsualSettingsIfTheyFitAndOtherwiseChoosesSomeThat
       logged(fsdp(kNoLauncher, "train --out run " + job, limit), {"of host memory, the choice is", "finished"}));
   EXPECT_LE(metrics("run").back()["peak_bytes"], usual["peak_bytes"].get<int64_t>() / 4 * 3);
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "train --out other --micro-batch 16 " + job, limit),
-                          {"does not fit", "if --micro-batch is left out"}));
+                          {"does not fit", "--micro-batch 1 would save more"}));
+}
+
+TEST_F(PlanTest, ALimitOnAddressSpaceLeavesRoomForLibrariesAndThreads) {
+  folder().write("logits/config.json", R"({"model_type": "gpt2", "n_layer": 1, "n_head": 1, "n_embd": 8,
+      "n_positions": 64, "vocab_size": 60000})");
+  const std::string job = "train --model logits --data text.txt --device cpu --threads 4 --steps 1 --out run";
+  EXPECT_TRUE(logged(fsdp(kNoLauncher, job, "ulimit -v 400000 &&"), {"the choice is", "finished"}));
 }
 #endif
 

@@ -61,7 +61,7 @@ void run(const PlanOptions& options, MpiJob& job) {
           .eval_every = train.eval_every,
           .job = DryJob::on(space, ranks, options.hosts, train.job.threads, train.job.deterministic)};
   if (machine.gpu) run.capacity.gpu_bytes = machine.gpu->total_bytes;
-  if (machine.is_this_one) run.capacity.host_bytes = rank_memory_bytes(run.job.ranks.per_host);
+  if (machine.is_this_one) run.capacity.host_bytes = rank_memory_bytes(run.job.ranks.per_host, run.job.threads);
   const Plan plan = make_plan(run);
   if (plan.peak_bytes() > run.memory_limit()) {
     // Without a budget the table is still of use, since it shows what a larger machine would need.

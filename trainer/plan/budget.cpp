@@ -234,14 +234,16 @@ std::string list_remedies(const Run& run, const Plan& smallest) {
   if (options.compute_dtype() == DType::kFloat32) remedies.emplace_back("--param-dtype bf16");
   remedies.emplace_back("a smaller model");
 
+  // These name values, since an option that is merely left out comes back from a config file or a resumed run.
   std::vector<std::string_view> given;
-  if (options.micro_batch && strategy.micro_batch > 1) given.emplace_back("--micro-batch");
-  if (!strategy.reshard && options.reshard) given.emplace_back("--no-reshard");
-  if (strategy.prefetch > 0 && options.prefetch) given.emplace_back("--prefetch");
+  if (options.micro_batch && strategy.micro_batch > 1) given.emplace_back("--micro-batch 1");
+  if (!strategy.reshard && options.reshard) given.emplace_back("--no-reshard=false");
+  if (strategy.prefetch > 0 && options.prefetch) given.emplace_back("--prefetch 0");
   if (!strategy.recompute && options.recompute) given.emplace_back("--recompute");
-  if (strategy.offload != Offload::kDisk && options.offload) given.emplace_back("--offload");
+  if (strategy.offload != Offload::kDisk && options.offload) given.emplace_back("--offload disk");
   return format_list(remedies) +
-         (given.empty() ? "" : fmt::format(". The planner can also save more if {} is left out", format_list(given)));
+         (given.empty() ? ""
+                        : fmt::format(". In place of the settings given, {} would save more too", format_list(given)));
 }
 
 }  // namespace

@@ -20,7 +20,8 @@ Plan agree_on_plan(Communicator& host, const Run& run) {
 
 /// The plan must do for the rank with the most threads and for the rank with the least memory.
 void widen_to_all_ranks(const Rank& rank, Run& run) {
-  std::array<int64_t, 2> most{run.job.threads, -rank_memory_bytes(rank.ranks_on_host())};
+  spare_address_space();
+  std::array<int64_t, 2> most{run.job.threads, -rank_memory_bytes(rank.ranks_on_host(), run.job.threads)};
   rank.host().all_reduce(Tensor::borrow(most), Reduction::kMax, "threads and memory").wait();
   run.job.threads = static_cast<int>(most[0]);
   run.capacity.host_bytes = -most[1];
@@ -60,10 +61,9 @@ Plan start_by_plan(Rank& rank, Run run) {
   if (plan.peak_bytes() > run.memory_limit()) fail("{}", explain_misfit(run, plan));
   explain(rank.log(), run, plan);
   if (gpu) require_free_gpu_memory(*gpu, plan);
-  rank.require_memory(
-      gpu ? plan.memory.host.total() : plan.peak_bytes(),
-      format_count(static_cast<double>(run.parameters())) + " parameters need, with these settings,",
-      gpu ? "Use more machines or a smaller model, or leave --offload out" : "Lower --memory-budget, or leave it out");
+  rank.require_memory(gpu ? plan.memory.host.total() : plan.peak_bytes(),
+                      format_count(static_cast<double>(run.parameters())) + " parameters need, with these settings,",
+                      gpu ? "Use more machines or a smaller model, or give --offload none" : "Lower --memory-budget");
 
   Device& device = rank.device();
   // On a CPU that is short of memory, the limit also keeps a checkpoint's snapshot within it.
