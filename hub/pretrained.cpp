@@ -13,6 +13,7 @@
 #include "runtime/hash.h"
 #include "sharding/job_handle.h"
 #include "sharding/weight_files.h"
+#include "sharding/weights_writer.h"
 
 namespace fsdp::models {
 namespace {
@@ -108,7 +109,10 @@ void load_weights(nn::Module& model, const ModelSource& source, const WeightOpti
   for (const nn::Parameter& parameter : model.parameters()) {
     const std::vector<std::string> names = parameter.names();
     if (!files->holds(names)) continue;  // It is left out.
-    const auto read = [files, names](int64_t first, const Tensor& to) { files->read(names, first, to); };
+    const auto read = [files, names, dtype = options.rounded_to](int64_t first, const Tensor& to) {
+      files->read(names, first, to);
+      if (dtype != DType::kFloat32) round_as_exported(to.values<float>(), dtype, names.front(), first);
+    };
     ModuleAccess::set_first_values(parameter, PretrainedValues{read, hash});
   }
 }

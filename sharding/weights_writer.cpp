@@ -36,6 +36,13 @@ void round_stochastically(std::span<const float> values, std::span<uint16_t> hal
 
 }  // namespace
 
+void round_as_exported(std::span<float> values, DType dtype, std::string_view name, int64_t first) {
+  std::vector<uint16_t> halves(values.size());
+  kernels::cpu::scale_now({halves.data(), dtype}, {values.data()}, std::ssize(values));
+  round_stochastically(values, halves, dtype, derive_key(0, name), first);
+  kernels::cpu::scale_now({values.data()}, {halves.data(), dtype}, std::ssize(values));
+}
+
 WeightsWriter::WeightsWriter(Path folder, const std::vector<TensorInfo>& arrays, const ExportOptions& options)
     : folder_(std::move(folder)), dtype_(options.dtype), rounding_(options.rounding) {
   require(is_compute_type(dtype_), "weights are exported as fp32, bf16 or fp16, not {}", dtype_);

@@ -12,6 +12,9 @@ namespace fsdp {
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
 
+/// Gives `values`, which start at element `first` of the array `name`, the values that an export in `dtype` would hold.
+void round_as_exported(std::span<float> values, DType dtype, std::string_view name, int64_t first);
+
 class WeightsWriter {
  public:
   /// The arrays are fp32 or integers, and `folder` exists.

@@ -66,6 +66,9 @@ struct WeightOptions {
   std::function<std::optional<std::string>(const std::string& stored)> rename;
   /// These parameters and buffers keep their own initialisation, whatever the files hold.
   std::set<std::string> left_out;
+  /// With bf16 or fp16, parameters get the values of an export in that dtype. Inference in it then keeps a short tuning,
+  /// which rounding to the nearest would undo. Training needs the exact values.
+  DType rounded_to = DType::kFloat32;
 };
 
 /// Throws unless the source has weights, and they are the model's parameters and buffers: none missing, none extra, and

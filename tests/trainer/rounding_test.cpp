@@ -62,5 +62,17 @@ TEST_F(ExportCommand, RoundsAsTheRunDoesOnAnyNumberOfRanks) {
   EXPECT_FALSE(weights("nearest") == weights("run"));
 }
 
+TEST_F(ExportCommand, EvaluationInHalfPrecisionScoresTheWeightsOfTheExport) {
+  ASSERT_TRUE(succeeded(train(kNoLauncher, "")));
+  ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "export run same --dtype bf16")));
+  ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "export run nearest --dtype bf16 --rounding nearest")));
+  const auto score = [&](const std::string& model) {
+    return fsdp(3, "eval --json --device cpu --threads 1 --param-dtype bf16 --data text.txt --model " + model).output;
+  };
+  const std::string scored = score("run/model");
+  EXPECT_EQ(scored, score("same"));
+  EXPECT_NE(scored, score("nearest"));
+}
+
 }  // namespace
 }  // namespace fsdp::test

@@ -62,14 +62,17 @@ void DeclaredModel::open_weights(const models::WeightOptions& options) {
   if (!source.weights.empty()) models::check_weights(stack(), source, weights.emplace(options));
 }
 
-void DeclaredModel::load(Rank& rank, const nn::ShardOptions& options) const {
+void DeclaredModel::load(Rank& rank, const nn::ShardOptions& options, DType rounded_to) const {
   const std::string config = source.config.json();
   std::string stored;
   for (const Path& path : source.weights)
     stored += (stored.empty() ? "" : ", ") + fingerprint(File(path, File::Mode::kRead).map().bytes());
   require_agreement(rank.host(), "the model's config", fingerprint(std::as_bytes(std::span(config))));
   require_agreement(rank.host(), "the model's weights", stored.empty() ? "none" : stored);
-  if (weights) models::load_weights(stack(), source, *weights);
+  if (std::optional<models::WeightOptions> reading = weights) {
+    reading->rounded_to = rounded_to;
+    models::load_weights(stack(), source, *reading);
+  }
   stack().shard(rank.context(), options);
 }
 
@@ -90,7 +93,7 @@ void DeclaredModel::load_for_inference(Rank& rank, std::optional<DType> param_dt
                         "Use more machines or a smaller model");
   }
   rank.start({.seed = seed, .offload = {.to = offloads ? Offload::kHost : Offload::kNone}});
-  load(rank, {.precision = {.parameters = dtype}});
+  load(rank, {.precision = {.parameters = dtype}}, /*rounded_to=*/dtype);
   stack().eval();
 }
 

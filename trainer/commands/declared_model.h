@@ -39,7 +39,7 @@ class DeclaredModel {
   virtual RunState describe(const TrainOptions& options, const Task& training) const = 0;
 
   /// Makes sure that all ranks have the same model, shards it and reads its weights, if it has any.
-  void load(Rank& rank, const nn::ShardOptions& options) const;
+  void load(Rank& rank, const nn::ShardOptions& options, DType rounded_to = DType::kFloat32) const;
   /// The same for eval and generate, which warn if the weights are random. Without a dtype, it chooses one.
   void load_for_inference(Rank& rank, std::optional<DType> param_dtype, uint64_t seed = 0) const;
 
