@@ -4,6 +4,7 @@
 
 #include "collectives/agreement.h"
 #include "data/json_lines.h"
+#include "data/lower_case.h"
 #include "data/sample_order.h"
 #include "data/text_encoding.h"
 #include "runtime/check.h"
@@ -38,7 +39,6 @@ struct OpenedFile {
   Data data;
   std::string_view format;
   std::string reading;  // For the log.
-  bool converted = false;
 };
 
 OpenedFile open_file(const SharedBytes& bytes, const std::string& path, ModelTokenizer& model, Communicator& ranks,
@@ -64,10 +64,37 @@ OpenedFile open_file(const SharedBytes& bytes, const std::string& path, ModelTok
   const TokenStream tokens =
       tokenizer.is_bytes() ? TokenStream(file.contents, 1, path)
                            : TokenStream(encode_cached(file, encoding, ranks, options.cache), encoding.width(), path);
-  return {
-      tokens, "text",
-      fmt::format("plain text{}: {}", file.conversion, counted(tokens.size(), tokenizer.is_bytes() ? "byte" : "token")),
-      !file.conversion.empty()};
+  return {tokens, "text",
+          fmt::format("plain text{}: {}", file.conversion,
+                      counted(tokens.size(), tokenizer.is_bytes() ? "byte" : "token"))};
+}
+
+/// `format` is how the file is read now, in the words of --format.
+std::optional<std::string> explain_correction(std::string_view bytes, const Path& path, std::string_view format,
+                                              ModelTokenizer& model) {
+  constexpr size_t kBytesOnceExamined = size_t{64} << 10;
+  const std::string extension = lower_case(path.extension());
+  const bool named_as_records = extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
+  if (format != "jsonl" && format != "text") return {};
+  if (extension == ".bin") return "it took the text in a .bin file for tokens, as --format uint16 does";
+  if (format == "jsonl") {
+    if (!named_as_records) return "it read these records as plain text, as --format text does";
+    if (model.tokenizer().is_bytes()) {
+      return "it ignored keys such as weight, kept records without targets, and put no zero byte after a chat";
+    }
+    return "it tokenized a prompt apart from its completion, ignored keys such as weight, could double special tokens, "
+           "and kept records without targets";
+  }
+  if (const size_t first = bytes.find('\r'); first != std::string_view::npos && first >= kBytesOnceExamined) {
+    return "it kept carriage returns that begin after the first 64 KiB";
+  }
+  const Tokenizer& tokenizer = model.tokenizer();
+  const std::string_view start = bytes.substr(0, kMaxAddedTokenBytes);
+  if (!tokenizer.prefix().empty() && start.find(tokenizer.decode(tokenizer.prefix()[0])) != std::string_view::npos) {
+    return "it doubled the special token that the text begins with";
+  }
+  if (model.amends_tokenizer_file()) return "it ignored the tokens that are declared only beside tokenizer.json";
+  return {};
 }
 
 template <class Kind>
@@ -91,7 +118,7 @@ OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, 
   require_agreement(ranks, "the data", counted(std::ssize(paths), "file"));
   std::vector<Data> files;
   std::string identity, formats;
-  bool converted = false;
+  std::optional<std::string> correction;
   for (const std::string& path : paths) {
     const SharedBytes bytes = SharedBytes::open(path, SharedBytes::kMostToCopy / std::ssize(paths));
     OpenedFile file = open_file(bytes, path, model, ranks, options);
@@ -99,26 +126,31 @@ OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, 
     bytes.require_unchanged();
     if (formats.find(file.format) == std::string::npos) formats.append(files.empty() ? "" : ", ").append(file.format);
     options.cache.log.info(fmt::format("read {} as {}", path, file.reading));
-    converted = converted || file.converted;
+    if (!correction) correction = explain_correction(bytes.text(), path, file.format, model);
     files.push_back(std::move(file.data));
   }
   if (std::holds_alternative<Records>(files.front()))
-    return {join<Records>(files, paths), identity, formats, converted};
-  return {join<TokenStream>(files, paths), identity, formats, converted};
+    return {join<Records>(files, paths), identity, formats, correction};
+  return {join<TokenStream>(files, paths), identity, formats, correction};
 }
 
-std::pair<Data, Data> hold_out(const Data& data, double fraction, uint64_t seed) {
+std::pair<Data, Data> hold_out(const Data& data, double fraction, std::optional<uint64_t> seed) {
   const std::string name = std::visit([](const auto& all) { return all.name(); }, data);
   const std::string kept_name = fmt::format("the part of {} that --val-fraction leaves for training", name);
   const std::string held_name = fmt::format("the part of {} that --val-fraction holds out", name);
+  const auto kept_of = [&](int64_t size) { return static_cast<int64_t>(static_cast<double>(size) * (1 - fraction)); };
   if (const auto* stream = std::get_if<TokenStream>(&data)) {
-    const auto kept = static_cast<int64_t>(static_cast<double>(stream->size()) * (1 - fraction));
+    const int64_t kept = kept_of(stream->size());
     return {stream->slice(0, kept, kept_name), stream->slice(kept, stream->size() - kept, held_name)};
   }
   const auto& records = std::get<Records>(data);
-  const SampleOrder order(records.size(), derive_key(seed, "validation"));
   std::vector<bool> held(records.size());
-  for (int64_t i = 0; i < share_of(records.size(), fraction); ++i) held[order[i]] = true;
+  if (seed) {
+    const SampleOrder order(records.size(), derive_key(*seed, "validation"));
+    for (int64_t i = 0; i < share_of(records.size(), fraction); ++i) held[order[i]] = true;
+  } else {
+    std::fill(held.begin() + kept_of(records.size()), held.end(), true);
+  }
   return {records.select([&](int64_t record) { return !held[record]; }, kept_name),
           records.select([&](int64_t record) -> bool { return held[record]; }, held_name)};
 }

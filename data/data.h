@@ -21,9 +21,10 @@ struct DataOptions {
 
 struct OpenedData {
   Data data;
-  std::string identity;    // Sizes and hashes of the bytes that were read. Only rank 0 has it.
-  std::string formats;     // How the files were read, in the words of --format.
-  bool converted = false;  // True if some text was not in UTF-8 with line feeds.
+  std::string identity;  // Sizes and hashes of the bytes that were read. Only rank 0 has it.
+  std::string formats;   // How the files were read, in the words of --format.
+  /// If release 0.1.0 may have read a file otherwise, this says how, for a run of that release that is resumed.
+  std::optional<std::string> correction;
 };
 
 /// Reads token files, JSON Lines or text, end to end in the order given, and logs how each was read. Collective.
@@ -31,7 +32,7 @@ OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, 
                      const DataOptions& options);
 
 /// Returns what is left for training, and the `fraction` that is held out: the end of a stream, whose neighbouring
-/// samples are too alike to be parted, or records that `seed` chooses.
-std::pair<Data, Data> hold_out(const Data& data, double fraction, uint64_t seed);
+/// samples are too alike to be parted, or records that `seed` chooses. Without a seed they are the last ones.
+std::pair<Data, Data> hold_out(const Data& data, double fraction, std::optional<uint64_t> seed);
 
 }  // namespace fsdp::data

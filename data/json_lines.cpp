@@ -43,6 +43,14 @@ Json parse_record(std::string_view line) {
   }
 }
 
+/// In bytes, no single token ends a turn, and generation stops only at a token. So the last answer is followed by one.
+void end_last_answer(Sample& sample, int32_t end_of_text) {
+  const auto last = std::ranges::find_if(sample.tokens.rbegin(), sample.tokens.rend(), &MarkedToken::is_target);
+  if (last == sample.tokens.rend()) return;
+  sample.tokens.erase(last.base(), sample.tokens.end());
+  sample.tokens.emplace_back(end_of_text, true);
+}
+
 }  // namespace
 
 uint64_t JsonLinesEncoding::key() const {
@@ -101,6 +109,7 @@ Sample JsonLinesEncoding::encode_record(const RecordContents& record) const {
   require(!is_chat || chats_.format.has_value(), "{}", chats_.why_not);
   Sample sample = is_chat ? chats_.format->encode(record.chat, record.chat_options)
                           : encode_completion(record.prompt, record.completion);
+  if (is_chat && tokenizer_.is_bytes()) end_last_answer(sample, end_of_text_);
   if (!record.trained) {
     for (MarkedToken& token : sample.tokens) token = {token.id(), false};
   }

@@ -22,7 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-constexpr uint64_t kFormatVersion = 2;  // Raise it when any encoding comes to give other bytes.
+constexpr uint64_t kFormatVersion = 3;  // Raise it when any encoding comes to give other bytes.
 constexpr size_t kPiecesPerThread = 4;
 
 /// Nothing if it is missing or damaged.

@@ -50,6 +50,7 @@ RunState RunState::read(const Checkpoint& checkpoint) {
       if (name->second == to_string(dtype)) state.param_dtype = dtype;
     }
   }
+  if (int version = 1; !scan(extra, "sampling", version) || version == 1) state.sampling = Sampling::kVersion1;
   day.tm_year -= 1900;
   day.tm_mon -= 1;
   if (LossScaler::State scale{}; scan(extra, "loss_scale", scale.scale, scale.clean_steps))
@@ -62,6 +63,7 @@ ModelFiles RunState::files_in(const ExtraState& extra) { return starting_with(kF
 ExtraState RunState::to_extra() const {
   ExtraState extra{
       {"samples", std::to_string(position.samples)},
+      {"sampling", std::to_string(static_cast<int>(sampling))},
       {"date", fmt::format("{} {} {} {}", today.tm_year + 1900, today.tm_mon + 1, today.tm_mday, today.tm_wday)}};
   if (const auto& scale = position.loss_scale)
     extra["loss_scale"] = fmt::format("{} {}", scale->scale, scale->clean_steps);
@@ -96,6 +98,10 @@ void RunState::check_continues(const RunState& saved, const Logger& log) const {
         "resuming with other settings: {}{}", allowed,
         changes(result, saved.free).empty() ? "" : ". The result may not have the bits of an unbroken run"));
   }
+}
+
+void warn_of_other_samples(std::string_view difference, const Logger& log) {
+  log.warn(fmt::format("the run might not go on with the same samples, since release 0.1.0 began it: {}", difference));
 }
 
 }  // namespace fsdp::trainer

@@ -9,6 +9,15 @@
 
 namespace fsdp::trainer {
 
+/// The rules by which data is divided into samples and steps. A run keeps those that it began with.
+enum class Sampling : uint8_t {
+  /// Holds out the last records or images, drops the end of a stream, fills up the last step of --epochs, and leaves
+  /// out
+  /// WebP and BMP files.
+  kVersion1 = 1,
+  kVersion2 = 2,
+};
+
 /// What `fsdp train` keeps in a checkpoint beside the model and the optimizer. docs/checkpoints.md lists the names.
 struct RunState {
   /// Values as text, by option.
@@ -24,6 +33,7 @@ struct RunState {
   void check_continues(const RunState& saved, const Logger& log) const;
 
   Position position;
+  Sampling sampling = Sampling::kVersion2;
   int64_t micro_batch = 0, keep = 0;  // Of one that was read. They are among the options.
   double lr = 0;                      // Likewise.
   int64_t warmup_steps = 0;           // Likewise.
@@ -34,5 +44,9 @@ struct RunState {
   Options free;
   ModelFiles files;
 };
+
+/// Tells a resumed run of release 0.1.0 that a corrected reading may change its samples. `difference` says what that
+/// release did.
+void warn_of_other_samples(std::string_view difference, const Logger& log);
 
 }  // namespace fsdp::trainer

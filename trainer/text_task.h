@@ -48,7 +48,7 @@ class BlankTextTask final : public TextTask {
 /// shorter than that is one sample.
 class NextTokenTask final : public TextTask {
  public:
-  /// What becomes of the tokens after the last whole sample. Evaluation pads them, so that it scores every target.
+  /// What becomes of the tokens after the last whole sample. Padding them makes every token but the first a target.
   enum class Tail : uint8_t { kDropped, kPadded };
 
   NextTokenTask(nn::Handle<models::LanguageModel> model, data::TokenStream tokens, int64_t length,

@@ -1,7 +1,8 @@
 #include "data/images/class_folders.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "data/images/folder_listing.h"
@@ -17,10 +18,20 @@ namespace {
 
 constexpr size_t kMaxClasses = 50'000;  // Their names fit a config.json, however long they are.
 
+/// Returns a hash of a file's size and modification time, or 0 if it is out of reach.
+uint64_t stamp_of(const Path& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) return 0;
+  return derive_key(derive_key(status.st_size, status.st_mtim.tv_sec), status.st_mtim.tv_nsec);
+}
+
 /// Paths are relative to the folder, and plain strings, since a Path takes several times the memory.
 class FileStore final : public ImageStore {
  public:
-  FileStore(Path folder, std::vector<std::string> files) : folder_(std::move(folder)), files_(std::move(files)) {}
+  FileStore(Path folder, std::vector<std::string> files) : folder_(std::move(folder)), files_(std::move(files)) {
+    stamps_.reserve(files_.size());
+    for (const std::string& file : files_) stamps_.push_back(stamp_of(folder_ / file));
+  }
 
   Image read(int64_t index) const override { return open(index).decode(); }
 
@@ -48,15 +59,23 @@ class FileStore final : public ImageStore {
     return indices;
   }
 
-  ImageFile open(size_t index) const { return ImageFile(folder_ / files_[index]); }
+  ImageFile open(size_t index) const {
+    const Path path = folder_ / files_[index];
+    ImageFile file(path);
+    require(stamp_of(path) == stamps_[index],
+            "{} was changed during the run. Put the earlier image back, unless you mean to train on the new one",
+            path.string());
+    return file;
+  }
 
   Path folder_;
   std::vector<std::string> files_;
+  std::vector<uint64_t> stamps_;  // Each file's stamp from when it was listed.
 };
 
-bool has_image_extension(const Path& path) {
-  constexpr std::array kExtensions{".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp"};
-  return std::ranges::find(kExtensions, lower_case(path.extension())) != kExtensions.end();
+std::vector<std::string_view> extensions_of(ImageTypes types) {
+  if (types == ImageTypes::kJpegAndPng) return {".jpg", ".jpeg", ".jfif", ".png"};
+  return {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp"};
 }
 
 /// Counts what is left out, for one warning.
@@ -72,14 +91,14 @@ struct Strays {
 
 /// Adds the images in `root / within` and then those below it, and returns the names of the subfolders that had any.
 /// Links to folders are not followed, since they may form a loop.
-std::vector<std::string> find_images(const Path& root, const Path& within, std::vector<std::string>& files,
-                                     Strays& strays) {
+std::vector<std::string> find_images(const Path& root, const Path& within, std::span<const std::string_view> extensions,
+                                     std::vector<std::string>& files, Strays& strays) {
   std::vector<Path> below;
   for (const auto& entry : list_folder(root / within)) {
     const Path relative = within / entry.path().filename();
     if (is_folder(entry) && !entry.is_symlink()) {
       below.push_back(relative);
-    } else if (has_image_extension(relative)) {
+    } else if (std::ranges::count(extensions, lower_case(relative.extension())) > 0) {
       files.push_back(relative);
     } else {
       strays.add(entry.path());
@@ -88,7 +107,7 @@ std::vector<std::string> find_images(const Path& root, const Path& within, std::
   std::vector<std::string> with_images;
   for (const Path& folder : below) {
     const size_t before = files.size();
-    find_images(root, folder, files, strays);
+    find_images(root, folder, extensions, files, strays);
     if (files.size() > before) with_images.push_back(folder.filename());
   }
   return with_images;
@@ -107,7 +126,8 @@ std::vector<std::string> find_images(const Path& root, const Path& within, std::
 
 }  // namespace
 
-ImageSet open_class_folders(const Path& folder, const Logger& log) {
+ImageSet open_class_folders(const Path& folder, const Logger& log, ImageTypes types) {
+  const std::vector<std::string_view> extensions = extensions_of(types);
   ImageSet set{.name = folder};
   std::vector<std::string> files;
   Strays strays;
@@ -115,7 +135,8 @@ ImageSet open_class_folders(const Path& folder, const Logger& log) {
   bool alike = false;
   for (const auto& entry : list_folder(folder)) {
     const std::string name = entry.path().filename();
-    const auto below = is_folder(entry) ? find_images(folder, name, files, strays) : std::vector<std::string>();
+    const auto below =
+        is_folder(entry) ? find_images(folder, name, extensions, files, strays) : std::vector<std::string>();
     if (files.size() == set.entries.size()) {
       strays.add(entry.path());
       continue;
@@ -142,9 +163,9 @@ ImageSet open_class_folders(const Path& folder, const Logger& log) {
   }
   if (files.empty()) fail_without_images(folder, strays);
   if (strays.count > 0) {
-    log.warn(fmt::format(
-        "leaving out {}{}: only .jpg, .jpeg, .jfif, .png, .webp and .bmp files in a class's folder are read",
-        strays.first.string(), strays.count > 1 ? fmt::format(" and {} more", strays.count - 1) : ""));
+    log.warn(fmt::format("leaving out {}{}: only files in a class's folder that end in {} are read",
+                         strays.first.string(), strays.count > 1 ? fmt::format(" and {} more", strays.count - 1) : "",
+                         format_list(extensions)));
   }
   set.store = std::make_shared<FileStore>(folder, std::move(files));
   return set;

@@ -1,7 +1,6 @@
 #include "data/images/image_data.h"
 
 #include "collectives/agreement.h"
-#include "data/images/class_folders.h"
 #include "data/images/idx_folder.h"
 #include "runtime/check.h"
 
@@ -29,10 +28,10 @@ std::optional<ImageSet> open_together(const Path& folder, Communicator& ranks, c
 
 }  // namespace
 
-ImageSet open_training_images(const Path& folder, Communicator& ranks, const Logger& log) {
+ImageSet open_training_images(const Path& folder, Communicator& ranks, const Logger& log, ImageTypes types) {
   return *open_together(folder, ranks, [&] {
     std::optional<ImageSet> images = open_idx_folder(folder, Split::kTraining);
-    return images ? std::move(*images) : open_class_folders(folder, log);
+    return images ? std::move(*images) : open_class_folders(folder, log, types);
   });
 }
 

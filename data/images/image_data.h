@@ -3,12 +3,13 @@
 #pragma once
 
 #include "collectives/communicator.h"
-#include "data/images/image_set.h"
+#include "data/images/class_folders.h"
 #include "runtime/log.h"
 
 namespace fsdp::data {
 
-ImageSet open_training_images(const Path& folder, Communicator& ranks, const Logger& log);
+ImageSet open_training_images(const Path& folder, Communicator& ranks, const Logger& log,
+                              ImageTypes types = ImageTypes::kAll);
 
 /// The test files of an IDX folder, if it has any.
 std::optional<ImageSet> open_test_images(const Path& folder, Communicator& ranks);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "data/sample_order.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
 
@@ -45,7 +46,7 @@ std::string ImageSet::identity() const {
   return fmt::format("{} images with hash {:016x}", entries.size(), hash);
 }
 
-std::pair<ImageSet, ImageSet> ImageSet::hold_out(double fraction) const {
+std::pair<ImageSet, ImageSet> ImageSet::hold_out(double fraction, std::optional<uint64_t> seed) const {
   std::vector<int64_t> to_keep(classes.size());
   for (const Entry& entry : entries) ++to_keep[entry.label];
   // Rounding the running total, and not each class, keeps the fraction right when classes are small.
@@ -60,9 +61,15 @@ std::pair<ImageSet, ImageSet> ImageSet::hold_out(double fraction) const {
   require(held > 0, "--val-fraction {} holds out none of the {} images in {}. Raise it, or give --val-data", fraction,
           entries.size(), name);
 
+  const SampleOrder order(std::ssize(entries), seed ? std::optional(derive_key(*seed, "validation")) : std::nullopt);
+  std::vector<bool> is_kept(entries.size());
+  for (int64_t position = 0; position < std::ssize(entries); ++position) {
+    const int64_t index = order[position];
+    is_kept[index] = to_keep[entries[index].label]-- > 0;
+  }
   ImageSet kept{.name = name, .classes = classes, .store = store};
   ImageSet held_out = kept;
-  for (const Entry& entry : entries) (to_keep[entry.label]-- > 0 ? kept : held_out).entries.push_back(entry);
+  for (size_t i = 0; i < entries.size(); ++i) (is_kept[i] ? kept : held_out).entries.push_back(entries[i]);
   return {std::move(kept), std::move(held_out)};
 }
 

@@ -34,8 +34,9 @@ struct ImageSet {
 
   /// The same for copies of the data, and for no other.
   std::string identity() const;
-  /// What is left for training, and what is held out: the `fraction` at the end of each class, but never all of one.
-  std::pair<ImageSet, ImageSet> hold_out(double fraction) const;
+  /// Returns what is left for training, and what is held out: the `fraction` of each class, but never all of one.
+  /// `seed` chooses the images. Without a seed they are the last of their class.
+  std::pair<ImageSet, ImageSet> hold_out(double fraction, std::optional<uint64_t> seed) const;
   /// Numbers the classes as `names` does. If one that has images is not among them, returns it and changes nothing.
   std::optional<std::string> relabel(const std::vector<std::string>& names);
 

@@ -10,6 +10,7 @@
 #include "io/text.h"
 #include "runtime/check.h"
 #include "runtime/format.h"
+#include "runtime/hash.h"
 
 namespace fsdp::data {
 namespace {
@@ -94,6 +95,11 @@ const Tokenizer& ModelTokenizer::tokenizer() {
     fail("{}. If the file is sound, tokenize the data elsewhere and give a .bin file", error.what());
   }
   return *tokenizer_;
+}
+
+bool ModelTokenizer::amends_tokenizer_file() {
+  const uint64_t key = tokenizer().key();  // This also supplies the file of a model that reads bytes.
+  return key != derive_key(0, plain_text(files_.at(kTokenizerFile), folder_ / kTokenizerFile));
 }
 
 int32_t ModelTokenizer::end_of_text() {

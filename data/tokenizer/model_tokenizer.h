@@ -22,6 +22,8 @@ class ModelTokenizer {
 
   /// Throws if the model's is unsupported, and warns if it may have had one that is missing.
   const Tokenizer& tokenizer();
+  /// Returns whether tokenizer() has tokens that tokenizer.json lacks, since the files beside it declare them.
+  bool amends_tokenizer_file();
   /// Returns the token that ends a record.
   int32_t end_of_text();
   /// Returns the tokens that end generation.

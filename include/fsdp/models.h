@@ -66,8 +66,8 @@ struct WeightOptions {
   std::function<std::optional<std::string>(const std::string& stored)> rename;
   /// These parameters and buffers keep their own initialisation, whatever the files hold.
   std::set<std::string> left_out;
-  /// With bf16 or fp16, parameters get the values of an export in that dtype. Inference in it then keeps a short tuning,
-  /// which rounding to the nearest would undo. Training needs the exact values.
+  /// With bf16 or fp16, parameters get the values of an export in that dtype. Inference in it then keeps a short
+  /// tuning, which rounding to the nearest would undo. Training needs the exact values.
   DType rounded_to = DType::kFloat32;
 };
 

@@ -177,17 +177,36 @@ TEST_F(HostImages, AFractionIsHeldOutOfEveryClassAndNeverTakesAWholeOne) {
   ImageSet set{.name = "pets", .classes = {"a", "b", "c", "unused"}};
   for (const int32_t label : {0, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2})
     set.entries.push_back({std::ssize(set.entries), label});
-  const auto [kept, held_out] = set.hold_out(0.25);
+  const auto [kept, held_out] = set.hold_out(0.25, {});
   EXPECT_EQ(labels_of(kept), (std::vector{0, 1, 1, 1, 1, 1, 2, 2, 2}));
   EXPECT_EQ(labels_of(held_out), (std::vector{1, 1, 2}));
   EXPECT_EQ(held_out.entries.front().image, 6);
-  EXPECT_EQ(labels_of(set.hold_out(0.99).first), (std::vector{0, 1, 2}));
-  EXPECT_TRUE(fails_with([&] { set.hold_out(0.01); }, {"--val-fraction", "none of the 12", "pets"}));
+  EXPECT_EQ(labels_of(set.hold_out(0.99, 1).first), (std::vector{0, 1, 2}));
+  EXPECT_TRUE(fails_with([&] { set.hold_out(0.01, 1); }, {"--val-fraction", "none of the 12", "pets"}));
+
+  // Some seed holds out each image of the two larger classes.
+  std::set<int64_t> ever_held;
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    const auto [rest, sample] = set.hold_out(0.25, seed);
+    EXPECT_EQ(labels_of(rest), labels_of(kept));
+    EXPECT_EQ(labels_of(sample), labels_of(held_out));
+    for (const ImageSet::Entry& entry : sample.entries) ever_held.insert(entry.image);
+  }
+  EXPECT_EQ(ever_held.size(), 11);
 
   ImageSet renamed = held_out;
   EXPECT_EQ(renamed.relabel({"b", "a"}), "c");
   EXPECT_EQ(renamed.relabel({"c", "x", "y", "b"}), std::nullopt);
   EXPECT_EQ(labels_of(renamed), (std::vector{3, 3, 0}));
+}
+
+TEST_F(HostImages, AFileThatIsReplacedAfterItWasListedIsNotRead) {
+  for (const char* name : {"a/0.png", "a/1.png"}) folder().write(name, png(plain(2, 2, {10})));
+  const ImageSet set = open_class_folders(folder().path(), {});
+  const auto listed = std::filesystem::last_write_time(folder() / "a/1.png");
+  std::filesystem::last_write_time(folder().write("a/1.png", png(plain(2, 2, {20}))), listed - std::chrono::hours(1));
+  EXPECT_EQ(set.store->read(0).shape.width, 2);
+  EXPECT_TRUE(fails_with([&] { set.store->read(1); }, {"a/1.png", "changed during the run"}));
 }
 
 TEST_F(HostImages, PreprocessingCropsShiftsMirrorsAndConvertsChannels) {

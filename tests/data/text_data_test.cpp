@@ -374,6 +374,13 @@ TEST_F(HostData, AFractionOfRecordsIsASeededSampleOfTheRightSize) {
   EXPECT_NE(held_by(1), held_by(2));
 }
 
+TEST_F(HostData, AChatInBytesEndsWithTheTokenThatStopsGeneration) {
+  const Records chats = records(R"({"messages": [{"role": "assistant", "content": "yes"}]})");
+  EXPECT_TRUE(show(chats).ends_with("YES..IM.END...\n")) << show(chats);
+  EXPECT_EQ(chats[0].back().id(), 0);
+  EXPECT_TRUE(chats[0].back().is_target());
+}
+
 TEST_F(HostData, ACacheThatCannotBeWrittenIsDoneWithout) {
   use_small_tokenizer();
   folder.write("cache", "a file in the folder's place");

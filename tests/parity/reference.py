@@ -73,7 +73,9 @@ def load(folder, dtype=torch.float64):
 
 
 def cut_samples(tokens, length):
-    return torch.tensor(list(tokens), dtype=torch.int64).unfold(0, length + 1, length)
+    """The last sample is filled up with -100, which cross_entropy ignores as a target."""
+    padding = [-100] * (-(len(tokens) - 1) % length)
+    return torch.tensor([*tokens, *padding], dtype=torch.int64).unfold(0, length + 1, length)
 
 
 def logits_of(model, tokens, length):
@@ -87,7 +89,7 @@ def cross_entropy(logits, targets):
 
 
 def mean_loss(model, samples):
-    return cross_entropy(model(samples[:, :-1]).logits.flatten(0, 1), samples[:, 1:].flatten())
+    return cross_entropy(model(samples[:, :-1].clamp(min=0)).logits.flatten(0, 1), samples[:, 1:].flatten())
 
 
 def mean_loss_of_records(model, records):

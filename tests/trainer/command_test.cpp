@@ -88,7 +88,7 @@ TEST_F(Command, SavesMemoryWithoutChangingABitAndReplicatesWithinRounding) {
 }
 
 TEST_F(Command, CountsEpochsInSamples) {
-  // 1,290 bytes are 107 samples.
+  // 1,290 bytes are 108 samples, the last of them short.
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "train --model tiny --data text.txt --out one --global-batch 50")));
   EXPECT_EQ(metrics("one").size(), 3);
   ASSERT_TRUE(

@@ -83,6 +83,13 @@ TEST_F(DataCommand, EvaluationScoresEveryTargetAndAShortTextIsOneSample) {
   EXPECT_TRUE(logged(train(kNoLauncher, "--data tail.txt"), {"1 sample of up to 8 tokens", "finished"}));
 }
 
+TEST_F(DataCommand, TrainingTakesTheEndOfAStreamToo) {
+  folder().write("all.txt", "twelve bytes and five");
+  EXPECT_TRUE(logged(fsdp(kNoLauncher, std::string(kOneEpoch) + "--data all.txt --lr 0"), {"over 2 samples"}));
+  EXPECT_NEAR(metrics("run")[0]["loss"].get<double>(),
+              score(kNoLauncher, "--model run/model --data all.txt")["loss"].get<double>(), 1e-6);
+}
+
 TEST_F(DataCommand, ALargeFileThatIsWrittenToSavesAndStopsTheRun) {
   const Path tokens = folder().write("tokens.bin", "");
   std::filesystem::resize_file(tokens, 65 << 20);  // Its zeros take no space, and are too many to be copied.

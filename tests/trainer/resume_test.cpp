@@ -91,7 +91,7 @@ TEST_F(Resume, OnFourThenThreeThenOneRankEndsWithTheBytesOfOneRun) {
 }
 
 TEST_F(Resume, CountsEpochsInSamplesAndKeepsAsManyCheckpointsAsBefore) {
-  // 80 of the 107 samples, and then 27 more.
+  // 80 of the 108 samples, and then 28 more.
   const std::string run = "train --model tiny --data text.txt --out run --device cpu ";
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, run + "--global-batch 20 --save-every 1 --keep 0 --stop-after 4")));
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, run + "--global-batch 10 --save-every 0 --resume")));

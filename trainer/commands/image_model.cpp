@@ -70,8 +70,13 @@ ImageModel::ImageModel(models::ModelSource from)
 Tasks ImageModel::open_for_training(const TrainOptions& options, const Rank& rank, const RunState* saved) {
   refuse_text_options(options.step.seq_len, options.step.dropout);
   resumes_ = saved != nullptr;
+  const bool first_version = resumes_ && saved->sampling == Sampling::kVersion1;
   data::ImageSet training =
-      data::open_training_images(only_folder(options.data, options.format), rank.host(), rank.log());
+      data::open_training_images(only_folder(options.data, options.format), rank.host(), rank.log(),
+                                 first_version ? data::ImageTypes::kJpegAndPng : data::ImageTypes::kAll);
+  if (first_version && !training.store->shape()) {
+    warn_of_other_samples("it did not turn photographs upright as their EXIF says", rank.log());
+  }
   if (rank.host().rank() == 0) data_identity_ = training.identity();
   // A head without names keeps the order that its run began with. If the classes differ, the data's identity does too.
   if (config_.class_names.empty() && !source.weights.empty() && config_.classes == std::ssize(training.classes)) {
@@ -82,7 +87,8 @@ Tasks ImageModel::open_for_training(const TrainOptions& options, const Rank& ran
   if (!options.val_data.empty()) {
     validation = data::open_evaluation_images(only_folder(options.val_data, options.format), rank.host(), rank.log());
   } else if (options.val_fraction > 0) {
-    std::tie(training, validation) = training.hold_out(options.val_fraction);
+    std::tie(training, validation) =
+        training.hold_out(options.val_fraction, first_version ? std::nullopt : std::optional(options.step.seed));
   } else {
     validation = data::open_test_images(options.data.front(), rank.host());
   }

@@ -29,21 +29,6 @@ std::tm agree_on_date(Communicator& host) {
   return {.tm_mday = fields[0], .tm_mon = fields[1], .tm_year = fields[2], .tm_wday = fields[3]};
 }
 
-/// A checkpoint that names no format is from when records and carriage returns were read in other ways.
-void warn_of_other_reading(const RunState& saved, const data::OpenedData& now, double val_fraction, const Logger& log) {
-  if (saved.fixed.contains("format")) return;
-  if (std::holds_alternative<data::Records>(now.data)) {
-    log.warn(fmt::format(
-        "the checkpoint is from a release that read records differently, so the run may not go on with the same "
-        "samples. {}See CHANGELOG.md",
-        val_fraction > 0 ? "--val-fraction now holds out other records, some of which it has trained on. " : ""));
-  } else if (now.converted) {
-    log.warn(
-        "the checkpoint is from a release that kept carriage returns if the first 64 KiB of a text had none. If "
-        "that is so here, the run does not go on with the same samples");
-  }
-}
-
 nn::Handle<models::LanguageModel> declare(const models::Config& config, std::optional<float> dropout) {
   require(!models::is_image_model(config),
           "{} describes an image model, which neither reads nor writes text. Give a language model, or use fsdp eval",
@@ -71,17 +56,20 @@ Tasks TextModel::open_for_training(const TrainOptions& options, const Rank& rank
   data_identity_ = all.identity;
   data_formats_ = all.formats;
   std::optional<int64_t> length = options.step.seq_len;
+  const bool first_version = saved != nullptr && saved->sampling == Sampling::kVersion1;
+  if (first_version && all.correction) warn_of_other_samples(*all.correction, rank.log());
   if (saved != nullptr) {
-    warn_of_other_reading(*saved, all, options.val_fraction, rank.log());
     if (const auto found = saved->fixed.find("seq-len"); found != saved->fixed.end()) {
       // The saved length is that of the longest record, which may have a token more or fewer if it was read otherwise.
       const int64_t before = std::strtoll(found->second.c_str(), nullptr, 10);
-      const bool reread = !saved->fixed.contains("format") && std::holds_alternative<data::Records>(all.data);
+      const bool reread = first_version && std::holds_alternative<data::Records>(all.data);
       if (!length || *length == before || (reread && *length > before)) length = resumed_length_ = before;
     }
   }
   using enum NextTokenTask::Tail;
-  const auto training_on = [&](const data::Data& data) { return make_task(data, rank, length, kDropped); };
+  const auto training_on = [&](const data::Data& data) {
+    return make_task(data, rank, length, first_version ? kDropped : kPadded);
+  };
   const auto validation_on = [&](const data::Data& data) {
     return make_task(data, rank, options.step.seq_len, kPadded);
   };
@@ -89,7 +77,8 @@ Tasks TextModel::open_for_training(const TrainOptions& options, const Rank& rank
     return {training_on(all.data), validation_on(open_data(options.val_data, options.format, rank).data)};
   }
   if (options.val_fraction == 0) return {training_on(all.data)};
-  const auto [kept, held_out] = data::hold_out(all.data, options.val_fraction, options.step.seed);
+  const auto [kept, held_out] =
+      data::hold_out(all.data, options.val_fraction, first_version ? std::nullopt : std::optional(options.step.seed));
   return {training_on(kept), validation_on(held_out)};
 }
 

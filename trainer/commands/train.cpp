@@ -115,6 +115,7 @@ class TrainingJob {
     }
     settings_ =
         choose_settings(options_, declared_->source, *tasks_.training, rank_.host().size(), steps_done_, samples_taken);
+    if (saved && saved->sampling == Sampling::kVersion1) settings_.last_batch.reset();
     // The default follows the number of ranks, and the bits of the result follow it. With batch norm they follow the
     // samples of all ranks in one pass instead, which the default keeps as they were.
     const bool keeps_micro_batch = saved && !options_.step.micro_batch && !tasks_.training->mixes_samples();
@@ -129,6 +130,7 @@ class TrainingJob {
       const int64_t together = std::min(settings_.global_batch, rank_.host().size() * settings_.micro_batch);
       state_.free["micro-batch times ranks"] = std::to_string(together);
     }
+    if (saved) state_.sampling = saved->sampling;
     describe_job(state_, options_, rank_);
     state_.files = with_stop_tokens(state_.files);  // The run is still identified by the files that it was given.
     if (options_.resume && folder_) check_same_run(saved);
