@@ -44,12 +44,6 @@ Operation broadcast(Bench& b, Communicator& ranks) {
   return between_computes(b, ranks, values, [=, &ranks] { return ranks.broadcast(values, ranks.size() - 1); });
 }
 
-Operation all_to_all(Bench& b, Communicator& ranks) {
-  const Tensor sent = b.random({whole(b, ranks)});
-  const Tensor received = b.zeros(sent.shape());
-  return between_computes(b, ranks, received, [=, &ranks] { return ranks.all_to_all(received, sent); });
-}
-
 Operation ring(Bench& b, Communicator& ranks) {
   const Tensor sent = b.random({whole(b, ranks)});
   const Tensor received = b.zeros(sent.shape());
@@ -70,7 +64,6 @@ std::vector<Check> collective_checks(Communicator& ranks) {
           {"all_reduce sum", on_ranks(all_reduce<Reduction::kSum>)},
           {"all_reduce max", on_ranks(all_reduce<Reduction::kMax>)},
           {"broadcast", on_ranks(broadcast)},
-          {"all_to_all", on_ranks(all_to_all)},
           {"send_receive", on_ranks(ring)}};
 }
 

@@ -12,7 +12,6 @@ std::string_view to_string(Operation operation) {
     case Operation::kReduceScatter: return "reduce_scatter";
     case Operation::kAllReduce: return "all_reduce";
     case Operation::kBroadcast: return "broadcast";
-    case Operation::kAllToAll: return "all_to_all";
     case Operation::kSendReceive: return "send_receive";
     case Operation::kBarrier: return "barrier";
   }

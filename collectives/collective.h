@@ -10,15 +10,7 @@
 
 namespace fsdp {
 
-enum class Operation : uint8_t {
-  kAllGather,
-  kReduceScatter,
-  kAllReduce,
-  kBroadcast,
-  kAllToAll,
-  kSendReceive,
-  kBarrier
-};
+enum class Operation : uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast, kSendReceive, kBarrier };
 
 std::string_view to_string(Operation operation);
 

@@ -32,8 +32,7 @@ int64_t sent_bytes(const Collective& collective, int rank, int ranks) {
   const int64_t bytes = collective.input.bytes();
   switch (collective.operation) {
     case Operation::kAllGather: return bytes * (ranks - 1);
-    case Operation::kReduceScatter:
-    case Operation::kAllToAll: return bytes / ranks * (ranks - 1);
+    case Operation::kReduceScatter: return bytes / ranks * (ranks - 1);
     case Operation::kAllReduce: return 2 * (bytes - bytes / ranks);
     case Operation::kBroadcast: return rank == collective.root ? bytes * (ranks - 1) : 0;
     case Operation::kSendReceive: return collective.to == rank ? 0 : bytes;
@@ -80,17 +79,6 @@ Event Communicator::broadcast(const Tensor& values, int root, std::string_view l
   const Elements elements = resolve(values, space_);
   require(root >= 0 && root < size_, "cannot broadcast from rank {} in a group of {}", root, size_);
   return submit({.operation = Operation::kBroadcast, .input = elements, .output = elements, .root = root}, label);
-}
-
-Event Communicator::all_to_all(const Tensor& received, const Tensor& sent, std::string_view label) {
-  const Collective collective{
-      .operation = Operation::kAllToAll, .input = resolve(sent, space_), .output = resolve(received, space_)};
-  require(sent.dtype() == received.dtype() && sent.numel() == received.numel(),
-          "all_to_all cannot send {} x {} and receive {} x {}", sent.numel(), sent.dtype(), received.numel(),
-          received.dtype());
-  require(sent.numel() % size_ == 0, "all_to_all cannot cut {} elements into {} equal parts", sent.numel(), size_);
-  require_disjoint(collective);
-  return submit(collective, label);
 }
 
 Event Communicator::send_receive(const Tensor& sent, int to, const Tensor& received, int from, std::string_view label) {

@@ -50,8 +50,6 @@ class Communicator {
   /// Reduces in place, in fp32, bf16, fp16, fp64, int32, int64 or uint8. A NaN on any rank is the maximum.
   Event all_reduce(const Tensor& values, Reduction reduction = Reduction::kSum, std::string_view label = {});
   Event broadcast(const Tensor& values, int root, std::string_view label = {});
-  /// Part p of rank r's `sent` becomes part r of rank p's `received`.
-  Event all_to_all(const Tensor& received, const Tensor& sent, std::string_view label = {});
 
   /// Sends and receives at once, so that ranks in a ring do not wait for each other. Either peer may be kNobody. A
   /// small send may finish before it is received; a difference then fails the receive, and the sender's next call that

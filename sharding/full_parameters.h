@@ -7,7 +7,7 @@
 namespace fsdp {
 
 /// While it lives, some units' parameters are whole on every rank, in fp32 and under their own names and shapes. That
-/// takes as much device memory as they would without sharding; stream_out takes next to none.
+/// takes as much device memory as they would without sharding; a state dict takes none.
 ///
 /// Making it is collective, and needs an idle engine, which stays idle until it ends.
 class FullParameters {

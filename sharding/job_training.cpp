@@ -8,7 +8,7 @@
 #include "runtime/check.h"
 #include "sharding/cleanup.h"
 #include "sharding/job_handle.h"
-#include "sharding/state_dict.h"
+#include "sharding/slots.h"
 
 namespace fsdp {
 namespace {
@@ -36,6 +36,19 @@ float agree_on_limit(JobState& job, float max_norm, float loss_scale, Norm norm)
 }
 
 float read_norm(const JobState& job, const Tensor& norm) { return to_host<float>(job.device(), norm).front(); }
+
+/// Names the first gradient that is not finite. It reads them in chunks, since they may fit on no host. Collective.
+std::string first_gradient_not_finite(Engine& engine) {
+  Staging staging;
+  for (const Slot& slot : gradient_slots(engine)) {
+    bool finite = true;
+    broadcast_slot(engine, slot, staging, [&](int64_t /*first*/, const Tensor& values) {
+      finite = finite && std::ranges::all_of(values.values<float>(), [](float x) { return std::isfinite(x); });
+    });
+    if (!finite) return fmt::format("the gradient of '{}'", slot.names.front());
+  }
+  return "the gradient norm";
+}
 
 }  // namespace
 
@@ -123,21 +136,11 @@ void LossScaler::restore(const State& state) {
 
 void LossScaler::give_up(double loss) const {
   Engine& engine = JobAccess::state(job_).engine();
-  std::string culprit;
-  const auto look = [&](const ParameterSpec& parameter, int64_t /*first*/, const Tensor& values) {
-    if (culprit.empty() && !std::ranges::all_of(values.values<float>(), [](float x) { return std::isfinite(x); })) {
-      culprit = fmt::format("the gradient of '{}'", parameter.name);
-    }
-  };
-  if (std::isfinite(loss)) {
-    stream_out(engine, look, Contents::kGradients);
-  } else {
-    culprit = "the loss";
-  }
+  const std::string culprit = std::isfinite(loss) ? first_gradient_not_finite(engine) : "the loss";
   throw Diverged(fmt::format(
       "training diverged at step {}: {} is NaN or infinite even at the smallest loss scale, {}. Lower the learning "
       "rate, or use bf16, which has fp32's range",
-      engine.step() - 1, culprit.empty() ? "the gradient norm" : culprit, state_.scale));
+      engine.step() - 1, culprit, state_.scale));
 }
 
 }  // namespace fsdp

@@ -66,6 +66,17 @@ std::vector<Slot> model_slots(Engine& engine) {
   return slots;
 }
 
+std::vector<Slot> gradient_slots(Engine& engine) {
+  engine.require_idle("read the gradients");
+  engine.complete_gradients();
+  std::vector<Slot> slots;
+  for (const ParameterId id : engine.parameters()) {
+    FlatParameter& flat = *engine.place(id).flat;
+    if (flat.has_grad()) slots.push_back(make_slot(engine, id, flat.grad_shard()));
+  }
+  return slots;
+}
+
 std::vector<Slot> optimizer_slots(Optimizer& optimizer) {
   Engine& engine = optimizer.engine();
   std::vector<Slot> slots;

@@ -39,6 +39,9 @@ Slot make_slot(Engine& engine, ParameterId id, const ShardArray& array);
 /// Returns the slots of the parameters and then of the buffers, with floating values as fp32.
 std::vector<Slot> model_slots(Engine& engine);
 
+/// Returns the gradients that exist, once it has completed the reductions that a Sync has put off. Collective.
+std::vector<Slot> gradient_slots(Engine& engine);
+
 /// Returns, for each parameter that is updated, the slots of its step count and of its rule's state. state_suffix says
 /// how they are named.
 std::vector<Slot> optimizer_slots(Optimizer& optimizer);

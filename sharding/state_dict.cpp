@@ -123,17 +123,6 @@ LoadReport scatter(Engine& engine, const std::vector<Slot>& slots, const StateDi
   return plan ? plan->report : LoadReport();
 }
 
-std::vector<Slot> gradient_slots(Engine& engine) {
-  engine.require_idle("read the gradients");
-  engine.complete_gradients();
-  std::vector<Slot> slots;
-  for (const ParameterId id : engine.parameters()) {
-    FlatParameter& flat = *engine.place(id).flat;
-    if (flat.has_grad()) slots.push_back(make_slot(engine, id, flat.grad_shard()));
-  }
-  return slots;
-}
-
 /// Returns nothing if the shards leave a gap.
 std::optional<StateEntry> join(const std::string& name, std::span<const StateDict> shards) {
   std::vector<const StateEntry*> parts;
@@ -254,19 +243,6 @@ ShardMetadata shard_metadata(const Engine& engine) {
   }
   for (const NamedTensor& buffer : engine.buffers()) metadata.buffers.push_back(buffer.name);
   return metadata;
-}
-
-void stream_out(Engine& engine, const PieceVisitor& read, Contents contents) {
-  engine.require_idle("read the state dict");
-  const bool gradients = contents == Contents::kGradients;
-  if (gradients) engine.complete_gradients();
-  Staging staging;
-  for (const ParameterId id : engine.parameters()) {
-    FlatParameter& flat = *engine.place(id).flat;
-    if (gradients && !flat.has_grad()) continue;
-    broadcast_slot(engine, make_slot(engine, id, gradients ? flat.grad_shard() : flat.shard()), staging,
-                   [&](int64_t first, const Tensor& values) { read(engine.spec(id), first, values); });
-  }
 }
 
 }  // namespace fsdp

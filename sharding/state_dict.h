@@ -2,8 +2,6 @@
 // are collective, need an idle engine, and leave gradients alone.
 #pragma once
 
-#include <functional>
-
 #include "fsdp/core/state_dict.h"
 #include "sharding/optimizer.h"
 
@@ -28,15 +26,5 @@ LoadReport load_state_dict(Optimizer& optimizer, const StateDict& state, Strictn
 LoadReport scatter_state_dict(Engine& engine, const StateDict& state, Strictness strictness = Strictness::kStrict);
 LoadReport scatter_state_dict(Optimizer& optimizer, const StateDict& state,
                               Strictness strictness = Strictness::kStrict);
-
-// Parameters in pieces of bounded size, for a model that fits no host.
-
-/// `values` is a flat fp32 host tensor, valid during the call, for the parameter's elements from `first` on.
-using PieceVisitor = std::function<void(const ParameterSpec& parameter, int64_t first, const Tensor& values)>;
-
-enum class Contents : uint8_t { kWeights, kGradients };
-
-/// Shows `read` all elements of all parameters, in order, on every rank. Gradients that are absent are left out.
-void stream_out(Engine& engine, const PieceVisitor& read, Contents contents = Contents::kWeights);
 
 }  // namespace fsdp

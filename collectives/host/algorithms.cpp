@@ -22,11 +22,6 @@ void copy_piece(const Elements& to, const Exchange::Piece& piece) {
 }
 
 /// Fills each rank's share of `full` with what that rank sends.
-void collect_shares(const Elements& full, Exchange& exchange) {
-  for (int peer = 0; peer < exchange.size(); ++peer) exchange.expect(peer, share(full, peer, exchange).bytes());
-  while (const auto piece = exchange.next()) copy_piece(share(full, piece->peer, exchange), *piece);
-}
-
 void send_to_all(const Elements& elements, Exchange& exchange) {
   for (int peer = 0; peer < exchange.size(); ++peer) exchange.send(peer, elements);
 }
@@ -111,9 +106,6 @@ void run_collective(const Collective& collective, Exchange& exchange, Reducer& r
     case Operation::kReduceScatter: return reduce_scatter(collective, exchange);
     case Operation::kAllReduce: return all_reduce(collective, exchange, reducer);
     case Operation::kAllGather: return all_gather(collective.output, collective.input, exchange);
-    case Operation::kAllToAll:
-      send_shares(collective.input, exchange);
-      return collect_shares(collective.output, exchange);
     case Operation::kBroadcast:
       if (exchange.rank() == collective.root) send_to_all(collective.input, exchange);
       return collect_from(collective.root, collective.output, exchange);

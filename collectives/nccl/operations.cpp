@@ -43,7 +43,6 @@ void NcclOperations::enqueue(const Collective& collective) {
     case Operation::kReduceScatter: return reduce_scatter(collective);
     case Operation::kAllReduce: return all_reduce(collective);
     case Operation::kBroadcast: return broadcast(collective.output, collective.root);
-    case Operation::kAllToAll: return all_to_all(collective);
     case Operation::kSendReceive: return send_receive(collective);
     case Operation::kBarrier: return;
   }
@@ -59,15 +58,6 @@ void NcclOperations::broadcast(const Elements& values, int root) {
   handle_.issue("ncclBroadcast", [&](ncclComm_t comm) {
     return ncclBroadcast(values.data, values.data, values.bytes(), ncclUint8, root, comm, native(stream_));
   });
-}
-
-void NcclOperations::all_to_all(const Collective& collective) {
-  std::vector<Transfer> transfers;
-  for (int peer = 0; peer < size_; ++peer) {
-    transfers.push_back({Transfer::Direction::kSend, collective.input.part(peer, size_), peer});
-    transfers.push_back({Transfer::Direction::kReceive, collective.output.part(peer, size_), peer});
-  }
-  exchange(transfers);
 }
 
 void NcclOperations::send_receive(const Collective& collective) {

@@ -33,7 +33,6 @@ class NcclOperations {
 
   void all_gather(const Elements& full, const Elements& shard);
   void broadcast(const Elements& values, int root);
-  void all_to_all(const Collective& collective);
   void send_receive(const Collective& collective);
   void all_reduce(const Collective& collective);
   void all_reduce_in_order(const Collective& collective);

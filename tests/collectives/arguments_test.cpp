@@ -22,9 +22,6 @@ TEST(HostArguments, AreRefusedWithoutHarmToTheCommunicator) {
     EXPECT_TRUE(fails_with([&] { group.reduce_scatter(four, all); }, {"reduce_scatter", "in place"}));
     EXPECT_TRUE(fails_with([&] { group.all_reduce(Tensor::borrow(ints.data(), 1, DType::kBool)); }, {"bool"}));
     EXPECT_TRUE(fails_with([&] { group.broadcast(all, 2); }, {"rank 2", "group of 2"}));
-    EXPECT_TRUE(fails_with([&] { group.all_to_all(four, pair); }, {"send 2 x fp32", "receive 4 x fp32"}));
-    EXPECT_TRUE(fails_with([&] { group.all_to_all(all.slice(0, 3), all.slice(3, 3)); }, {"3 elements"}));
-    EXPECT_TRUE(fails_with([&] { group.all_to_all(all, all); }, {"in place"}));
     EXPECT_TRUE(fails_with([&] { group.send(all, 2); }, {"rank 2", "group of 2"}));
     EXPECT_TRUE(fails_with([&] { group.send(all, group.rank()); }, {"itself"}));
     EXPECT_TRUE(fails_with([&] { group.send_receive(all, peer, four, peer); }, {"in place"}));

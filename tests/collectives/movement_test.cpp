@@ -60,17 +60,6 @@ TEST(Broadcast, CopiesTheRootsValues) {
   });
 }
 
-TEST(AllToAll, TransposesParts) {
-  on_each_job([](const Rank& rank) {
-    for (const int64_t count : awkward_counts(rank.size())) {
-      const Tensor sent = put(rank, sequence(rank.index(), 0, count * rank.size()));
-      const Tensor received = put(rank, Values(sent.numel()));
-      after_compute(rank).all_to_all(received, sent).wait();
-      EXPECT_TRUE(identical(get(rank, received), from_every_rank(rank.size(), rank.index() * count, count)));
-    }
-  });
-}
-
 TEST(SendReceive, PassesUnequalSizesRoundARing) {
   on_each_job([](const Rank& rank) {
     const int to = (rank.index() + 1) % rank.size();

@@ -74,7 +74,7 @@ test::State gradients_on(int ranks, const LlamaOptions& options, DType dtype, bo
       context.seed_dropout(5, index);
       test::loss_on(model, context, index, index < kSequences ? 1 : 0).backward();
     }
-    test::State mine = test::full_state(nn::engine_of(context), Contents::kGradients);
+    test::State mine = test::full_state(nn::engine_of(context), test::Contents::kGradients);
     if (rank.index() == 0) gradients = std::move(mine);
   });
   return gradients;

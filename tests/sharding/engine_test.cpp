@@ -125,7 +125,8 @@ TEST_P(EngineOnRanks, AccumulatesGradientsOverRanksAndMicroBatchesAtAnyOverlap) 
       engine.zero_grad();
       accumulate(chain, rank, 7);
       const auto expected = chain_gradients(test::widen(test::full_state(engine)), 7, 1);
-      EXPECT_TRUE(test::states_close(test::full_state(engine, Contents::kGradients), expected, kRelative, kAbsolute));
+      EXPECT_TRUE(
+          test::states_close(test::full_state(engine, test::Contents::kGradients), expected, kRelative, kAbsolute));
     });
   }
 }
@@ -136,7 +137,8 @@ TEST_P(EngineOnRanks, AveragesGradientsByDefault) {
     Chain chain(engine);
     accumulate(chain, rank, rank.size());
     const auto expected = chain_gradients(test::widen(test::full_state(engine)), rank.size(), 1.0 / rank.size());
-    EXPECT_TRUE(test::states_close(test::full_state(engine, Contents::kGradients), expected, kRelative, kAbsolute));
+    EXPECT_TRUE(
+        test::states_close(test::full_state(engine, test::Contents::kGradients), expected, kRelative, kAbsolute));
   });
 }
 
@@ -338,7 +340,8 @@ TEST(HostEngine, ComputeOverlapsTheNextGatherAndTheLastReduction) {
     engine.reduce(UnitId{2});
     chain.backward(1);
     const auto expected = chain_gradients(test::widen(test::full_state(engine)), 2, 1);
-    EXPECT_TRUE(test::states_close(test::full_state(engine, Contents::kGradients), expected, kRelative, kAbsolute));
+    EXPECT_TRUE(
+        test::states_close(test::full_state(engine, test::Contents::kGradients), expected, kRelative, kAbsolute));
   });
 }
 

@@ -166,7 +166,7 @@ TEST_P(OptimizerOnRanks, ClipsByTheGlobalNorm) {
     reduce_only_unit(engine);
     EXPECT_FLOAT_EQ(to_host<float>(rank.device(), clip_grad_norm(engine, 1))[0], 13);
     const test::ExactState clipped{{"w", {3.0 / 13, 4.0 / 13, 12.0 / 13}}};
-    EXPECT_TRUE(test::states_close(test::full_state(engine, Contents::kGradients), clipped, 1e-6, 0));
+    EXPECT_TRUE(test::states_close(test::full_state(engine, test::Contents::kGradients), clipped, 1e-6, 0));
   });
 }
 

@@ -61,7 +61,8 @@ TEST(StateDict, LoadsEachRanksOwnRangeAndStreamsOutInBoundedPieces) {
     supplied += own.at("w").numel();
     load_state_dict(engine, own);
     int64_t right = 0;
-    stream_out(engine, [&](const ParameterSpec& /*parameter*/, int64_t first, const Tensor& values) {
+    Staging staging;
+    broadcast_slot(engine, model_slots(engine).front(), staging, [&](int64_t first, const Tensor& values) {
       EXPECT_LE(values.numel(), kStatePieceNumel);
       for (const float value : values.values<float>()) right += value == static_cast<float>(first++) ? 1 : 0;
     });

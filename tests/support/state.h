@@ -13,15 +13,16 @@ namespace fsdp::test {
 using State = std::map<std::string, std::vector<float>>;
 using ExactState = std::map<std::string, std::vector<double>>;
 
-/// Collective.
+enum class Contents : uint8_t { kWeights, kGradients };
+
+/// Returns the parameters, or those of their gradients that exist, each under its first name. Collective.
 inline State full_state(Engine& engine, Contents contents = Contents::kWeights) {
+  const StateDict all = contents == Contents::kWeights ? full_state_dict(engine) : full_gradients(engine);
   State state;
-  const auto append = [&](const ParameterSpec& parameter, int64_t first, const Tensor& values) {
-    std::vector<float>& whole = state[parameter.name];
-    EXPECT_EQ(first, std::ssize(whole)) << parameter.name;
-    whole.insert(whole.end(), values.values<float>().begin(), values.values<float>().end());
-  };
-  stream_out(engine, append, contents);
+  for (const ParameterId id : engine.parameters()) {
+    const auto found = all.find(engine.spec(id).name);
+    if (found != all.end()) state[found->first].assign(found->second.values().begin(), found->second.values().end());
+  }
   return state;
 }
 
