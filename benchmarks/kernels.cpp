@@ -40,7 +40,7 @@ class Bench {
   uint64_t key_ = 0;
 };
 
-/// The three products of a linear layer, which has range(0) rows and widens range(1) four times.
+/// The three matmuls of a linear layer, which has range(0) rows and widens range(1) four times.
 void matmul(benchmark::State& state) {
   Bench on(state);
   const Tensor x = on.random({state.range(0), state.range(1)});

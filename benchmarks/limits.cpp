@@ -47,12 +47,12 @@ void run_beside_limit(benchmark::State& state, const Work& work, const std::func
   const double seconds = seconds_of([&] {
     for ([[maybe_unused]] const auto each : state) iteration();
   });
-  const bool products = work.flops > 0;
+  const bool matmuls = work.flops > 0;
   const double rate =
-      (products ? work.flops : static_cast<double>(work.bytes)) * static_cast<double>(state.iterations()) / seconds;
-  const double limit = products ? fma_rate() : memcpy_rate(work.bytes);
-  state.SetLabel(fmt::format("{:5.1f} {}/s, {:3.0f}% of {}'s {:.1f}", rate / 1e9, products ? "GFLOP" : "GB",
-                             100 * rate / limit, products ? "FMA" : "memcpy", limit / 1e9));
+      (matmuls ? work.flops : static_cast<double>(work.bytes)) * static_cast<double>(state.iterations()) / seconds;
+  const double limit = matmuls ? fma_rate() : memcpy_rate(work.bytes);
+  state.SetLabel(fmt::format("{:5.1f} {}/s, {:3.0f}% of {}'s {:.1f}", rate / 1e9, matmuls ? "GFLOP" : "GB",
+                             100 * rate / limit, matmuls ? "FMA" : "memcpy", limit / 1e9));
 }
 
 }  // namespace fsdp::benchmarks

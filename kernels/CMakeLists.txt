@@ -65,5 +65,6 @@ fsdp_list_functions(check_lists.h kernels/selftest/bench.h fsdp::selftest CheckL
 fsdp_operation_files(check_sources checks.cpp)
 fsdp_add_layer(kernel_checks selftest/bench.cpp ${check_sources})
 fsdp_compile_in_batches(fsdp_kernel_checks 32)
+target_compile_options(fsdp_kernel_checks PRIVATE -O1)  # The checks only set up tensors, which is slow to optimise.
 target_include_directories(fsdp_kernel_checks PRIVATE ${FSDP_GENERATED_INCLUDE_DIR})
 target_link_libraries(fsdp_kernel_checks PUBLIC fsdp::kernels)

@@ -1,6 +1,5 @@
 // The contract between an operation's front end and the back ends. A call is a plain struct of one kernel's arguments,
-// checked and resolved to addresses. Its static members and functions describe the kernel, and only the first is
-// needed:
+// checked and resolved to addresses. These members describe the kernel, and only the first is needed:
 //
 //   kName                   A unique name, by which a back end finds the kernel and a timeline shows it.
 //   flops()                 The FLOPs of its matmuls. A timeline counts such a call as Activity::kMatmul.

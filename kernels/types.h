@@ -21,7 +21,7 @@ struct Random {
 /// Which elements of a matrix to drop. The choice depends on the key, the column and `first_row` plus the row, so
 /// backward draws it again instead of storing it, and it does not matter how rows are split into batches.
 struct DropoutMask {
-  float probability = 0;  // In [0, 1). What is kept is scaled by 1 / (1 - probability).
+  float probability = 0;  // It is in [0, 1). What is kept is scaled by 1 / (1 - probability).
   uint64_t key = 0;
   int64_t first_row = 0;
 };

@@ -24,7 +24,7 @@ struct RunningStatistics {
 /// variance move towards their mean and unbiased variance. `batches` always advances.
 void merge_moments(Executor on, const Tensor& statistics, const RunningStatistics& running, const Tensor& moments,
                    float epsilon);
-/// The statistics of a given mean and variance.
+/// Writes the statistics of a given mean and variance.
 void fixed_statistics(Executor on, const Tensor& statistics, const Tensor& mean, const Tensor& variance, float epsilon);
 
 /// y = (x - mean) * inverse deviation * weight + bias. Weight and bias may have another dtype than x.

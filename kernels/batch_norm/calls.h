@@ -19,7 +19,7 @@ struct MergeMoments {
   static constexpr const char* kName = "merge_moments";
 
   float* statistics;
-  Out running_mean, running_variance;  // Both or neither.
+  Out running_mean, running_variance;  // Both are given, or neither.
   int64_t* batches;                    // Optional.
   const float* moments;
   int64_t ranks, channels;

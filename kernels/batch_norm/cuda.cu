@@ -6,11 +6,11 @@
 namespace fsdp::kernels::cuda {
 namespace {
 
-/// Of some rows of a thread's channels. Means are distances from the first row of x, which fp32 resolves however far
-/// from zero both are. The count only weighs, so it need not be exact.
+/// The moments of some rows of a thread's channels. Means are distances from the first row of x, which fp32 resolves
+/// however far from zero both are. The count only weighs, so it need not be exact.
 template <int kCount>
 struct PartialMoments {
-  /// As math::Moments does. For a single row, this is Welford's update.
+  /// Merges as math::Moments does. For a single row, this is Welford's update.
   FSDP_DEVICE void merge(const PartialMoments& other) {
     if (other.count == 0) return;
     const float share = other.count / (count + other.count);
@@ -90,13 +90,13 @@ FSDP_KERNEL fixed_statistics(call::FixedStatistics c) {
   if (channel == 0) c.statistics[2 * c.channels] = 0;
 }
 
-/// Of a thread's channels.
+/// The statistics of a thread's channels.
 template <class T>
 struct Statistics {
   FSDP_DEVICE Statistics(const float* all, int64_t channels)
       : mean(load_columns<T>({all}, channels)), inverse_deviation(load_columns<T>({all + channels}, channels)) {}
 
-  /// What a channel's deviations are multiplied by.
+  /// Returns what a channel's deviations are multiplied by.
   FSDP_DEVICE Floats<kWidth<T>> gain(const call::In& weight, int64_t channels) const {
     const auto weights = load_columns<T>(weight, channels);
     return generate<kWidth<T>>([&](int i) { return weights[i] * inverse_deviation[i]; });

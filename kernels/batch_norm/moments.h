@@ -9,7 +9,7 @@
 namespace fsdp::kernels::math {
 
 struct Moments {
-  /// By the formula of Chan, Golub and LeVeque.
+  /// Merges by the formula of Chan, Golub and LeVeque.
   FSDP_HOST_DEVICE void merge(const Moments& other) {
     if (other.count == 0) return;
     const double share = other.count / (count + other.count);
@@ -21,7 +21,7 @@ struct Moments {
 
   double count = 0;
   double mean = 0;
-  double squares = 0;  // Of the deviations from the mean.
+  double squares = 0;  // The sum of the squared deviations from the mean.
 };
 
 inline constexpr int64_t kCountBase = int64_t{1} << 24;  // Below it, fp32 has every integer.
@@ -50,7 +50,7 @@ FSDP_HOST_DEVICE inline Moments merge_channel(const call::MergeMoments& c, int64
   return all;
 }
 
-/// A running statistic's next value.
+/// Returns a running statistic's next value.
 FSDP_HOST_DEVICE inline float move_towards(float running, double target, float momentum) {
   return static_cast<float>(running + (target - running) * momentum);
 }

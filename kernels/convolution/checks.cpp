@@ -7,7 +7,7 @@ namespace {
 struct Layer {
   int64_t taps;
   ConvolutionOptions options;
-  int64_t inputs = 0;  // Unless they are as many as the outputs.
+  int64_t inputs = 0;  // 0 means as many input channels as output channels.
 };
 
 constexpr Layer kPlain{3, {.padding = 1}};

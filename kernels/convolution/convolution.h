@@ -6,7 +6,7 @@
 
 namespace fsdp::kernels {
 
-/// The shape of the result. Throws if the operands do not fit each other.
+/// Returns the shape of the result. Throws if the operands do not fit each other.
 Shape convolved_shape(const Shape& x, const Shape& weight, const ConvolutionOptions& options);
 void convolution(Executor on, const Tensor& y, const Tensor& x, const Tensor& weight,
                  const ConvolutionOptions& options);

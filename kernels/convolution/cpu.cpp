@@ -10,7 +10,7 @@
 namespace fsdp::kernels::cpu {
 namespace {
 
-/// Whether the operand `input`, which is null if it is the result, needs a copy in fp32.
+/// Returns whether the operand `input`, which is null if it is the result, needs a copy in fp32.
 bool widened(const call::In& input, const call::Out& result) {
   return input.data != nullptr ? input.dtype != DType::kFloat32 : result.dtype != DType::kFloat32 || result.add;
 }

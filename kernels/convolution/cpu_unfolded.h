@@ -6,7 +6,7 @@
 
 namespace fsdp::kernels::cpu {
 
-/// Null for a shape that oneDNN does faster.
+/// Returns null for a shape that oneDNN does faster.
 std::unique_ptr<ConvolutionPlan> try_unfolded_plan(const call::ConvolutionShape& shape, call::Convolution::Pass pass,
                                                    int threads);
 

@@ -39,7 +39,8 @@ Block align(const Queue& queue, call::In& input, int64_t numel) {
   return copy;
 }
 
-/// Likewise for a channels-last weight. With a single tap or a single input, the two layouts are the same.
+/// Points `weight` at an aligned, channels-last copy, if it needs one, and returns that. With a single tap or a single
+/// input, the two layouts are the same.
 Block arrange_weight(const Queue& queue, call::In& weight, const call::ConvolutionShape& shape) {
   if (shape.down.taps * shape.across.taps == 1 || shape.in_channels == shape.groups) {
     return align(queue, weight, shape.weight_numel());
@@ -61,7 +62,7 @@ void compute_images(const Queue& queue, call::Convolution c) {
   queue.run(call::Scale{{result.data, result.dtype}, {staged.data(), result.dtype}, numel, 1});
 }
 
-/// cuDNN gives it in the images' dtype only.
+/// cuDNN gives the weight's gradient in the images' dtype only.
 void compute_weight_gradient(const Queue& queue, call::Convolution c) {
   const call::Out result = c.result;
   const Block staged = queue.scratch(c.shape.weight_numel() * size_of(c.x.dtype));
@@ -70,7 +71,7 @@ void compute_weight_gradient(const Queue& queue, call::Convolution c) {
   move_channels(queue, Channels::kFirst, result, {staged.data(), c.x.dtype}, c.shape);
 }
 
-/// The part of a convolution for some of its images.
+/// Returns the part of a convolution for some of its images.
 call::Convolution piece_of(call::Convolution c, int64_t first, int64_t count) {
   const auto skip = []<class Operand>(Operand& images, int64_t numel) {
     using Byte = std::conditional_t<std::is_same_v<Operand, call::In>, const std::byte, std::byte>;

@@ -1,4 +1,4 @@
-// By cuDNN's own convolution calls, which unlike its graphs need no cudnn-frontend.
+// Convolution by cuDNN's own calls, which unlike its graphs need no cudnn-frontend.
 #include <algorithm>
 #include <array>
 #include <map>

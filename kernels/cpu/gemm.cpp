@@ -31,7 +31,7 @@ Layout describe(const Matrix& matrix, int64_t rows, int64_t columns, DType dtype
   return {Pair{rows, columns}, to_onednn(dtype), matrix.transposed ? Pair{1, matrix.stride} : Pair{matrix.stride, 1}};
 }
 
-/// Empty if oneDNN has no implementation.
+/// The result is empty if oneDNN has no implementation.
 dnnl::matmul::primitive_desc choose(const dnnl::engine& engine, const Layout& c, const Layout& a, const Layout& b,
                                     bool add) {
   dnnl::primitive_attr attributes;

@@ -23,14 +23,14 @@ struct Gemm {
   bool add = false;
 };
 
-/// For operands in fp32.
+/// Multiplies operands in fp32.
 void multiply(const Gemm& gemm, int threads);
 
-/// Whether the processor multiplies bf16 itself, with AVX-512 or AMX. oneDNN's emulation is slower than fp32.
+/// Returns whether the processor multiplies bf16 itself, with AVX-512 or AMX. oneDNN's emulation is slower than fp32.
 bool has_bf16_matmul();
 
-/// For operands in `dtype`, which is bf16 or fp32, by oneDNN's matmul primitive. It sums in fp32. False, with c
-/// untouched, if oneDNN has no code for the matmul on this processor, or only its reference loops.
+/// Multiplies operands in `dtype`, which is bf16 or fp32, by oneDNN's matmul primitive, which sums in fp32. Returns
+/// false, with c untouched, if oneDNN has no code for the matmul on this processor, or only its reference loops.
 [[nodiscard]] bool try_multiply_as(DType dtype, const Gemm& gemm, int threads);
 
 }  // namespace fsdp::kernels::cpu

@@ -72,8 +72,8 @@ HWY_INLINE Words count_from(int64_t first) { return Words(hn::Iota(WordTag(), 0)
 HWY_INLINE float sum_of_lanes(Floats x) { return hn::GetLane(hn::SumOfLanes(FloatTag(), x.v)); }
 HWY_INLINE float max_of_lanes(Floats x) { return hn::GetLane(hn::MaxOfLanes(FloatTag(), x.v)); }
 
-/// Within about an ulp, and NaN for NaN. It is zero below -60, early enough that neither the result nor its product
-/// with a gradient is denormal: those cost some processors a hundred cycles each, in matmuls too.
+/// The result is within about an ulp, and NaN for NaN. It is zero below -60, early enough that neither it nor its
+/// product with a gradient is denormal: those cost some processors a hundred cycles each, in matmuls too.
 HWY_INLINE Floats exp(Floats x) {
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n to an integer, and leaves its biased form in the low bits.
   constexpr float kRounder = 0x1.8p23f + 127;

@@ -11,7 +11,7 @@ struct Whole {
   int64_t index;
 };
 
-/// Fewer elements. The lanes past them load as zero, and are not stored.
+/// Fewer than kLanes elements, at the end of a loop. The lanes past them load as zero, and are not stored.
 struct Part {
   int64_t index;
   int64_t count;
@@ -146,7 +146,7 @@ HWY_INLINE void store(Out y, At at, Floats value) {
   store_raw(static_cast<uint16_t*>(y.data), at, hn::DemoteTo(TagOf<uint16_t>(), hn::BitCast(IntTag(), half.v)));
 }
 
-/// The same operand, `elements` further on.
+/// Returns the same operand, `elements` further on.
 HWY_INLINE In operator+(In x, int64_t elements) {
   return {static_cast<const std::byte*>(x.data) + elements * size_of(x.dtype), x.dtype};
 }
@@ -191,14 +191,14 @@ HWY_INLINE float sum_over(int64_t count, const Term& term) {
 /// own, which the compiler can keep in registers because no store can change it.
 template <class Body>
 HWY_INLINE void for_elements(const Context& context, int64_t numel, const Body& body) {
-  constexpr int64_t kChunk = 256;  // Whole vectors and whole cache lines.
+  constexpr int64_t kChunk = 256;  // A chunk holds whole vectors and whole cache lines.
   context.parallel(ceil_div(numel, kChunk), kChunk, [&](Share share) {
     const Body local = body;
     for_vectors(share.begin * kChunk, std::min(share.end * kChunk, numel), local);
   });
 }
 
-/// Shares `body(row)` among the threads, likewise.
+/// Shares `body(row)` among the threads. `body` should capture by value, as for for_elements.
 template <class Body>
 HWY_INLINE void for_rows(const Context& context, int64_t rows, int64_t columns, const Body& body) {
   context.parallel(rows, columns, [&](Share share) {

@@ -31,7 +31,7 @@ class OneDnnScope {
   }
 
  private:
-  /// All but a thread's own faults, which cannot wait.
+  /// Blocks all signals but a thread's own faults, which cannot wait.
   static void block_signals(sigset_t* previous) {
     sigset_t signals;
     sigfillset(&signals);

@@ -130,7 +130,7 @@ Plan make_plan(cublasLtHandle_t handle, const Gemm& p) {
   return plan;
 }
 
-/// All that a plan depends on.
+/// A key holds all that a plan depends on.
 using Key = std::array<std::array<int64_t, 6>, 4>;
 
 Key key_of(const Gemm& p) {

@@ -6,9 +6,9 @@
 
 namespace fsdp::kernels::cuda {
 
-/// Row-major, as it is stored. Strides count elements.
+/// A row-major matrix, as it is stored. Strides count elements.
 struct Matrix {
-  /// The part that starts at this row and column of the stored matrix.
+  /// Returns the part that starts at this row and column of the stored matrix.
   Matrix from(int64_t row, int64_t column) const {
     Matrix part = *this;
     part.data = static_cast<const std::byte*>(data) + (row * row_stride + column) * size_of(dtype);
@@ -17,7 +17,7 @@ struct Matrix {
 
   Matrix transpose() const { return {data, dtype, row_stride, batch_stride, !transposed}; }
 
-  /// The largest power of two, up to 16, that divides the address of every row.
+  /// Returns the largest power of two, up to 16, that divides the address of every row.
   uint32_t alignment_bytes() const {
     const uintptr_t bits = reinterpret_cast<uintptr_t>(data) | (row_stride | batch_stride) * size_of(dtype) | 16;
     return static_cast<uint32_t>(bits & (0 - bits));
@@ -27,7 +27,7 @@ struct Matrix {
   DType dtype;
   int64_t row_stride;
   int64_t batch_stride = 0;
-  bool transposed = false;  // Whether a matmul uses its transpose.
+  bool transposed = false;  // If it is set, a matmul uses the transpose.
 };
 
 /// c = factor * a * b + bias, with c m by n, for each of a batch. c has the dtype of a and b, or fp32.
@@ -36,8 +36,8 @@ struct Gemm {
   int64_t m, n, k;
   int64_t batch = 1;
   float factor = 1;
-  bool add = false;            // To what c holds.
-  const void* bias = nullptr;  // Of c's dtype, and aligned to 16 bytes.
+  bool add = false;            // If it is set, the result is added to what c holds.
+  const void* bias = nullptr;  // It has c's dtype, and is aligned to 16 bytes.
   // These are optional, and are laid out and aligned as c is.
   const void* residual = nullptr;  // It is added to c.
   void* gelu = nullptr;            // It gets the GELU of c, in its tanh form.
@@ -49,9 +49,9 @@ class Blas {
   Blas();
   ~Blas();
 
-  /// False, with nothing enqueued, if cuBLASLt has no algorithm for it.
+  /// Returns false, with nothing enqueued, if cuBLASLt has no algorithm for the matmul.
   [[nodiscard]] bool try_multiply(const Queue& queue, const Gemm& gemm);
-  /// Throws instead.
+  /// Throws if cuBLASLt has no algorithm for the matmul.
   void multiply(const Queue& queue, const Gemm& gemm);
 
  private:

@@ -16,7 +16,7 @@ namespace fsdp::kernels::cuda {
 struct ColumnGrid {
   ColumnGrid(int64_t rows, int64_t columns, DType dtype, int64_t matrices = 1);
 
-  /// For a kernel that merges the results of bands, which are fp32.
+  /// Returns the threads for a kernel that merges the results of bands, which are fp32.
   static ColumnGrid one_band(int64_t columns) { return {1, columns, DType::kFloat32}; }
   int64_t bands() const { return grid.y; }
 
@@ -29,14 +29,14 @@ void launch_columns(void (*kernel)(Parameters...), const ColumnGrid& threads, cu
   launch(kernel, threads.grid, threads.block, stream, arguments...);
 }
 
-/// The output of a kernel that sums columns, from before its launch until finish().
+/// The output of a kernel that sums columns, from before its launch until finish(). kernels/sum_rows implements it.
 class ColumnSums {
  public:
   /// `y` may be null, and otherwise has a row for each matrix. `dtype` is that of the matrices.
   ColumnSums(const Queue& queue, const call::Out& y, int64_t rows, int64_t columns, DType dtype, int64_t matrices = 1);
 
   const ColumnGrid& threads() const { return threads_; }
-  /// What the kernel gives to store_column_sums.
+  /// Returns what the kernel gives to store_column_sums.
   call::Out target() const { return bands_.data() != nullptr ? call::Out{bands_.data()} : y_; }
   void finish() const;
 
@@ -125,7 +125,7 @@ FSDP_DEVICE void store_column_sums(const call::Out& target, int64_t columns, con
   store(target, row * columns + first_column<T>(), columns - first_column<T>(), part.sums);
 }
 
-/// Of this thread's rows of a matrix.
+/// Returns the sums down this thread's rows of a matrix.
 template <class T>
 FSDP_DEVICE Floats<kWidth<T>> sum_own_rows(const T* x, int64_t rows, int64_t columns) {
   Floats<kWidth<T>> sums{};

@@ -15,7 +15,7 @@ inline void check(cudnnStatus_t status, std::string_view what) {
   if (status != CUDNN_STATUS_SUCCESS) fail("{} failed: {}", what, cudnnGetErrorString(status));
 }
 
-/// Made on first use, so that a run that needs none of cuDNN's engines never loads them.
+/// The handle is made on first use, so that a run that needs none of cuDNN's engines never loads them.
 class CudnnHandle {
  public:
   cudnnHandle_t get() {
@@ -28,7 +28,7 @@ class CudnnHandle {
     return handle_.get();
   }
 
-  /// For a call that enqueues work.
+  /// Returns the handle for a call that enqueues work.
   cudnnHandle_t on(cudaStream_t stream) {
     check(cudnnSetStream(get(), stream), "cudnnSetStream");
     return get();

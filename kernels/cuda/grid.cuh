@@ -72,8 +72,8 @@ FSDP_DEVICE int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + thr
 /// A thread's place when the rows of a matrix are cut into pieces, with a thread for each piece.
 struct Place {
   int64_t row, column;
-  int64_t offset;  // From the start of the matrix.
-  int64_t left;    // Elements from here to the end of the row.
+  int64_t offset;  // It counts from the start of the matrix.
+  int64_t left;    // It counts the elements from here to the end of the row.
 };
 
 /// The last block's spare threads get rows past the end.

@@ -15,7 +15,7 @@
 
 namespace fsdp::kernels::cuda {
 
-/// Elements in a pack.
+/// A pack holds this many elements.
 template <class T>
 inline constexpr int kWidth = kAccessBytes / sizeof(T);
 
@@ -76,7 +76,7 @@ struct alignas(std::min<size_t>(sizeof(T) * kCount, kAccessBytes)) Pack {
     return left >= kCount && reinterpret_cast<uintptr_t>(at) % alignof(Pack) == 0;
   }
 
-  /// Where it fits. The intrinsic is an ordinary store, which unlike an assignment nvcc cannot split into words.
+  /// Stores a pack that fits. The intrinsic is an ordinary store, but one that nvcc cannot split into words.
   FSDP_DEVICE void write(T* at) const {
     if constexpr (kWords == 2) {
       __stwb(reinterpret_cast<uint2*>(at), uint2{words[0], words[1]});

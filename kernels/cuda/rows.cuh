@@ -7,7 +7,7 @@
 
 namespace fsdp::kernels::cuda {
 
-/// Packs of a row that each thread keeps in registers.
+/// Each thread keeps this many packs of a row in registers.
 inline constexpr int kHeldPacks = 4;
 
 /// The team is the block's x dimension. Only teams of one warp share a block, and they meet no barrier, so a team
@@ -33,7 +33,7 @@ struct Max {
   FSDP_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-/// Every lane gets the same bits.
+/// Combines the values of a warp. Every lane gets the same bits.
 template <class T, class Combine>
 FSDP_DEVICE T warp_reduce(T value, Combine combine) {
 #pragma unroll
@@ -43,7 +43,7 @@ FSDP_DEVICE T warp_reduce(T value, Combine combine) {
   return value;
 }
 
-/// Likewise for every thread of the team.
+/// Combines the values of a team. Every thread gets the same bits.
 template <class Combine>
 FSDP_DEVICE float team_reduce(float value, Combine combine) {
   __shared__ Floats<kWarps> of_warp;

@@ -6,8 +6,8 @@
 namespace fsdp::kernels::cuda {
 
 ColumnBlocks::ColumnBlocks(int64_t rows, int64_t columns, DType dtype, int64_t matrices) {
-  constexpr int64_t kWantedBlocks = 1024;  // Enough to fill a large GPU.
-  constexpr int64_t kMaxBands = 256;       // Few enough for one block to sum quickly.
+  constexpr int64_t kWantedBlocks = 1024;  // This many fill a large GPU.
+  constexpr int64_t kMaxBands = 256;       // One block sums this many quickly.
   constexpr int64_t kMinThreadRows = int64_t{2} * kRowsInFlight;
   const int64_t packs = packs_in(columns, dtype);
   threads_across = std::bit_ceil(static_cast<unsigned>(std::min<int64_t>(packs, kLanes)));
@@ -22,8 +22,8 @@ int64_t column_sums_bytes(int64_t rows, int64_t columns, DType dtype, int64_t ma
 }
 
 int64_t blas_workspace_bytes(int64_t numel) {
-  constexpr int64_t kSplits = 32;                      // Of a long sum, each with a result of its own.
-  constexpr int64_t kRecommended = int64_t{32} << 20;  // By cuBLAS's manual, for an H100.
+  constexpr int64_t kSplits = 32;                      // A long sum may be split into this many results.
+  constexpr int64_t kRecommended = int64_t{32} << 20;  // cuBLAS's manual recommends this for an H100.
   const auto wanted = static_cast<uint64_t>(std::clamp(kSplits * numel * kFloatBytes, kLeastAllowance, kRecommended));
   return static_cast<int64_t>(std::bit_ceil(wanted));
 }

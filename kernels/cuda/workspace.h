@@ -9,15 +9,15 @@
 
 namespace fsdp::kernels::cuda {
 
-inline constexpr int kLanes = 32;     // In a warp.
-inline constexpr int kThreads = 256;  // In a block, at most.
+inline constexpr int kLanes = 32;     // A warp has this many threads.
+inline constexpr int kThreads = 256;  // A block has at most this many.
 inline constexpr int kAccessBytes = 16;
 
 inline int width_of(DType dtype) { return kAccessBytes / static_cast<int>(size_of(dtype)); }
 inline int64_t packs_in(int64_t numel, DType dtype = DType::kFloat32) { return ceil_div(numel, width_of(dtype)); }
 inline bool aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % kAccessBytes == 0; }
 
-/// Rows that a thread of columns.cuh reads before it uses any.
+/// A thread of columns.cuh reads this many rows before it uses any.
 inline constexpr int kRowsInFlight = 4;
 
 /// How the blocks of columns.cuh cover a matrix.

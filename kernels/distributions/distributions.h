@@ -11,7 +11,7 @@ void log_softmax(Executor on, const Tensor& y, const Tensor& x, float factor, co
 /// infinity, that is minus infinity. The factor is positive.
 void log_sum_exp_columns(Executor on, const Tensor& y, const Tensor& x, float factor = 1);
 
-/// Each row's sum of -q * log p.
+/// `losses` gets each row's sum of -q * log p.
 void soft_cross_entropy(Executor on, const Tensor& losses, const Tensor& log_p, const Tensor& log_q);
 /// dx = (p - q) * factor * dloss: the gradient of the losses' sum, where log_p is log_softmax(x, factor).
 void soft_cross_entropy_backward(Executor on, const Output& dx, const Tensor& dloss, const Tensor& log_p,

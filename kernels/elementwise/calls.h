@@ -43,7 +43,7 @@ struct CopyColumns {
   Out y;
   In x;
   int64_t rows, columns;
-  int64_t y_stride, x_stride;  // From one row to the next.
+  int64_t y_stride, x_stride;  // These count the elements from one row to the next.
   float factor;
 };
 

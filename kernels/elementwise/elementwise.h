@@ -5,7 +5,7 @@
 
 namespace fsdp::kernels {
 
-/// Takes any dtype.
+/// y may have any dtype.
 void zero(Executor on, const Tensor& y);
 void fill(Executor on, const Tensor& y, float value);
 /// y, which is fp32, gets elements `first` onwards of the random sequence.
@@ -25,7 +25,7 @@ void activate_backward(Executor on, const Output& dx, const Tensor& dy, const Te
 void swiglu(Executor on, const Tensor& y, const Tensor& gate, const Tensor& up);
 void swiglu_backward(Executor on, const Tensor& dgate, const Tensor& dup, const Tensor& dy, const Tensor& gate,
                      const Tensor& up);
-/// Its own backward.
+/// Dropout is its own backward pass.
 void dropout(Executor on, const Output& y, const Tensor& x, const DropoutMask& mask);
 
 /// `count` rows of each image of x, from `x_first` on, go to y's rows from `y_first` on. Its others stay as they are.

@@ -18,7 +18,7 @@ struct EmbeddingBackward {
   int64_t cpu_workspace(const cpu::Context& context) const;
   int64_t cuda_workspace() const;
 
-  Out dtable;  // Always added to.
+  Out dtable;  // It is always added to.
   In dy;
   const int32_t* ids;
   int64_t count, table_rows, columns;

@@ -63,7 +63,7 @@ Block sort_tokens(const Queue& queue, const int32_t* ids, int64_t count) {
 
 struct Gradient {
   call::EmbeddingBackward c;
-  const Token* tokens;  // Sorted.
+  const Token* tokens;  // They are sorted.
   float* carries;       // A row for each span: its part of the sum for an id that began in an earlier one.
 
   FSDP_DEVICE bool has_id(int64_t i, int32_t id) const { return i >= 0 && i < c.count && id_of(tokens[i]) == id; }

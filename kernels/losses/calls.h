@@ -17,7 +17,7 @@ struct CrossEntropy {
 struct CrossEntropyBackward {
   static constexpr const char* kName = "cross_entropy_backward";
 
-  Out dlogits;  // Never added to.
+  Out dlogits;  // It is never added to.
   In logits;
   const float* log_sum_exp;
   const int32_t* targets;

@@ -12,7 +12,7 @@ void cross_entropy(Executor on, const Tensor& losses, const Tensor& log_sum_exp,
 /// dlogits may be the logits.
 void cross_entropy_backward(Executor on, const Tensor& dlogits, const Tensor& dloss, const Tensor& logits,
                             const Tensor& log_sum_exp, const Tensor& targets);
-/// Each row's sum of (x - target)^2. The target may be fp32 whatever x is.
+/// `losses` gets each row's sum of (x - target)^2. The target may be fp32 whatever x is.
 void squared_error(Executor on, const Tensor& losses, const Tensor& x, const Tensor& target);
 void squared_error_backward(Executor on, const Output& dx, const Tensor& dloss, const Tensor& x, const Tensor& target);
 

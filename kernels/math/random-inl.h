@@ -35,7 +35,7 @@ FSDP_LANE_FUNCTION WordPair threefry(uint64_t key, WordPair x) {
   return x;
 }
 
-/// Uniform in (0, 1), and exact: the midpoints of 2^23 equal steps.
+/// The result is uniform in (0, 1), and exact: the midpoints of 2^23 equal steps.
 FSDP_LANE_FUNCTION Floats to_unit(Words bits) { return (to_floats(shift_right<9>(bits)) + 0.5f) * 0x1p-23f; }
 
 /// The element of a random sequence at the 64-bit `index`.

@@ -4,7 +4,7 @@
 
 namespace fsdp::kernels::call {
 
-/// Row-major: c is m by n, a is m by k (k by m if transposed), b is k by n (n by k if transposed).
+/// All are row-major: c is m by n, a is m by k (k by m if transposed), b is k by n (n by k if transposed).
 struct Matmul {
   static constexpr const char* kName = "matmul";
   double flops() const { return 2 * static_cast<double>(m * n) * static_cast<double>(k); }

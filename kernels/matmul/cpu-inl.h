@@ -22,8 +22,8 @@ inline Matrix widen(const Context& context, float* to, const Matrix& from, DType
   return {to, stride, from.transposed};
 }
 
-/// A tile at a time, so that the workspace stays small however large the matrices are. Tiles of bf16 go to the
-/// processor as they are if it can multiply them, and all others are widened.
+/// Multiplies a tile at a time, so that the workspace stays small however large the matrices are. Tiles of bf16 go to
+/// the processor as they are if it can multiply them, and all others are widened.
 inline void multiply_halves(const Context& context, const call::Matmul& call, Strided<In> a, Strided<In> b) {
   const auto extent = [](int64_t whole, int64_t first = 0) { return std::min(whole - first, kHalfTile); };
   const Scratch<float> wide_a(context.device, widened_floats(call.m, call.k));
@@ -52,7 +52,7 @@ inline void multiply_halves(const Context& context, const call::Matmul& call, St
   }
 }
 
-/// For a matmul that spreads_b.
+/// Multiplies by copies of b's tiles. spreads_b says when that pays.
 inline void multiply_spread(const Context& context, const Gemm& whole) {
   const int64_t stride = spread_stride(kSpreadColumns);
   const Scratch<float> tile(context.device, kSpreadRows * stride);

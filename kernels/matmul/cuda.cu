@@ -114,7 +114,7 @@ void multiply_staged(const Queue& queue, const Gemm& whole) {
   }
 }
 
-/// False, with nothing enqueued, unless the call has a residual or an activation and cuBLASLt does all of it.
+/// Returns false, with nothing enqueued, unless the call has a residual or an activation and cuBLASLt does all of it.
 bool try_with_epilogue(const Queue& queue, const call::Matmul& c, Gemm gemm) {
   gemm.residual = c.residual.data;
   gemm.gelu = c.activated.data;

@@ -9,7 +9,7 @@ namespace fsdp::kernels::cpu {
 /// The side of the tiles in which half types are multiplied.
 inline constexpr int64_t kHalfTile = 1024;
 
-/// Room for a tile of a half-precision operand in fp32, whichever way it lies.
+/// Returns the room for a tile of a half-precision operand in fp32, whichever way it lies.
 inline int64_t widened_floats(int64_t rows, int64_t columns) {
   const auto most = [](int64_t extent) {
     return round_up(std::min(extent, kHalfTile), kCacheLineFloats) + kCacheLineFloats;
@@ -34,10 +34,10 @@ inline bool is_small(const call::Matmul& call) { return matmul_elements(call) <=
 
 namespace fsdp::kernels::cuda {
 
-/// Rows of a matmul that are staged at once: enough to fill a GPU, and a small part of a batch's logits.
+/// This many rows are staged at once: enough to fill a GPU, and a small part of a batch's logits.
 inline constexpr int64_t kStagedRows = 4096;
 
-/// Whether a matmul is copied into an aligned form without asking cuBLASLt first.
+/// Returns whether a matmul is copied into an aligned form without asking cuBLASLt first.
 bool staged(const call::Matmul& c);
 
 }  // namespace fsdp::kernels::cuda

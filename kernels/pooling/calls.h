@@ -9,7 +9,7 @@ struct PoolShape {
   int64_t batch, channels;
   Axis down, across;
 
-  /// Of each input in an average.
+  /// Returns the weight of each input in an average.
   FSDP_HOST_DEVICE float place_weight() const { return 1 / static_cast<float>(down.taps * across.taps); }
 };
 
@@ -22,7 +22,7 @@ struct Pool {
   int64_t cuda_workspace() const;
 
   Out y;
-  Out winners;  // Null for an average.
+  Out winners;  // It is null for an average.
   In x;
   PoolShape shape;
 };
@@ -32,7 +32,7 @@ struct PoolBackward {
 
   Out dx;
   In dy;
-  In winners;  // Null for an average.
+  In winners;  // It is null for an average.
   PoolShape shape;
 };
 
@@ -48,7 +48,7 @@ struct GateChannelsBackward {
   static constexpr const char* kName = "gate_channels_backward";
   int64_t cuda_workspace() const;
 
-  Out dx, dgate;  // Never added to.
+  Out dx, dgate;  // They are never added to.
   In dy, x, gate;
   int64_t batch, pixels, channels;
 };

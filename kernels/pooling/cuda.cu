@@ -15,7 +15,7 @@ FSDP_DEVICE Pixel pixel_at(int64_t index, int64_t height, int64_t width) {
   return {image, line - image * height, index - line * width};
 }
 
-/// As `winners` numbers them.
+/// Returns a tap's place in its window, as `winners` numbers it.
 FSDP_DEVICE float place_of(const call::PoolShape& shape, int64_t tap_down, int64_t tap_across) {
   return static_cast<float>(static_cast<int>(tap_down * shape.across.taps + tap_across));
 }
@@ -107,7 +107,7 @@ FSDP_KERNEL pool_backward(call::PoolBackward c) {
   store(as<T>(c.dx) + at.offset, at.left, sums, c.dx.add);
 }
 
-/// Of a thread's channels of one image.
+/// Returns the gates of a thread's channels of one image.
 template <class T>
 FSDP_DEVICE auto gates_of(const call::In& gate, int64_t image, int64_t channels) {
   const Pack<T> logits = load(as<T>(gate) + image * channels + first_column<T>(), channels - first_column<T>());

@@ -13,7 +13,7 @@ static_assert(kSumBlock == kLanes * kWidth<float>, "a warp sums one block with o
 
 constexpr int kPacksInFlight = 4;
 constexpr int kBlocksPerMultiprocessor = 4;
-constexpr int64_t kElementsPerRound = kThreads * kPacksInFlight * kWidth<float>;  // Of one thread block.
+constexpr int64_t kElementsPerRound = kThreads * kPacksInFlight * kWidth<float>;  // One block takes this many.
 
 /// The only 64-bit integer that atomicAdd takes. It wraps as a signed one does.
 using Unsigned = unsigned long long;
@@ -30,7 +30,7 @@ FSDP_DEVICE void for_packs(const float* x, int64_t numel, Body body) {
   }
 }
 
-/// Likewise `body(pack, add)`. What it passes to `add` reaches `total`.
+/// Calls `body(pack, add)` as for_packs would. What the body passes to `add` reaches `total`.
 template <class Body>
 FSDP_DEVICE void accumulate(ExactSum* total, const float* x, int64_t numel, Body body) {
   // A sum for each thread. It lies in shared memory because terms choose its words, and registers cannot be indexed.
@@ -79,7 +79,7 @@ FSDP_KERNEL round_total(float* y, const ExactSum* total) { *y = static_cast<floa
 
 FSDP_KERNEL clip_factor(call::ClipFactor c) { math::clip_factor(c); }
 
-/// No more than stay resident, since each ends with atomics on the same words.
+/// Returns no more blocks than stay resident, since each ends with atomics on the same words.
 unsigned blocks_for(const Queue& queue, int64_t numel) {
   const int64_t resident = queue.device.multiprocessors() * kBlocksPerMultiprocessor;
   return static_cast<unsigned>(std::min(ceil_div(numel, kElementsPerRound), resident));

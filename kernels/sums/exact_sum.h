@@ -32,7 +32,7 @@ struct ExactSum {
       add(fraction != 0 ? kNotANumber : infinity, int64_t{1});
       return;
     }
-    const int shift = exponent == 0 ? 0 : exponent - 1;  // In units of 2^-149.
+    const int shift = exponent == 0 ? 0 : exponent - 1;  // The unit is 2^-149.
     const int64_t wide = (exponent == 0 ? fraction : fraction | 0x800000) << (shift % 32);
     const int64_t sign = negative ? -1 : 1;
     add(shift / 32, sign * (wide & 0xffffffff));

@@ -5,9 +5,9 @@
 
 namespace fsdp::kernels {
 
-/// A total of zero, on the back end's device.
+/// Returns a total of zero, on the back end's device.
 Tensor make_exact_total(Backend& backend);
-/// Waits for the compute stream.
+/// Waits for the compute stream, and returns the total's value.
 double read_exact_total(Backend& backend, const Tensor& total);
 void add_exactly(Executor on, const Tensor& total, const Tensor& x);
 /// Adds the squares or magnitudes of x, in blocks of kSumBlock. For Norm::kMax the total's first word holds the bits of

@@ -1,4 +1,4 @@
-// cuBLASLt's matrix product, in column-major. Its heuristic gives the most demanding algorithm that the preference
+// cuBLASLt's matmul, in column-major. Its heuristic gives the most demanding algorithm that the preference
 // allows. With FSDP_EMULATOR_CUBLAS=plain it has none for an epilogue or for rows that are not aligned to 16 bytes.
 // With `unbatched` it has none for a batch, which tiled attention needs, and with `none` it has none at all. A handle
 // reads that variable when it is created.
@@ -287,7 +287,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                               const cublasLtMatmulAlgo_t* algo, void* workspace, size_t workspace_bytes,
                               cudaStream_t stream) {
   const Problem p(handle, operation, of_a, of_b, of_c, of_d);
-  expect(algo != nullptr, "cuBLASLt: a product without an algorithm is not emulated");
+  expect(algo != nullptr, "cuBLASLt: a matmul without an algorithm is not emulated");
   Algorithm algorithm{};
   std::memcpy(&algorithm, algo, sizeof algorithm);
   expect(algorithm.problem == p.fingerprint(), "cuBLASLt: the algorithm was chosen for another problem");

@@ -18,7 +18,7 @@ Values part_of(const Values& values, int64_t first, int64_t count) {
   return {values.begin() + first, values.begin() + first + count};
 }
 
-/// Of a matrix's columns, in two passes.
+/// Returns the moments of a matrix's columns, computed in two passes.
 struct Columns {
   Columns(const Values& x, int64_t channels) : count(static_cast<double>(x.size()) / static_cast<double>(channels)) {
     mean = column_sums(x, channels);

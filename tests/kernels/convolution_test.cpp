@@ -12,7 +12,7 @@ struct Problem {
   Shape x, weight;
   ConvolutionOptions options;
 
-  /// By counting the places where the window fits.
+  /// Finds the size of the output by counting the places where the window fits.
   Shape y() const {
     const auto places = [](int64_t inputs, int64_t taps, int64_t stride, int64_t padding, int64_t dilation) {
       int64_t count = 0;
@@ -103,7 +103,7 @@ TEST_P(Kernel, ConvolutionSlidesWithAnyStridePaddingAndDilation) {
   for (const Problem& problem : problems) check_convolution(*this, problem);
 }
 
-/// The CPU unfolds these into one matrix product.
+/// The CPU unfolds these into one matmul.
 TEST_P(Kernel, ConvolutionTakesLargeWeightsOnFewPixels) {
   check_convolution(*this, {{2, 2, 2, 121}, {123, 121, 3, 3}, {.padding = 1}});
   check_convolution(*this,

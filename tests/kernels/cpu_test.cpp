@@ -142,7 +142,7 @@ TEST(CpuKernels, ResultsDoNotDependOnTheNumberOfThreads) {
   }
 }
 
-TEST(CpuKernels, AThreadedProductLeavesTheApplicationsOpenMpSettingAlone) {
+TEST(CpuKernels, AThreadedMatmulLeavesTheApplicationsOpenMpSettingAlone) {
   Workbench bench(make_cpu_backend(2), {});
   const int original = omp_get_max_threads();
   omp_set_num_threads(5);
@@ -212,6 +212,15 @@ TEST(CpuHostMath, RoundsTheProductBeforeAddingIt) {
   cpu::scale_now({y.data(), kFp32, true}, {x.data()}, 37, 0.3f);
   cpu::scale_now({}, {}, 0);
   EXPECT_TRUE(same_bits(y, expected));
+}
+
+TEST(CpuHostMath, RefusesADTypeThatIsNotForComputing) {
+  std::vector<float> floats(4);
+  std::vector<int16_t> shorts(4);
+  const auto widen = [&] { cpu::scale_now({floats.data()}, {shorts.data(), DType::kInt16}, 4); };
+  const auto narrow = [&] { cpu::scale_now({shorts.data(), DType::kInt16}, {floats.data()}, 4); };
+  EXPECT_TRUE(fails_with(widen, {"does not take int16"}));
+  EXPECT_TRUE(fails_with(narrow, {"does not take int16"}));
 }
 
 TEST(CpuHostMath, EveryHalfSurvivesWideningAndNarrowing) {

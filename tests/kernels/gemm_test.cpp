@@ -53,7 +53,7 @@ TEST(CpuMatmul, ThePrimitiveFollowsStridesAndTranspositionsAndAdds) {
   }
 }
 
-TEST(CpuMatmul, InBf16ItIsRightOrLeavesTheResultAlone) {
+TEST(CpuMatmul, ThePrimitiveInBf16IsRightOrLeavesTheResultAlone) {
   RecordProperty("bf16_instructions", cpu::has_bf16_matmul() ? "yes" : "no");
   for (int flags = 0; flags < 8; ++flags) {
     const bool done = check_corner_matmul(DType::kBFloat16, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0);
@@ -70,7 +70,7 @@ void use_some_stack(int) {
 }
 
 // A handler that ran inside oneDNN's matmul would corrupt the heap, and end this process.
-TEST(CpuMatmul, SurviveAnApplicationsSignals) {
+TEST(CpuMatmul, SurvivesAnApplicationsSignals) {
   constexpr int64_t kSide = 96, kInner = 600;
   const std::vector<float> ones(kSide * kInner, 1);
   const auto handler = std::signal(SIGALRM, use_some_stack);

@@ -62,7 +62,7 @@ TEST_P(Kernel, CrossEntropyTakesALargeOddVocabulary) {
   EXPECT_TRUE(holds(logits, expected_gradient, 3e-8));
 }
 
-/// From -3 to 3, so that sums of them are exact in fp32 in any order.
+/// The values are from -3 to 3, so that sums of them are exact in fp32 in any order.
 Values small_integers(int64_t count) {
   const std::vector<int32_t> drawn = random_ids(count, 7, count);
   return tabulate(count, [&](int64_t i) { return drawn[i] - 3; });

@@ -70,7 +70,7 @@ TEST_P(Kernel, MatmulMultipliesInEveryOrientation) {
   }
 }
 
-/// The three products of a model's head, which a GPU pads.
+/// The three matmuls of a model's head, which a GPU pads.
 TEST_P(Kernel, MatmulTakesALargeOddDimensionInEachPlace) {
   check_matmul(*this, 128, 131, 128, false, true);
   check_matmul(*this, 128, 128, 131, false, false);
@@ -127,7 +127,7 @@ TEST_P(Kernel, MatmulSeesLeadingDimensionsAsRows) {
 
 constexpr float kEpsilon = 1e-3f;
 
-/// Each row's mean and inverse deviation.
+/// Returns each row's mean and inverse deviation.
 Values statistics_of(const Values& x, int64_t columns) {
   Values statistics;
   for (auto row = x.begin(); row != x.end(); row += columns) {

@@ -21,18 +21,18 @@ inline constexpr std::array kWrites{kernels::Write::kOverwrite, kernels::Write::
 
 /// The relative error of rounding to `dtype`.
 double roundoff(DType dtype);
-/// To nearest, ties to even, by arithmetic that shares nothing with the kernels'.
+/// Rounds to nearest, ties to even, by arithmetic that shares nothing with the kernels'.
 double round_to(DType dtype, double value);
 
 Values tabulate(int64_t count, const std::function<double(int64_t)>& value);
 double dot(const Values& a, const Values& b);
-/// Of `function` at `point`, by central differences.
+/// Returns the gradient of `function` at `point`, by central differences.
 Values numeric_gradient(Values point, const std::function<double(const Values&)>& function);
 testing::AssertionResult agree(const Values& actual, const Values& expected, double relative, double absolute);
 
 struct Layout {
   DType dtype = kFp32;
-  bool aligned = true;  // To 16 bytes, or else only to one element.
+  bool aligned = true;  // Tensors are aligned to 16 bytes, or else only to one element.
 };
 
 std::ostream& operator<<(std::ostream& stream, const Layout& layout);

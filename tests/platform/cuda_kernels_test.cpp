@@ -5,6 +5,7 @@
 
 #include "kernels/any_call.h"
 #include "kernels/convolution/calls.h"
+#include "kernels/elementwise/calls.h"
 #include "kernels/kernels.h"
 #include "tests/platform/emulated.h"
 #include "tests/support/expect.h"
@@ -210,6 +211,15 @@ TEST_F(CudaKernels, AnImageTooLargeForCudnnIsRefused) {
         {one.data()}, {one.data()}, {one.data()}, {}, {1, 1, 1, 1, axis, axis}};
     const kernels::call::Any call(convolution);
     EXPECT_TRUE(fails_with([&] { gpu.launch(gpu.device().compute(), call); }, {"2^31", "smaller images"}));
+  });
+}
+
+TEST_F(CudaKernels, ADTypeWithoutAKernelIsRefused) {
+  on_gpu([&](Backend& gpu) {
+    const Tensor one = filled({1}, 0);
+    const kernels::call::Scale scale{{one.data()}, {one.data(), DType::kInt16}, 1, 1};
+    const kernels::call::Any call(scale);
+    EXPECT_TRUE(fails_with([&] { gpu.launch(gpu.device().compute(), call); }, {"does not take int16"}));
   });
 }
 
