@@ -38,7 +38,7 @@ std::optional<int> token_width(std::optional<DataFormat> format) {
 struct OpenedFile {
   Data data;
   std::string_view format;
-  std::string reading;  // For the log.
+  std::string reading;  // The log says with this how the file was read.
 };
 
 OpenedFile open_file(const SharedBytes& bytes, const std::string& path, ModelTokenizer& model, Communicator& ranks,

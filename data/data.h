@@ -15,7 +15,7 @@ using Data = std::variant<TokenStream, Records>;
 
 struct DataOptions {
   std::optional<DataFormat> format;  // If it is not given, each file's contents decide.
-  std::tm today{};                   // What chat templates print. It is the same on every rank.
+  std::tm today{};                   // Chat templates print this date, which is the same on every rank.
   CacheOptions cache;
 };
 

@@ -21,7 +21,7 @@ std::string_view trimmed(std::string_view text, std::string_view edges = " \t\n"
   return text.substr(0, text.find_last_not_of(edges) + 1);
 }
 
-/// The first pieces between separators. A separator does not count between two `quote` characters.
+/// Returns the first pieces between separators. A separator does not count between two `quote` characters.
 Pieces first_pieces(std::string_view text, char separator, std::optional<char> quote, size_t most) {
   Pieces pieces;
   bool quoted = false;

@@ -19,7 +19,7 @@ inline constexpr std::array<std::pair<std::string_view, DataFormat>, 5> kDataFor
                                                                                       {"uint32", DataFormat::kUInt32},
                                                                                       {"int64", DataFormat::kInt64}}};
 
-/// True if the file has llm.c's header, or is named *.bin and is not text.
+/// Returns true if the file has llm.c's header, or is named *.bin and is not text.
 bool holds_tokens(std::string_view bytes, const Path& path);
 
 /// Returns kText or kJsonLines for a file's decoded text. Throws for a table or a JSON array, whose punctuation a model

@@ -17,7 +17,7 @@ namespace {
 
 constexpr size_t kMaxLineBytes = size_t{16} << 20;
 
-/// How the records of a piece, or of a whole file, were read.
+/// Counts how the records of a piece, or of a whole file, were read.
 struct Tally {
   static constexpr size_t kMostKeys = 12;
 
@@ -27,7 +27,7 @@ struct Tally {
     while (unused.size() > kMostKeys + 1) unused.erase(std::prev(unused.end()));
   }
 
-  std::array<int64_t, 3> kinds{};  // By RecordContents::Kind.
+  std::array<int64_t, 3> kinds{};  // RecordContents::Kind is the index.
   std::set<std::string> unused;
 };
 
@@ -116,7 +116,7 @@ Sample JsonLinesEncoding::encode_record(const RecordContents& record) const {
   return sample;
 }
 
-/// The two are tokenized as one text, which is how the model has always seen text. A token that reaches into the
+/// A prompt and its completion are tokenized as one text, as in pretraining. A token that reaches into the
 /// completion is a target, as " blue" is after the prompt "The sky is ".
 Sample JsonLinesEncoding::encode_completion(const std::string& prompt, std::string_view completion) const {
   const std::string_view end = tokenizer_.decode(end_of_text_);

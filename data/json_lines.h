@@ -8,7 +8,7 @@
 
 namespace fsdp::data {
 
-/// JSON Lines, as the bytes of Records. Each line holds a text, a prompt and its completion, or a chat.
+/// Encodes JSON Lines as the bytes of Records. Each line holds a text, a prompt and its completion, or a chat.
 class JsonLinesEncoding final : public Encoding {
  public:
   /// A model whose template is missing or unsupported can still read the other kinds, so that is not an error yet.

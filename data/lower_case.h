@@ -4,7 +4,7 @@
 
 namespace fsdp::data {
 
-/// For files' names. Only ASCII letters change.
+/// Changes ASCII letters only, which is enough for the names of files.
 inline std::string lower_case(std::string text) {
   for (char& letter : text) {
     if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');

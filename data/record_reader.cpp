@@ -23,13 +23,13 @@ class Fields {
 
   /// Tables that are saved as JSON have null in the columns that a row does not use.
   bool has(const char* key) const { return object_.contains(key) && !object_[key].is_null(); }
-  /// Other tables have an empty list or string there.
+  /// Other tables have an empty list or string in the columns that a row does not use.
   bool filled(const char* key) const {
     if (!has(key)) return false;
     const auto* text = object_[key].get_ptr<const std::string*>();
     return text != nullptr ? !text->empty() && *text != "[]" : !object_[key].empty();
   }
-  /// The first of `keys` that is filled, or null.
+  /// Returns the first of `keys` that is filled, or null.
   const char* first_filled(Keys keys) const {
     const auto* found = std::ranges::find_if(keys, [&](const char* key) { return filled(key); });
     return found == keys.end() ? nullptr : *found;
@@ -67,7 +67,7 @@ class Fields {
 
 bool mentions(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
-/// Whether a record or a turn is to be learnt, if it says so in one of the ways that other trainers have.
+/// Returns whether a record or a turn is to be learnt, if it says so in one of the ways that other trainers have.
 std::optional<bool> take_trained(Fields& fields) {
   std::optional<bool> trained;
   for (const char* key : {"weight", "loss_weight", "sample_weight", "train", "training", "trainable", "loss",

@@ -18,8 +18,8 @@ struct RecordContents {
   std::string prompt, completion;  // A text is a completion without a prompt.
   std::vector<Message> chat;
   ChatFormat::Options chat_options;
-  bool trained = true;           // False if the record says that it is not to be learnt.
-  std::set<std::string> unused;  // The keys that had no effect.
+  bool trained = true;           // It is false if the record says that it is not to be learnt.
+  std::set<std::string> unused;  // These keys had no effect.
 };
 
 /// `chat_template` is the source of the model's template, which tells which other keys of a chat have an effect.

@@ -17,20 +17,20 @@ class Records {
   /// Adds a note on how the samples were read, which is cached with them. It is stored with its count inverted.
   static void append_note(std::string& bytes, std::string note);
   static Records join(std::span<const Records> parts, std::string name);
-  /// `name` is for messages.
+  /// Error messages call the records `name`.
   Records(SharedBytes bytes, std::string name);
 
   const std::string& name() const { return name_; }
   int64_t size() const { return std::ssize(index_->records); }
   std::span<const MarkedToken> operator[](int64_t record) const { return index_->records[record]; }
-  /// The notes of one file's records. They may be padded with spaces.
+  /// Returns the notes of one file's records. They may be padded with spaces.
   const std::vector<std::string_view>& notes() const { return index_->notes; }
-  /// What a model can learn from with `length` inputs: its tokens up to the last target among the first length + 1.
+  /// Truncates a record for a model with `length` inputs, after the last target among its first length + 1 tokens.
   std::span<const MarkedToken> cut(int64_t record, int64_t length) const;
 
   Records select(const std::function<bool(int64_t record)>& wanted, std::string name) const;
 
-  /// Says how many records lose targets to `length`, and how many have none. Empty if there are no such.
+  /// Says how many records lose targets to `length`, and how many have none. Returns "" if there are no such.
   std::string describe_losses(int64_t length) const;
 
  private:

@@ -30,7 +30,7 @@ class SharedBytes {
   size_t size() const { return bytes_.size(); }
   std::span<const std::byte> bytes() const { return bytes_; }
   std::string_view text() const { return {reinterpret_cast<const char*>(bytes_.data()), size()}; }
-  /// They must be aligned for T.
+  /// The bytes must be aligned for T.
   template <class T>
   std::span<const T> values() const {
     return {reinterpret_cast<const T*>(bytes_.data()), size() / sizeof(T)};

@@ -9,12 +9,12 @@ namespace fsdp::data {
 /// Returns how many tokens it added.
 size_t add_prefix_once(std::vector<int32_t>& tokens, const Tokenizer& tokenizer);
 
-/// Plain text as one stream: the tokens that the whole of it would give at once.
+/// Encodes plain text as one stream, with the tokens that the whole of it would give at once.
 class TextEncoding final : public Encoding {
  public:
   explicit TextEncoding(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
 
-  /// The bytes of each token.
+  /// Returns the size of each token in bytes.
   int width() const { return tokenizer_.size() <= 1 << 16 ? 2 : 4; }
 
   uint64_t key() const override;

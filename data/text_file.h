@@ -12,12 +12,12 @@ struct TextFile {
   static TextFile decode(const SharedBytes& bytes, const Path& path);
 
   std::string_view text() const { return contents.text(); }
-  /// "input.txt, line 7". It counts the lines, so it is for errors only.
+  /// Returns a place such as "input.txt, line 7". It counts the lines, so it is for errors only.
   std::string place(size_t offset) const;
 
   std::string name;
   SharedBytes contents;
-  std::string conversion;  // For the log: " in UTF-16LE", or nothing if the bytes were used as they are.
+  std::string conversion;  // The log adds this: " in UTF-16LE", or nothing if the bytes were used as they are.
 };
 
 }  // namespace fsdp::data

@@ -22,10 +22,10 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-constexpr uint64_t kFormatVersion = 3;  // Raise it when any encoding comes to give other bytes.
+constexpr uint64_t kFormatVersion = 3;  // Raise this when any encoding comes to give other bytes.
 constexpr size_t kPiecesPerThread = 4;
 
-/// Nothing if it is missing or damaged.
+/// Returns nothing if the entry is missing or damaged.
 std::optional<SharedBytes> open_entry(const Path& path) {
   std::error_code missing;
   if (!fs::is_regular_file(path, missing)) return {};

@@ -11,28 +11,28 @@ class Encoding {
  public:
   virtual ~Encoding() = default;
 
-  /// A hash of all that decides the tokens, but for the text.
+  /// Returns a hash of all that decides the tokens, but for the text.
   virtual uint64_t key() const = 0;
   /// Throws if the file cannot be cut up.
   virtual void check(const TextFile& /*file*/) const {}
-  /// The first offset from `from` on at which a piece may end.
+  /// Returns the first offset from `from` on at which a piece may end.
   virtual size_t next_cut(const TextFile& file, size_t from) const = 0;
-  /// The bytes that stand for one piece. Those of all pieces, end to end, stand for the file.
+  /// Returns the bytes that stand for one piece. Those of all pieces, end to end, stand for the file.
   virtual std::string encode(const TextFile& file, size_t begin, size_t end) const = 0;
 };
 
 struct CacheOptions {
   Path folder;
   int threads = 1;
-  bool writes = true;  // For at least one of the ranks that see the same folder.
+  bool writes = true;  // This must be true on at least one of the ranks that see the same folder.
   size_t piece_bytes = size_t{256} << 10;
   Logger log;
 };
 
-/// In $FSDP_CACHE, or else in the user's cache. Empty if the environment names neither.
+/// Returns a folder in $FSDP_CACHE, or else in the user's cache. The path is empty if the environment names neither.
 Path default_cache_folder();
 
-/// The encoded file, mapped from the cache. If it is not there, all ranks and their threads share the work, holding
+/// Maps the encoded file from the cache. If it is not there, all ranks and their threads share the work, holding
 /// only a few pieces each at a time. A file of one piece is just encoded, in memory. If the cache cannot be
 /// written, each rank keeps the tokens in a temporary file. Collective.
 ///

@@ -38,8 +38,8 @@ std::optional<std::pair<size_t, uint64_t>> widen(const std::byte* from, std::spa
   return {};
 }
 
-/// True if the file reads as pairs of a low and a high `Half` of wider tokens. No vocabulary reaches 2^22, so high
-/// halves are tiny beside low ones, whereas true tokens are alike at even and odd places.
+/// Returns true if the file reads as pairs of a low and a high `Half` of wider tokens. No vocabulary reaches 2^22, so
+/// high halves are tiny beside low ones, whereas true tokens are alike at even and odd places.
 template <class Half>
 bool looks_like_halves(const SharedBytes& file) {
   constexpr size_t kMostHalves = size_t{1} << 16;

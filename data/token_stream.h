@@ -12,21 +12,21 @@ namespace fsdp::data {
 /// A sequence of tokens of 1, 2, 4 or 8 bytes each, from one file or from several end to end. A cheap handle.
 class TokenStream {
  public:
-  /// True if the bytes start with llm.c's header.
+  /// Returns true if the bytes start with llm.c's header.
   static bool has_header(std::string_view bytes);
   /// Reads a token file. Without llm.c's header its tokens have `width` bytes, or else must look like uint16.
   static TokenStream parse(const SharedBytes& file, const std::string& name, std::optional<int> width = {});
   static TokenStream join(std::span<const TokenStream> streams, std::string name);
 
-  /// The bytes are aligned to `width`. `name` is for messages.
+  /// The bytes are aligned to `width`. Error messages call the stream `name`.
   TokenStream(SharedBytes bytes, int width, std::string name);
   TokenStream(std::vector<int32_t> tokens, std::string name);
 
   const std::string& name() const { return name_; }
   int64_t size() const { return size_; }
-  /// The bytes of each token of the first file.
+  /// Returns the size in bytes of each token of the first file.
   int width() const { return parts_.front().width; }
-  /// True if some tokens are read from a file that its owner may write to.
+  /// Returns true if some tokens are read from a file that its owner may write to.
   bool may_change() const;
   /// Tells streams apart without reading all of them.
   std::string fingerprint() const;

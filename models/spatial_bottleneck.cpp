@@ -32,7 +32,7 @@ SpatialBottleneck::SpatialBottleneck(const SpatialBottleneckOptions& options, co
 }
 
 nn::Variable SpatialBottleneck::forward(const nn::Variable& x) const {
-  // A step to a statement, so that each result that backward does not need is freed before the next is made.
+  // Each step is a statement, so that a result which backward does not need is freed before the next is made.
   nn::Variable y = nn::relu(layers_[0](x));
   y = nn::relu(layers_[1](y));
   y = layers_[2](y);

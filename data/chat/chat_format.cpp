@@ -24,7 +24,7 @@ jinja::Template parse(const ChatTemplate& chat_template) {
   }
 }
 
-/// The same chat, but with no marker in what anyone says.
+/// Returns the same chat, but with no marker in what anyone says.
 std::vector<Message> without_markers(std::vector<Message> chat) {
   for (Message& message : chat) {
     for (auto& [key, text] : message) {

@@ -13,11 +13,11 @@ namespace fsdp::data {
 
 struct ChatTemplate {
   std::string source;
-  std::string origin;                            // For messages.
-  std::map<std::string, std::string> variables;  // Such as bos_token.
+  std::string origin;                            // Error messages name the template by it.
+  std::map<std::string, std::string> variables;  // These are the special tokens, such as bos_token.
 };
 
-/// Has at least a role and a content.
+/// A message has at least a role and a content.
 using Message = std::map<std::string, std::string>;
 
 /// Returns the text that transformers' apply_chat_template gives. `today` is the date that the template may print.
@@ -30,10 +30,10 @@ class ChatFormat {
   /// Throws unless the template marks turns as ChatML or Llama 3 does. `today` is the date that it may print.
   ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer, const std::tm& today);
 
-  /// What a record may say about its chat.
+  /// These are what a record may say about its chat.
   struct Options {
     std::set<size_t> untrained;  // The indices of messages that are context, even if they are the assistant's.
-    jinja::Dict variables;       // For the template, as apply_chat_template passes its other arguments.
+    jinja::Dict variables;       // The template gets these, as it does apply_chat_template's other arguments.
   };
 
   /// The targets are what the assistant says, each time with the token that ends its turn.
@@ -41,10 +41,10 @@ class ChatFormat {
 
   std::string_view source() const { return source_.source; }
 
-  /// A hash of how it writes chats, which changes with the date if that is printed.
+  /// Returns a hash of how it writes chats, which changes with the date if that is printed.
   uint64_t key() const { return key_; }
 
-  /// What comes before and after the assistant's words.
+  /// These come before and after the assistant's words.
   struct Markers {
     std::string_view start, role, end;
   };

@@ -13,7 +13,7 @@ namespace {
 
 using Kind = Lexeme::Kind;
 
-constexpr size_t kMaxLexemesInTag = 512;  // Bounds the depth of an expression.
+constexpr size_t kMaxLexemesInTag = 512;  // This bounds the depth of an expression.
 constexpr std::array<std::string_view, 19> kSymbols{"==", "!=", "<=", ">=", "<", ">", "=", "+", "-", "~",
                                                     "%",  "|",  ".",  ",",  ":", "(", ")", "[", "]"};
 
@@ -43,7 +43,7 @@ class Lexer {
     return true;
   }
 
-  /// Up to the next tag. False if there is none.
+  /// Reads the text up to the next tag. Returns false if there is no tag.
   bool read_text() {
     size_t size = rest_.find('{');
     while (size != std::string_view::npos && rest_.substr(size + 1, 1).find_first_of("{%#") != 0) {

@@ -9,11 +9,11 @@ namespace fsdp::data::jinja {
 
 struct Lexeme {
   enum class Kind : uint8_t {
-    kText,    // Outside all tags.
-    kString,  // Without its quotes and escapes.
+    kText,    // Text is what lies outside all tags.
+    kString,  // A string's text has neither quotes nor escapes.
     kNumber,
     kName,
-    kSymbol,  // An operator, or one end of a tag.
+    kSymbol,  // A symbol is an operator, or one end of a tag.
     kEnd,
   };
   Kind kind;

@@ -11,7 +11,7 @@
 namespace fsdp::data::jinja {
 
 struct Rendering {
-  std::vector<Dict> scopes;  // Each turn of a loop has its own.
+  std::vector<Dict> scopes;  // Each iteration of a loop has its own scope.
   std::tm today;
   std::string output;
   int64_t turns = 0;
@@ -156,7 +156,7 @@ class Parser {
     return result;
   }
 
-  /// Up to the end, or to the word in the tag that closes it.
+  /// Parses a block, up to the end of the template or to the keyword of the tag that closes the block.
   Statement block() {
     std::vector<Statement> statements;
     while (peek().kind != Kind::kEnd) {
@@ -239,7 +239,7 @@ class Parser {
                const Rendering& state) { return condition(state).truth() ? value(state) : otherwise(state); };
   }
 
-  /// Operands from the next level, joined from the left.
+  /// Parses operands of the next level of precedence, and joins them from the left.
   Expression chain(Words operations, Expression (Parser::*operand)()) {
     Expression left = (this->*operand)();
     while (sees(operations)) {
@@ -324,7 +324,7 @@ class Parser {
     };
   }
 
-  /// The elements of a list, or a call's arguments.
+  /// Parses the elements of a list, or a call's arguments.
   std::vector<Expression> items(std::string_view end) {
     std::vector<Expression> found;
     while (!accept(end)) {
@@ -372,7 +372,8 @@ Template::Template(std::string_view source) {
 }
 
 std::string Template::render(Dict variables, const std::tm& today) const {
-  for (const char* function : {"strftime_now", "raise_exception"}) variables.emplace(function, true);  // Are defined.
+  // A template may ask whether these functions are defined.
+  for (const char* function : {"strftime_now", "raise_exception"}) variables.emplace(function, true);
   Rendering state{.today = today};
   state.scopes.push_back(std::move(variables));
   body_(state);

@@ -14,7 +14,7 @@ inline constexpr size_t kMaxTemplateBytes = size_t{64} << 10;
 
 struct Rendering;
 
-/// Threads may share it.
+/// A parsed template, which threads may share.
 class Template {
  public:
   explicit Template(std::string_view source);

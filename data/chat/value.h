@@ -21,7 +21,7 @@ struct None {};
 
 class Value {
  public:
-  /// Undefined.
+  /// Makes an undefined value.
   Value() = default;
   explicit Value(None none) : data_(none) {}
   explicit Value(bool flag) : data_(flag) {}
@@ -31,20 +31,20 @@ class Value {
   explicit Value(Dict dict);
 
   bool truth() const;
-  /// As it prints.
+  /// Returns the value as a template prints it.
   std::string text() const;
   int64_t number() const;
   const List& list() const;
 
-  /// value[key] and value.key. Undefined if it has none.
+  /// Evaluates value[key] and value.key. The result is undefined if there is no such key.
   Value at(const Value& key) const;
-  /// value[begin:end], where either may be undefined.
+  /// Evaluates value[begin:end], where either may be undefined.
   Value slice(const Value& begin, const Value& end) const;
-  /// value | name
+  /// Evaluates `value | name`.
   Value filter(std::string_view name) const;
-  /// value is name
+  /// Evaluates `value is name`.
   bool test(std::string_view name) const;
-  /// value + right, value == right, value in right and the like.
+  /// Evaluates value + right, value == right, value in right and the like.
   Value apply(std::string_view operation, const Value& right) const;
 
  private:

@@ -8,7 +8,7 @@ namespace fsdp::data {
 /// Which files in a class's folder count as its images.
 enum class ImageTypes : uint8_t { kAll, kJpegAndPng };
 
-/// A folder with a subfolder of image files for each class, in the order of torchvision's ImageFolder. It opens
+/// Opens a folder with a subfolder of image files for each class, in the order of torchvision's ImageFolder. It opens
 /// no image, and warns of what it leaves out.
 ImageSet open_class_folders(const Path& folder, const Logger& log, ImageTypes types = ImageTypes::kAll);
 

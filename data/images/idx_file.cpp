@@ -15,7 +15,7 @@ constexpr int64_t kPieceBytes = int64_t{1} << 18;
 constexpr int64_t kFieldBytes = 4;
 constexpr std::string_view kRemedy = "Fetch it again";
 
-/// A file's contents, unpacked if they are gzipped.
+/// Reads a file's contents, and unpacks them if they are gzipped.
 class Reader {
  public:
   explicit Reader(const Path& path) : name_(path), file_(gzopen(path.c_str(), "rbe"), gzclose) {
@@ -42,7 +42,7 @@ class Reader {
     return field;
   }
 
-  /// How many bytes are left, or some number past `most`.
+  /// Returns how many bytes are left, or some number past `most`.
   int64_t count_rest(int64_t most) {
     std::vector<char> piece(kPieceBytes);
     int64_t count = 0;

@@ -11,7 +11,7 @@ struct IdxFile {
   /// Maps or copies a plain file, and unpacks a gzipped one once it has proved to hold what its header promises.
   static IdxFile open(const Path& path);
 
-  std::vector<int64_t> shape;  // One to four positive sizes.
+  std::vector<int64_t> shape;  // It has one to four positive sizes.
   SharedBytes values;
 };
 

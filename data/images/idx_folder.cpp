@@ -10,7 +10,7 @@
 namespace fsdp::data {
 namespace {
 
-/// The same for copies that are gzipped or not, and for train-images.idx3-ubyte, as some unpackers name it.
+/// Gives one name for copies that are gzipped or not, and for train-images.idx3-ubyte, as some unpackers name it.
 std::string canonical_name(const Path& path) {
   std::string name = lower_case(path.filename());
   if (name.ends_with(".gz")) name.resize(name.size() - 3);

@@ -6,8 +6,8 @@ namespace fsdp::data {
 
 enum class Split : uint8_t { kTraining, kTest };
 
-/// The images and labels of a folder with files named like MNIST's, or nothing if it has no such files for `split`.
-/// Classes are named by their numbers.
+/// Opens the images and labels of a folder with files named like MNIST's, or returns nothing if `split` has no such
+/// files. Classes are named by their numbers.
 std::optional<ImageSet> open_idx_folder(const Path& folder, Split split);
 
 }  // namespace fsdp::data

@@ -17,7 +17,7 @@ struct ImageShape {
   int64_t channels = 0;  // 1 for grey, or 3 for RGB.
 };
 
-/// A byte for each channel of each pixel, row by row.
+/// An image has a byte for each channel of each pixel, row by row.
 struct Image {
   ImageShape shape;
   SharedBytes pixels;

@@ -11,10 +11,10 @@ namespace fsdp::data {
 ImageSet open_training_images(const Path& folder, Communicator& ranks, const Logger& log,
                               ImageTypes types = ImageTypes::kAll);
 
-/// The test files of an IDX folder, if it has any.
+/// Opens the test files of an IDX folder, if it has any.
 std::optional<ImageSet> open_test_images(const Path& folder, Communicator& ranks);
 
-/// Those, or else all that the folder has.
+/// Opens the test files, or else all the images that the folder has.
 ImageSet open_evaluation_images(const Path& folder, Communicator& ranks, const Logger& log);
 
 }  // namespace fsdp::data

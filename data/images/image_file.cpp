@@ -30,7 +30,7 @@ bool is_webp(std::string_view contents) {
   return contents.size() >= 12 && contents.starts_with("RIFF") && contents.substr(8, 4) == "WEBP";
 }
 
-/// Pixels that stb has allocated.
+/// Owns the pixels that stb has allocated.
 struct Decoded {
   const stbi_uc* data() const { return pixels.get(); }
   const stbi_uc* begin() const { return data(); }
@@ -104,7 +104,7 @@ void ImageFile::check_jpeg() {
   constexpr int64_t kExifOrXmp = 0xe1;
   const auto starts_frame = [](int64_t type) { return type >> 4 == 0xc && (type == 0xc0 || type % 4 != 0); };
   std::string_view rest = contents().substr(kJpegStart.size());
-  std::string tidy(kJpegStart);  // Without bytes between segments, which other readers skip, but stb refuses.
+  std::string tidy(kJpegStart);  // This copy drops the bytes between segments, which stb alone refuses.
   for (int64_t type = 0; type != kStartOfScan;) {
     const size_t at = rest.find_first_not_of('\xff', rest.find('\xff'));
     if (at == std::string_view::npos) fail_as_damaged(kCutShort);

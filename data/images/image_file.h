@@ -9,12 +9,12 @@ namespace fsdp::data {
 /// A JPEG, PNG, WebP or BMP file, known by its contents and not by its name. Errors name it.
 class ImageFile {
  public:
-  /// Reads it, and checks all that can be checked without decoding: its size, its end and a PNG's checksums.
+  /// Reads the file, and checks all that can be checked without decoding: its size, its end and a PNG's checksums.
   explicit ImageFile(const Path& path);
 
   std::string_view contents() const { return contents_; }
 
-  /// Turns it upright as its EXIF says. Drops transparency, and the lower half of 16 bits.
+  /// Turns the image upright as its EXIF says. Drops transparency, and the lower half of 16 bits.
   Image decode() const;
 
  private:
@@ -28,7 +28,7 @@ class ImageFile {
 
   std::string name_;
   std::string contents_;
-  ImageShape shape_;  // As it is stored.
+  ImageShape shape_;  // This is the shape before the image is turned upright.
   std::string exif_;
 };
 

@@ -22,14 +22,14 @@ class ImageLoader {
   void start(const Batch& batch);
   /// Waits until a batch is ready to be taken, and throws what taking it would.
   void wait(const Batch& batch);
-  /// Values of [samples, height, width, channels]. They are the same whether or not the batch was started.
+  /// Returns values of [samples, height, width, channels]. They are the same whether or not the batch was started.
   std::vector<float> take(const Batch& batch);
 
  private:
   struct Job {
     Batch batch;
     std::vector<float> values;
-    std::vector<std::future<void>> workers;  // Last, so that they end before what they use.
+    std::vector<std::future<void>> workers;  // The workers come last, so that they end before what they use.
   };
 
   std::list<Job>::iterator find_or_start(const Batch& batch);
@@ -38,7 +38,7 @@ class ImageLoader {
   models::ImageInput input_;
   Augmentation augmentation_;
   int threads_;
-  std::list<Job> jobs_;  // Last, likewise.
+  std::list<Job> jobs_;  // The jobs come last, so that they end before what they use.
 };
 
 }  // namespace fsdp::data

@@ -10,7 +10,7 @@
 namespace fsdp::data {
 namespace {
 
-/// The least size with the image's proportions that covers the input and its margin.
+/// Returns the least size with the image's proportions that covers the input and its margin.
 ImageShape scaled_shape(const ImageShape& image, const models::ImageInput& input) {
   const auto with_margin = [&](int64_t side) {
     return static_cast<int64_t>(static_cast<double>(side) / input.crop_fraction);

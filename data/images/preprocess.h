@@ -5,14 +5,14 @@
 
 namespace fsdp::data {
 
-/// How one look at an image differs from the usual, which is at its centre.
+/// Says how one augmented view of an image differs from its centre crop.
 struct Variation {
-  int64_t down = 0, right = 0;  // In pixels of the input. What lies beyond the image is black.
+  int64_t down = 0, right = 0;  // The shift is in pixels of the input. What lies beyond the image is black.
   bool mirrored = false;
 };
 
 struct Augmentation {
-  /// The same for the same position in a run, on any rank.
+  /// Returns the same variation for the same position in a run, on any rank.
   Variation at(int64_t position, const models::ImageInput& input) const;
 
   bool crop = false;  // Moves the crop by up to an eighth of its size.

@@ -12,7 +12,7 @@
 namespace fsdp::data {
 namespace {
 
-/// Along one side: the pixels that an output can depend on, and where among them the output starts and ends.
+/// Holds, for one side, the pixels that an output can depend on, and where among them the output starts and ends.
 struct TimedSpan {
   TimedSpan(int64_t size, int64_t scaled_size, int64_t part_first, int64_t part_count)
       : outputs(static_cast<int>(part_count)) {
@@ -28,7 +28,7 @@ struct TimedSpan {
 
   int outputs;
   int first = 0, inputs = 0;
-  double from = 0, to = 0;  // As fractions of those.
+  double from = 0, to = 0;  // These are fractions of those pixels.
 };
 
 bool resample(const std::byte* input, int input_row_bytes, std::byte* output, int channels, const TimedSpan& y,

@@ -11,7 +11,7 @@ struct Rectangle {
   int64_t width = 0;
 };
 
-/// The `part` of what the image would be at `height` by `width`. Shrinking averages, as it does in Pillow.
+/// Returns the `part` of what the image would be at `height` by `width`. Shrinking averages, as it does in Pillow.
 Image resize_part(const Image& image, int64_t height, int64_t width, const Rectangle& part, bool bicubic);
 
 }  // namespace fsdp::data

@@ -17,12 +17,12 @@ class AddedTokens {
     size_t begin, end;
     int32_t id;
   };
-  /// The leftmost, and of those the longest.
+  /// Returns the leftmost added token, and the longest of those that start there.
   std::optional<Found> find(std::string_view text) const;
 
  private:
   std::unordered_map<std::string_view, int32_t> ids_;
-  std::array<std::vector<size_t>, kByteTokens> sizes_by_first_byte_;  // Descending.
+  std::array<std::vector<size_t>, kByteTokens> sizes_by_first_byte_;  // Each list is in descending order.
 };
 
 }  // namespace fsdp::data

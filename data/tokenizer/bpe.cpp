@@ -8,7 +8,7 @@ namespace {
 
 constexpr int32_t kNone = -1;
 
-/// Orders as (high, low) would.
+/// Packs two numbers into one that sorts as the pair (high, low) would.
 uint64_t pack(int32_t high, int32_t low) { return static_cast<uint64_t>(high) << 32 | static_cast<uint32_t>(low); }
 
 /// A token in a linked list. Once it has merged into its left neighbour, its id is kNone.

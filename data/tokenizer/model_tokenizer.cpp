@@ -22,7 +22,7 @@ using models::kSpecialTokensFile;
 using models::kTokenizerFile;
 using models::kTokenizerSettingsFile;
 
-// What a model that reads bytes uses, unless its files say otherwise. No text holds a zero byte.
+// A model that reads bytes uses these, unless its files say otherwise. No text holds a zero byte.
 constexpr int32_t kByteEndOfText = 0;
 constexpr const char* kByteChatTemplate =
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
@@ -34,7 +34,7 @@ std::string plain_text(std::string_view bytes, const Path& path) {
   return text;
 }
 
-/// One template, or a list of them by name.
+/// The entry is one template, or a list of templates by name.
 std::string default_template(const Json& entry) {
   if (!entry.is_array()) return entry.is_string() ? entry.get<std::string>() : "";
   for (const Json& each : entry) {
@@ -144,7 +144,7 @@ bool ModelTokenizer::stop_where_records_end() {
   std::vector<int32_t> stops = configured_stop_tokens();
   const size_t named = stops.size();
   const std::optional<int32_t> turn_end = end_of_turn();
-  if (named == 0 && !turn_end) return false;  // Its maker has chosen that it writes without end.
+  if (named == 0 && !turn_end) return false;  // The model's maker has chosen that it never stops.
   std::vector<int32_t> ends = stop_tokens();
   if (turn_end) ends.push_back(*turn_end);
   for (const int32_t end : ends) {

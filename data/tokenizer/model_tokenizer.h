@@ -20,7 +20,7 @@ class ModelTokenizer {
   /// Takes what files() gave, with the model's config.json among them.
   explicit ModelTokenizer(std::map<std::string, std::string> files);
 
-  /// Throws if the model's is unsupported, and warns if it may have had one that is missing.
+  /// Throws if the model's tokenizer is unsupported, and warns if the model may have had one that is missing.
   const Tokenizer& tokenizer();
   /// Returns whether tokenizer() has tokens that tokenizer.json lacks, since the files beside it declare them.
   bool amends_tokenizer_file();

@@ -27,7 +27,7 @@ class Matcher {
   struct Match {
     size_t begin, end;
   };
-  /// The first match from the character at `from` on. The text must be valid UTF-8, which is not checked.
+  /// Returns the first match from the character at `from` on. The text must be valid UTF-8, which is not checked.
   std::optional<Match> find(std::string_view text, size_t from);
 
  private:

@@ -53,7 +53,7 @@ std::optional<std::string> bytes_spelled_by(std::string_view spelling) {
   return bytes;
 }
 
-/// Null if it is absent.
+/// Returns null if the key is absent.
 const Json& field(const Json& object, const char* key) {
   static const Json null;
   const auto found = object.find(key);
@@ -143,7 +143,7 @@ class SpecReader {
     for (const Json& merge : list(model, "merges")) read_merge(merge);
   }
 
-  /// Either "a b" or ["a", "b"].
+  /// A merge is either "a b" or ["a", "b"].
   void read_merge(const Json& merge) {
     std::string left, right;
     if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string()) {
@@ -230,7 +230,7 @@ class SpecReader {
   }
 
   TokenizerSpec spec_;
-  std::unordered_map<std::string_view, int32_t> ids_;  // By the file's own strings.
+  std::unordered_map<std::string_view, int32_t> ids_;  // The keys are the file's own strings.
   std::unordered_set<int32_t> taken_;
   int32_t next_added_id_ = 0;
 };

@@ -5,20 +5,21 @@
 
 namespace fsdp::data {
 
-/// The offset of the first byte that is not part of a UTF-8 character, or npos. The other functions need valid text.
+/// Returns the offset of the first byte that is not part of a UTF-8 character, or npos. The other functions need valid
+/// text.
 size_t find_invalid_utf8(std::string_view text);
 
-/// The start of the character that holds the byte at `offset`, or the end of the text if that is past it.
+/// Returns the start of the character that holds the byte at `offset`, or the end of the text if that is past it.
 size_t character_start(std::string_view text, size_t offset);
 
 /// Removes the first character, and returns it.
 char32_t take_character(std::string_view& text);
 void append_character(std::string& text, char32_t character);
 
-/// Normalization Form C.
+/// Returns the text in Unicode's Normalization Form C.
 std::string to_nfc(std::string_view text);
 
-/// Without the white space at one end, as Python's str.lstrip and str.rstrip define it.
+/// These remove the white space at one end, as Python's str.lstrip and str.rstrip define it.
 std::string_view strip_left(std::string_view text);
 std::string_view strip_right(std::string_view text);
 
