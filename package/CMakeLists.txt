@@ -4,10 +4,17 @@
 get_property(layers GLOBAL PROPERTY FSDP_LIBRARIES)
 list(REMOVE_ITEM layers fsdp_onednn fsdp_standard_error)
 list(TRANSFORM layers REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
-add_library(fsdp SHARED ${PROJECT_SOURCE_DIR}/kernels/cpu/onednn_loader.cpp ${objects})
+
+set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/*.h)
+add_custom_command(OUTPUT ${exports} DEPENDS exports.cmake ${headers} VERBATIM
+  COMMAND ${CMAKE_COMMAND} -DHEADERS=${PROJECT_SOURCE_DIR}/include -DOUTPUT=${exports}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/exports.cmake)
+
+add_library(fsdp SHARED ${PROJECT_SOURCE_DIR}/kernels/cpu/onednn_loader.cpp ${objects} ${exports})
 add_library(fsdp::fsdp ALIAS fsdp)
 fsdp_configure(fsdp)
-fsdp_export_only(fsdp ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+fsdp_export_only(fsdp ${exports})
 target_link_libraries(fsdp PRIVATE ${layers} fmt::fmt)
 target_include_directories(fsdp INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>

@@ -8,3 +8,8 @@ add_library(examples OBJECT EXCLUDE_FROM_ALL ${examples})
 fsdp_configure(examples)
 target_compile_definitions(examples PRIVATE SHARDED)
 target_link_libraries(examples PRIVATE fsdp::fsdp $<TARGET_NAME_IF_EXISTS:libtorch>)
+
+add_test(NAME package.ExportsWhatTheHeadersDeclareAndNothingElse
+  COMMAND ${CMAKE_COMMAND} -DSCRIPT=${PROJECT_SOURCE_DIR}/package/exports.cmake -DWORK=${CMAKE_CURRENT_BINARY_DIR}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake)
+set_tests_properties(package.ExportsWhatTheHeadersDeclareAndNothingElse PROPERTIES LABELS package TIMEOUT 60)
