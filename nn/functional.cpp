@@ -69,24 +69,6 @@ Variable embedding(const Variable& ids, const Variable& table, std::optional<int
   });
 }
 
-Variable causal_attention(const Variable& qkv, int64_t heads, float dropout) {
-  const Shape& shape = qkv.shape();
-  require(shape.dims() == 3 && heads > 0 && shape[2] % (3 * heads) == 0,
-          "attention with {} heads needs a shape of [batch, length, 3 * heads * head size], not {}", heads, shape);
-  if (const DType dtype = qkv.context().autocast().value_or(qkv.dtype()); dtype != qkv.dtype()) {
-    return causal_attention(cast(qkv, dtype), heads, dropout);
-  }
-  const auto mask = dropout == 0 ? kernels::DropoutMask() : qkv.context().next_mask(dropout, heads * shape[1]);
-  const Tensor y = qkv.context().empty(shape.with(2, shape[2] / 3), qkv.dtype());
-  const Tensor log_sum_exp = floats(qkv, {shape[0], heads, shape[1]});
-  kernels::attention(backend_of(qkv), y, log_sum_exp, value_of(qkv), mask);
-  return record(y, {qkv}, [input = value_of(qkv), y, log_sum_exp, mask](const Gradients& d) {
-    Tensor dqkv = d.context.empty(input.shape(), input.dtype());
-    kernels::attention_backward(d.backend, dqkv, d.of_output, y, log_sum_exp, input, mask);
-    d.give(0, std::move(dqkv));
-  });
-}
-
 Variable cross_entropy_sum(const Variable& logits, const Variable& targets) {
   const Tensor losses = floats(logits, {logits.shape().rows()});
   const Tensor log_sum_exp = floats(logits, losses.shape());

@@ -1,14 +1,79 @@
 #include "fsdp/nn/transformer.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <span>
+#include <tuple>
+#include <utility>
 
 #include "fsdp/nn/functional.h"
 #include "nn/autograd.h"
 #include "runtime/check.h"
 
 namespace fsdp::nn {
+namespace {
+
+/// What attention has computed and must keep. It is also the backward function.
+struct AttentionResult {
+  void operator()(const Gradients& d) const {
+    const auto like = [&](const Tensor& x) { return d.context.empty(x.shape(), x.dtype()); };
+    if (qkv.packed.defined()) {
+      Tensor dqkv = like(qkv.packed);
+      kernels::attention_backward(d.backend, dqkv, d.of_output, y, log_sum_exp, qkv, settings);
+      return d.give(0, std::move(dqkv));
+    }
+    kernels::Qkv dqkv{like(qkv.q), like(qkv.k), like(qkv.v)};
+    kernels::attention_backward(d.backend, dqkv, d.of_output, y, log_sum_exp, qkv, settings);
+    d.give(0, std::move(dqkv.q));
+    d.give(1, std::move(dqkv.k));
+    d.give(2, std::move(dqkv.v));
+  }
+
+  kernels::Qkv qkv;
+  kernels::AttentionSettings settings;
+  Tensor y, log_sum_exp;
+};
+
+/// `shape` is the result's, and `keys` is the number that a cache holds.
+AttentionResult attend(Context& context, const kernels::Qkv& qkv, const Shape& shape, const AttentionOptions& options,
+                       std::optional<int64_t> keys = {}) {
+  const auto dropout =
+      options.dropout == 0 ? kernels::DropoutMask() : context.next_mask(options.dropout, options.heads * shape[1]);
+  AttentionResult result{.qkv = qkv,
+                         .settings = {.dropout = dropout,
+                                      .causal = options.causal,
+                                      .scale = options.scale,
+                                      .window = options.window,
+                                      .documents = value_of(options.documents),
+                                      .keys = keys},
+                         .y = context.empty(shape, (qkv.packed.defined() ? qkv.packed : qkv.q).dtype()),
+                         .log_sum_exp = context.empty({shape[0], options.heads, shape[1]}, DType::kFloat32)};
+  kernels::attention(context.backend(), result.y, result.log_sum_exp, qkv, result.settings);
+  return result;
+}
+
+void check_attention_inputs(const Variable& q, const Variable& k, const Variable& v, int64_t heads) {
+  require(heads > 0, "attention needs its number of query heads, as in {{.heads = 8}}, not {}", heads);
+  require(q.shape().dims() == 3 && q.shape()[2] % heads == 0,
+          "attention with {} heads needs queries of [batch, length, heads * head size], not {}", heads, q.shape());
+  require(k.shape().dims() == 3 && k.shape() == v.shape(),
+          "attention needs keys and values of one shape, [batch, length, key heads * head size], not {} and {}",
+          k.shape(), v.shape());
+  require(k.dtype() == q.dtype() && v.dtype() == q.dtype(),
+          "attention needs queries, keys and values of one dtype, not {}, {} and {}. Cast them, or use Autocast",
+          q.dtype(), k.dtype(), v.dtype());
+}
+
+/// Copies each sequence of `from` into that of `to`, from the token `first` on. Both are [batch, tokens, width].
+void copy_tokens(const Variable& to, int64_t first, const Variable& from) {
+  const auto by_sequence = [](const Variable& x) {
+    return value_of(x).reshape({x.shape()[0], x.shape()[1] * x.shape()[2]});
+  };
+  kernels::pack_columns(to.context().backend(), by_sequence(to), first * to.shape()[2], by_sequence(from), 1);
+}
+
+}  // namespace
 
 Variable rms_norm(const Variable& x, const Variable& weight, float epsilon) {
   Context& context = x.context();
@@ -85,14 +150,11 @@ RopeAngles RopeTable::angles(const Variable& positions, int64_t limit) const {
 
 Variable rope(const Variable& x, const RopeAngles& angles) {
   const Tensor& table = value_of(angles.values_);
-  require(table.shape() == Shape{x.shape()[1], angles.head_size_},
-          "partial RoPE, and positions for each sequence, are not supported yet");
   Tensor y = x.context().empty(x.shape(), x.dtype());
-  const Tensor none = Tensor::empty(x.context().device(), x.shape().with(2, 0), x.dtype());
-  kernels::rope(x.context().backend(), y, value_of(x), none, none, table);
-  return record(std::move(y), {x, angles.values_}, [table, none](const Gradients& d) {
+  kernels::rope(x.context().backend(), y, value_of(x), table, angles.head_size_);
+  return record(std::move(y), {x, angles.values_}, [table, size = angles.head_size_](const Gradients& d) {
     Tensor dx = d.context.empty(d.of_output.shape(), d.of_output.dtype());
-    kernels::rope_backward(d.backend, dx, none, none, d.of_output, table);
+    kernels::rope_backward(d.backend, dx, d.of_output, table, size);
     d.give(0, std::move(dx));
   });
 }
@@ -104,36 +166,32 @@ Variable attention(const Variable& q, const Variable& k, const Variable& v, cons
     const std::array narrow{cast(q, *dtype), cast(k, *dtype), cast(v, *dtype)};
     return attention(narrow[0], narrow[1], narrow[2], options);
   }
-  require(options.causal && !options.scale && !options.window && !options.documents.defined() && !options.cache,
-          "attention supports no options but heads and dropout yet");
-  const Shape& shape = q.shape();
-  const int64_t heads = options.heads;
-  require(shape.dims() == 3 && heads > 0 && shape[2] % heads == 0,
-          "attention with {} heads needs queries of [batch, length, heads * head size], not {}", heads, shape);
-  const auto mask =
-      options.dropout == 0 ? kernels::DropoutMask() : context.next_mask(options.dropout, heads * shape[1]);
-  const Tensor qkv = context.empty(shape.with(2, shape[2] + 2 * k.shape().columns()), q.dtype());
-  const Tensor y = context.empty(shape, q.dtype());
-  const Tensor log_sum_exp = context.empty({shape[0], heads, shape[1]}, DType::kFloat32);
-  kernels::pack_columns(context.backend(), qkv, 0, value_of(q), 1);
-  kernels::pack_columns(context.backend(), qkv, shape[2], value_of(k), 1);
-  kernels::pack_columns(context.backend(), qkv, shape[2] + k.shape().columns(), value_of(v), 1);
-  kernels::attention(context.backend(), y, log_sum_exp, qkv, mask);
+  check_attention_inputs(q, k, v, options.heads);
+  KvCache* cache = options.cache;
+  kernels::Qkv qkv(value_of(q), value_of(k), value_of(v));
+  std::optional<int64_t> keys;
+  if (cache != nullptr) {
+    require(!context.grad_enabled(), "attention with a KvCache is for inference. Call it under NoGrad");
+    cache->write(k, v);
+    // A prompt reads its own keys and values instead, since those can take a GPU's fused kernels.
+    if (cache->length_ > 0) {
+      qkv = {qkv.q, value_of(cache->keys_), value_of(cache->values_)};
+      keys = cache->length_ + k.shape()[1];
+    }
+  }
+  const AttentionResult result = attend(context, qkv, q.shape(), options, keys);
+  if (cache != nullptr) cache->length_ += k.shape()[1];
+  return record(result.y, {q, k, v, options.documents}, result);
+}
 
-  auto backward = [qkv, y, log_sum_exp, mask, keys = k.shape()](const Gradients& d) {
-    const Tensor dqkv = d.context.empty(qkv.shape(), qkv.dtype());
-    kernels::attention_backward(d.backend, dqkv, d.of_output, y, log_sum_exp, qkv, mask);
-    Tensor dq = d.context.empty(y.shape(), y.dtype());
-    Tensor dk = d.context.empty(keys, y.dtype());
-    Tensor dv = d.context.empty(keys, y.dtype());
-    std::vector<float> unturned(2 * keys[1]);
-    for (size_t i = 0; i < unturned.size(); i += 2) unturned[i] = 1;
-    kernels::rope_backward(d.backend, dq, dk, dv, dqkv, to_device(d.context.device(), unturned, {keys[1], 2}));
-    d.give(0, std::move(dq));
-    d.give(1, std::move(dk));
-    d.give(2, std::move(dv));
-  };
-  return record(y, {q, k, v}, std::move(backward));
+Variable causal_attention(const Variable& qkv, int64_t heads, float dropout) {
+  const Shape& shape = qkv.shape();
+  require(shape.dims() == 3 && heads > 0 && shape[2] % (3 * heads) == 0,
+          "attention with {} heads needs a shape of [batch, length, 3 * heads * head size], not {}", heads, shape);
+  const Variable packed = cast(qkv, qkv.context().autocast().value_or(qkv.dtype()));
+  const AttentionResult result =
+      attend(qkv.context(), value_of(packed), shape.with(2, shape[2] / 3), {.heads = heads, .dropout = dropout});
+  return record(result.y, {packed}, result);
 }
 
 KvCache::KvCache(int64_t capacity) : capacity_(capacity) {
@@ -146,6 +204,32 @@ KvCache& KvCache::operator=(KvCache&& other) noexcept {
   capacity_ = std::exchange(other.capacity_, 0);
   length_ = std::exchange(other.length_, 0);
   return *this;
+}
+
+void KvCache::write(const Variable& k, const Variable& v) {
+  Context& context = k.context();
+  const bool alike = keys_.defined() && &keys_.context() == &context && keys_.dtype() == k.dtype() &&
+                     keys_.shape().with(1, 0) == k.shape().with(1, 0);
+  if (!alike && length_ > 0) {
+    fail(
+        "a KvCache that holds keys of {} in {} cannot take {} in {}, or those of another context. Give each layer its "
+        "own, "
+        "and call truncate(0) before a new batch",
+        keys_.shape().with(1, length_), keys_.dtype(), k.shape(), k.dtype());
+  }
+  if (const int64_t needed = length_ + k.shape()[1]; !alike || needed > capacity_) {
+    const int64_t capacity = needed > capacity_ ? std::max(needed, 2 * capacity_) : capacity_;
+    const auto enlarged = [&](const Variable& held) {
+      Variable larger = make_variable(context, Tensor::empty(context.device(), k.shape().with(1, capacity), k.dtype()));
+      if (length_ > 0) copy_tokens(larger, 0, held);
+      return larger;
+    };
+    // Neither is replaced until both exist, so a cache stays whole if memory runs out.
+    std::tie(keys_, values_) = std::pair{enlarged(keys_), enlarged(values_)};
+    capacity_ = capacity;
+  }
+  copy_tokens(keys_, length_, k);
+  copy_tokens(values_, length_, v);
 }
 
 void KvCache::truncate(int64_t length) {

@@ -1,38 +1,90 @@
 #include "kernels/attention/attention.h"
+#include "kernels/attention/calls.h"
 #include "kernels/selftest/bench.h"
 
 namespace fsdp::selftest {
 namespace {
 
-/// `group_size` queries share each key and value.
-Operation attention(Bench& b, k::DropoutMask mask, int64_t group_size = 1) {
-  const Tensor qkv = b.random(sequences(b, group_size + 2));
-  const Tensor y = b.zeros(sequences(b, group_size));
-  const int64_t length = y.shape()[1];
-  const Tensor log_sum_exp = b.floats({y.shape()[0], y.shape()[2] / kHeadSize, length});
-  const double flops = 2 * static_cast<double>(y.numel() * length);  // Two products, each half masked.
-  return {[=, &b] { k::attention(b.backend, y, log_sum_exp, qkv, mask); }, {y, log_sum_exp}, {qkv}, flops};
+/// One use of attention. Together they take each of a GPU's paths.
+struct AttentionCase {
+  k::DropoutMask dropout;
+  int64_t group_size = 1;  // Above 1, queries, keys and values are separate tensors, as in Llama.
+  bool causal = true;
+  bool window = false;  // A quarter of the length, with a scale that is not the default.
+  bool documents = false;
+  int64_t missing_keys = 0;  // With fewer keys than queries, a GPU has to mask its padding.
+};
+
+/// Makes inputs with Bench::random, or their gradients with Bench::zeros.
+template <class Make>
+std::vector<Tensor> attention_tensors(Bench& b, const AttentionCase& use, Make make) {
+  if (use.group_size == 1) return {make(sequences(b, 3))};
+  const Shape keys = sequences(b, 1).with(1, std::max<int64_t>(sequences(b, 1)[1] - use.missing_keys, 1));
+  return {make(sequences(b, use.group_size)), make(keys), make(keys)};
 }
 
-Operation attention_backward(Bench& b, k::DropoutMask mask, int64_t group_size = 1) {
-  const Operation forward = done(attention(b, mask, group_size));
+k::Qkv as_qkv(const std::vector<Tensor>& tensors) {
+  return tensors.size() == 1 ? k::Qkv(tensors[0]) : k::Qkv(tensors[0], tensors[1], tensors[2]);
+}
+
+k::AttentionSettings attention_settings(Bench& b, const AttentionCase& use) {
+  const Shape shape = sequences(b, 1);
+  k::AttentionSettings settings{.dropout = use.dropout, .causal = use.causal};
+  if (use.window) {
+    settings.window = shape[1] / 4 + 1;
+    settings.scale = 0.1F;
+  }
+  if (use.documents) {
+    std::vector<int32_t> ids(shape.rows());
+    for (size_t token = 0; token < ids.size(); ++token) ids[token] = static_cast<int32_t>(token / (shape[1] / 3 + 1));
+    settings.documents = to_device(b.backend.device(), ids, {shape[0], shape[1]});
+  }
+  return settings;
+}
+
+Operation attention(Bench& b, const AttentionCase& use) {
+  const auto in = attention_tensors(b, use, [&](const Shape& shape) { return b.random(shape); });
+  const k::AttentionSettings settings = attention_settings(b, use);
+  const Tensor y = b.zeros(sequences(b, use.group_size));
+  const k::call::AttentionShape shape{.batch = y.shape()[0],
+                                      .queries = y.shape()[1],
+                                      .keys = in.back().shape()[1],
+                                      .heads = y.shape()[2] / kHeadSize,
+                                      .head_size = kHeadSize,
+                                      .causal = use.causal,
+                                      .window = settings.window.value_or(0)};
+  const Tensor log_sum_exp = b.floats({shape.batch, shape.heads, shape.queries});
+  const auto enqueue = [=, &b] { k::attention(b.backend, y, log_sum_exp, as_qkv(in), settings); };
+  return {enqueue, {y, log_sum_exp}, in, 2 * shape.matmul_flops()};
+}
+
+Operation attention_backward(Bench& b, const AttentionCase& use) {
+  const Operation forward = done(attention(b, use));
+  const k::AttentionSettings settings = attention_settings(b, use);
   const Tensor dy = b.random(forward.outputs[0].shape());
-  const Tensor dqkv = b.zeros(forward.inputs[0].shape());
+  const auto out = attention_tensors(b, use, [&](const Shape& shape) { return b.zeros(shape); });
   const auto enqueue = [=, &b] {
-    k::attention_backward(b.backend, dqkv, dy, forward.outputs[0], forward.outputs[1], forward.inputs[0], mask);
+    k::attention_backward(b.backend, as_qkv(out), dy, forward.outputs[0], forward.outputs[1], as_qkv(forward.inputs),
+                          settings);
   };
-  return {enqueue, {dqkv}, {}, 2.5 * forward.flops};
+  return {enqueue, out, {}, 2.5 * forward.flops};
 }
 
 }  // namespace
 
 std::vector<Check> attention_checks() {
-  return {{"attention", [](Bench& b) { return attention(b, {}); }},
-          {"attention backward", [](Bench& b) { return attention_backward(b, {}); }},
-          {"attention, dropout", [](Bench& b) { return attention(b, kMask); }},
-          {"attention backward, dropout", [](Bench& b) { return attention_backward(b, kMask); }},
-          {"attention, grouped", [](Bench& b) { return attention(b, {}, 2); }},
-          {"attention backward, grouped", [](Bench& b) { return attention_backward(b, {}, 2); }}};
+  std::vector<Check> checks;
+  const auto add = [&](std::string_view forward, std::string_view backward, const AttentionCase& use) {
+    checks.push_back({forward, [use](Bench& b) { return attention(b, use); }});
+    checks.push_back({backward, [use](Bench& b) { return attention_backward(b, use); }});
+  };
+  add("attention", "attention backward", {});
+  add("attention, dropout", "attention backward, dropout", {.dropout = kMask});
+  add("attention, grouped", "attention backward, grouped", {.group_size = 2});
+  add("attention, window", "attention backward, window", {.window = true});
+  add("attention, cross", "attention backward, cross", {.group_size = 2, .causal = false, .missing_keys = 3});
+  add("attention, records", "attention backward, records", {.documents = true});
+  return checks;
 }
 
 }  // namespace fsdp::selftest

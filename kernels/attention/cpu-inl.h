@@ -1,5 +1,5 @@
-// Causal attention. A thread takes one head at a time, and a block of queries at a time against the keys up to the
-// diagonal: the masked half is skipped, and only one block's scores exist at once.
+// A thread takes one head at a time, and a block of queries at a time against the keys that any of them sees. So what
+// causality, a window or documents mask is skipped, and only one block's scores exist at once.
 #include "kernels/attention/calls.h"
 #include "kernels/attention/workspace.h"
 
@@ -9,70 +9,71 @@ namespace {
 
 #include "kernels/attention/cpu_small_matmul-inl.h"
 
-/// The parts of qkv, in their order.
-enum class Role : uint8_t { kQuery, kKey, kValue };
+using call::KeyRange;
+using call::Role;
 
-/// Where a query head's part lies in qkv or dqkv. `head` counts through the batch.
+/// Where a query head's part of a tensor lies. `head` counts through the batch.
 template <class Operand>
-Strided<Operand> in_packed(Operand qkv, const call::AttentionShape& shape, int64_t head, Role role) {
-  const int64_t query = head % shape.heads;
-  const int64_t key = shape.heads + query / shape.group_size;
-  const int64_t place = role == Role::kQuery ? query : role == Role::kKey ? key : key + shape.groups();
-  const int64_t width = shape.packed_width();
-  return {qkv + (head / shape.heads * shape.length * width + place * shape.head_size), width};
+Strided<Operand> head_in(Operand tensor, const call::AttentionShape& shape, int64_t head, Role role) {
+  const int64_t place = head % shape.heads / (call::AttentionShape::is_shared(role) ? shape.group_size : 1);
+  return {tensor + (head / shape.heads * shape.sample_stride(role) + place * shape.head_size),
+          shape.token_stride(role)};
 }
 
-/// One query head of one sequence, and the scratch memory of the thread that works on it.
+inline int64_t matrix_floats(const call::AttentionShape& shape, Role role) {
+  return round_up(shape.length(role) * shape.head_size, kLanes);
+}
+
+/// Consecutive queries, and all the keys that any of them sees.
+struct QueryBlock {
+  int64_t first, rows;
+  KeyRange keys;
+};
+
+/// One query head of one sequence, and the scratch memory of the thread that works on it. In scratch, a key's row and
+/// its column of scores are at the key's own index, and those of the keys that are skipped are never written or read.
 class Head {
  public:
-  Head(Device& device, const call::AttentionShape& shape, int64_t head, float* scratch)
+  Head(Device& device, const call::AttentionShape& shape, const KeyRange* documents, int64_t head, float* scratch)
       : index(head),
-        length(shape.length),
         size(shape.head_size),
-        first_row(index * length),
+        first_row(index * shape.queries),
         score_stride(scores_stride(shape)),
-        scale(1 / std::sqrt(static_cast<float>(size))),
         shape_(shape),
+        documents_(documents),
+        sample_(head / shape.heads),
+        first_key_(visible(0).begin / kAttentionBlock * kAttentionBlock),
         alone_{device, 1},
-        width_(shape.heads * size),
-        token_(index / shape.heads * length),
-        column_(index % shape.heads * size),
         scratch_(scratch) {}
 
-  static int64_t matrix_floats(const call::AttentionShape& shape) {
-    return round_up(shape.length * shape.head_size, kLanes);
-  }
-  static int64_t score_floats(const call::AttentionShape& shape) { return kAttentionBlock * scores_stride(shape); }
-
-  /// Scratch for a matrix of `length` by `size`, or for a block of scores.
-  float* take_matrix() { return std::exchange(scratch_, scratch_ + matrix_floats(shape_)); }
-  float* take_scores() { return std::exchange(scratch_, scratch_ + score_floats(shape_)); }
-
-  /// This head's columns of y or dy, or of one part of qkv or dqkv.
-  template <class Operand>
-  Strided<Operand> in_output(Operand y) const {
-    return {y + (token_ * width_ + column_), width_};
-  }
-  template <class Operand>
-  Strided<Operand> part_of(Operand qkv, Role role) const {
-    return in_packed(qkv, shape_, index, role);
+  KeyRange visible(int64_t query) const { return visible_keys(shape_, documents_, sample_, query); }
+  QueryBlock block_at(int64_t first) const {
+    const int64_t rows = block_from(first, shape_.queries);
+    return {first, rows, {visible(first).begin, visible(first + rows - 1).end}};
   }
 
-  /// A dense fp32 copy, in scratch.
-  const float* gather(Strided<In> from, float factor = 1) {
-    float* to = take_matrix();
-    copy_rows(alone_, {{to}, size}, from, length, size, factor);
+  /// Scratch for a matrix with a row for each query or key, or for a block of scores.
+  float* take_matrix(Role role) { return std::exchange(scratch_, scratch_ + matrix_floats(shape_, role)); }
+  float* take_scores() { return std::exchange(scratch_, scratch_ + kAttentionBlock * score_stride); }
+
+  /// A dense fp32 copy of this head's part of a tensor, in scratch.
+  const float* gather(In tensor, Role role, float factor = 1) {
+    const int64_t skipped = call::AttentionShape::is_shared(role) ? first_key_ : 0;
+    const Strided<In> from = head_in(tensor, shape_, index, role);
+    float* to = take_matrix(role);
+    copy_rows(alone_, {{to + skipped * size}, size}, {from.data + skipped * from.stride, from.stride},
+              shape_.length(role) - skipped, size, factor);
     return to;
   }
-  void scatter(Strided<Out> to, const float* from, float factor = 1) const {
-    copy_rows(alone_, to, {{from}, size}, length, size, factor);
+  void scatter(Out tensor, Role role, const float* from, float factor = 1) const {
+    copy_rows(alone_, head_in(tensor, shape_, index, role), {{from}, size}, shape_.length(role), size, factor);
   }
 
-  /// A copy in scratch, in which each block of rows is transposed by itself.
+  /// A copy of keys or values in scratch, in which each block of rows is transposed by itself.
   const float* transpose_blocks(const float* from) {
-    float* to = take_matrix();
-    for (int64_t first = 0; first < length; first += kAttentionBlock) {
-      const int64_t rows = block_from(first, length);
+    float* to = take_matrix(Role::kKey);
+    for (int64_t first = first_key_; first < shape_.keys; first += kAttentionBlock) {
+      const int64_t rows = block_from(first, shape_.keys);
       const int64_t block = first * size;
       for (int64_t column = 0; column < size; ++column) {
         for (int64_t row = 0; row < rows; ++row) to[block + column * rows + row] = from[block + row * size + column];
@@ -81,123 +82,155 @@ class Head {
     return to;
   }
 
-  /// scores = a * b^T, for `rows` rows of a and `keys` rows of b, which comes from transpose_blocks.
-  void compare(float* scores, const float* a, const float* b, int64_t rows, int64_t keys) const {
-    for (int64_t first = 0; first < keys; first += kAttentionBlock) {
-      const int64_t block = block_from(first, keys);
-      multiply_small({scores + first, score_stride, a, size, 1, b + first * size, block, rows, block, size});
-    }
+  /// scores = a * b^T, where a has a row for each query, and b comes from transpose_blocks.
+  void compare(float* scores, const float* a, const float* b, const QueryBlock& block) const {
+    for_key_blocks(block.keys, [&](int64_t first, KeyRange part) {
+      multiply_small({scores + part.begin, score_stride, a + block.first * size, size, 1,
+                      b + first * size + (part.begin - first), block_from(first, shape_.keys), block.rows,
+                      part.end - part.begin, size});
+    });
   }
-  /// A row for each query: y = scores * x.
-  void mix_keys(float* y, const float* scores, const float* x, int64_t rows, int64_t keys) const {
-    for (int64_t first = 0; first < keys; first += kAttentionBlock) {
-      const int64_t block = block_from(first, keys);
-      multiply_small({y, size, scores + first, score_stride, 1, x + first * size, size, rows, size, block, first > 0});
-    }
+  /// y = scores * x, where y has a row for each query.
+  void mix_keys(float* y, const float* scores, const float* x, const QueryBlock& block) const {
+    for_key_blocks(block.keys, [&](int64_t /*first*/, KeyRange part) {
+      multiply_small({y + block.first * size, size, scores + part.begin, score_stride, 1, x + part.begin * size, size,
+                      block.rows, size, part.end - part.begin, part.begin > block.keys.begin});
+    });
   }
-  /// A row for each key: y += scores^T * x, except that the last block, which sees every key, overwrites.
-  void mix_queries(float* y, const float* scores, const float* x, int64_t rows, int64_t keys) const {
-    multiply_small({y, size, scores, 1, score_stride, x, size, keys, size, rows, keys < length});
+  /// y += scores^T * x, where y has a row for each key. The rows before `written` are overwritten instead.
+  void mix_queries(float* y, const float* scores, const float* x, const QueryBlock& block, int64_t written) const {
+    const auto mix = [&](int64_t begin, int64_t end, bool add) {
+      if (begin == end) return;
+      multiply_small({y + begin * size, size, scores + begin, 1, score_stride, x + block.first * size, size,
+                      end - begin, size, block.rows, add});
+    };
+    mix(block.keys.begin, written, false);
+    mix(written, block.keys.end, true);
   }
 
   const int64_t index;  // Counts through the batch.
-  const int64_t length;
   const int64_t size;
   const int64_t first_row;  // In log_sum_exp and the dropout mask.
   const int64_t score_stride;
-  const float scale;
 
  private:
   static int64_t block_from(int64_t first, int64_t end) { return std::min(end - first, kAttentionBlock); }
 
+  /// Calls `body` with the first key of each block that `keys` meets, and with the part of `keys` in that block.
+  template <class Body>
+  static void for_key_blocks(KeyRange keys, const Body& body) {
+    for (int64_t first = keys.begin / kAttentionBlock * kAttentionBlock; first < keys.end; first += kAttentionBlock) {
+      body(first, keys.within({first, first + kAttentionBlock}));
+    }
+  }
+
   call::AttentionShape shape_;
-  Context alone_;  // The heads are what the threads share.
-  int64_t width_;
-  int64_t token_;
-  int64_t column_;
+  const KeyRange* documents_;
+  int64_t sample_;
+  int64_t first_key_;  // No query sees the blocks before it.
+  Context alone_;      // The heads are what the threads share.
   float* scratch_;
 };
 
 /// Calls `body(head)` for every head, with scratch of its own.
 template <class Body>
-void for_heads(const Context& context, const call::AttentionShape& shape, HeadScratch each, const Body& body) {
+void for_heads(const Context& context, const call::AttentionInputs& in, HeadScratch each, const Body& body) {
+  const call::AttentionShape& shape = in.shape;
+  const int64_t tokens = in.documents != nullptr ? shape.batch * shape.keys : 0;
+  const Scratch<KeyRange> documents(context.device, tokens);
+  for (int64_t start = 0; start < tokens; start += shape.keys) {
+    for (int64_t key = 0; key < shape.keys; ++key) {
+      mark_document(documents.data() + start, in.documents + start, key, shape.keys);
+    }
+  }
+
   const int64_t heads = shape.batch * shape.heads;
   const int64_t cost = head_cost(shape);
-  const int64_t floats = each.matrices * Head::matrix_floats(shape) + each.scores * Head::score_floats(shape);
+  const int64_t floats = each.floats(shape, kLanes);
   const Scratch<float> scratch(context.device, context.workers(heads, cost) * floats);
   context.parallel(heads, cost, [&](Share share) {
     for (int64_t index = share.begin; index < share.end; ++index) {
-      Head head(context.device, shape, index, scratch.data() + share.worker * floats);
+      Head head(context.device, shape, tokens > 0 ? documents.data() : nullptr, index,
+                scratch.data() + share.worker * floats);
       body(head);
     }
   });
 }
 
-/// Rounds the scores that `query` may see up to whole vectors, with minus infinity, and returns how many that makes.
-HWY_INLINE int64_t hide_future(float* scores, int64_t query) {
-  const Whole last{query / kLanes * kLanes};
-  store(scores, last, pad(Part{last.index, query + 1 - last.index}, load(scores, last), -kInfinity));
-  return last.index + kLanes;
+/// Widens the keys that a query sees to whole vectors, and gives the other scores in those vectors minus infinity.
+HWY_INLINE KeyRange hide_around(float* row, KeyRange visible) {
+  const Whole first{visible.begin & -kLanes};
+  const Whole last{(visible.end - 1) & -kLanes};
+  if (first.index < visible.begin) {
+    store(row, first, select(hn::FirstN(FloatTag(), visible.begin - first.index), -kInfinity, load(row, first)));
+  }
+  store(row, last, pad(Part{last.index, visible.end - last.index}, load(row, last), -kInfinity));
+  return {first.index, last.index + kLanes};
 }
 
-HWY_INLINE void clear_scores(float* scores, int64_t begin, int64_t end) {
-  for (Whole at{begin}; at.index < end; at.index += kLanes) store(scores, at, 0.0f);
+/// Zeroes a row of scores within the keys of its block, but for the whole vectors `kept`.
+HWY_INLINE void clear_outside(float* row, KeyRange kept, KeyRange block) {
+  for (Whole at{block.begin & -kLanes}; at.index < kept.begin; at.index += kLanes) store(row, at, 0.0f);
+  for (Whole at{kept.end}; at.index < block.end; at.index += kLanes) store(row, at, 0.0f);
 }
 
 /// Turns one query's scores into probabilities, dropped out, and returns their log-sum-exp.
-HWY_INLINE float softmax_row(float* scores, int64_t query, int64_t keys, const DropoutMask& mask, int64_t mask_row) {
-  const int64_t end = hide_future(scores, query);
+HWY_INLINE float softmax_row(float* scores, KeyRange visible, KeyRange block, const DropoutMask& mask,
+                             int64_t mask_row) {
+  const KeyRange keys = hide_around(scores, visible);
   Floats highest = -kInfinity;
-  for (Whole at{0}; at.index < end; at.index += kLanes) highest = max(highest, load(scores, at));
+  for (Whole at{keys.begin}; at.index < keys.end; at.index += kLanes) highest = max(highest, load(scores, at));
   const float peak = max_of_lanes(highest);
   Floats sums = 0.0f;
-  for (Whole at{0}; at.index < end; at.index += kLanes) {
+  for (Whole at{keys.begin}; at.index < keys.end; at.index += kLanes) {
     const Floats weight = exp(load(scores, at) - peak);
     sums = sums + weight;
     store(scores, at, weight);
   }
   const float sum = sum_of_lanes(sums);
-  for (Whole at{0}; at.index < end; at.index += kLanes) {
+  for (Whole at{keys.begin}; at.index < keys.end; at.index += kLanes) {
     const Floats kept = mask.probability > 0 ? dropout_factor(mask, mask_row, count_from(at.index)) : 1.0f;
     store(scores, at, load(scores, at) * (1 / sum) * kept);
   }
-  clear_scores(scores, end, keys);
+  clear_outside(scores, keys, block);
   return peak + std::log(sum);
 }
 
 inline void run(const Context& context, const call::Attention& call) {
-  for_heads(context, call.shape, kAttentionScratch, [&](Head& head) {
-    const float* q = head.gather(head.part_of(call.qkv, Role::kQuery), head.scale);
-    const float* k_blocks = head.transpose_blocks(head.gather(head.part_of(call.qkv, Role::kKey)));
-    const float* v = head.gather(head.part_of(call.qkv, Role::kValue));
-    float* y = head.take_matrix();
+  const call::AttentionInputs& in = call.in;
+  for_heads(context, in, kAttentionScratch, [&](Head& head) {
+    const float* q = head.gather(in.qkv.q, Role::kQuery, in.scale);
+    const float* k_blocks = head.transpose_blocks(head.gather(in.qkv.k, Role::kKey));
+    const float* v = head.gather(in.qkv.v, Role::kValue);
+    float* y = head.take_matrix(Role::kOutput);
     float* scores = head.take_scores();
-    for (int64_t first = 0; first < head.length; first += kAttentionBlock) {
-      const int64_t keys = std::min(first + kAttentionBlock, head.length);
-      head.compare(scores, q + first * head.size, k_blocks, keys - first, keys);
-      for (int64_t query = first; query < keys; ++query) {
+    for (int64_t first = 0; first < in.shape.queries; first += kAttentionBlock) {
+      const QueryBlock block = head.block_at(first);
+      head.compare(scores, q, k_blocks, block);
+      for (int64_t query = first; query < first + block.rows; ++query) {
         const int64_t row = head.first_row + query;
-        call.log_sum_exp[row] = softmax_row(scores + (query - first) * head.score_stride, query, keys, call.mask, row);
+        call.log_sum_exp[row] =
+            softmax_row(scores + (query - first) * head.score_stride, head.visible(query), block.keys, in.dropout, row);
       }
-      head.mix_keys(y + first * head.size, scores, v, keys - first, keys);
+      head.mix_keys(y, scores, v, block);
     }
-    head.scatter(head.in_output(call.y), y);
+    head.scatter(call.y, Role::kOutput, y);
   });
 }
 
 /// Turns one query's scores into the probabilities that forward used, and their gradient into that of the scores.
 /// `expected` is the mean of that gradient under the probabilities, which equals dy . y.
-HWY_INLINE void softmax_row_backward(float* scores, float* gradient, int64_t query, int64_t keys, float log_sum_exp,
-                                     float expected, const DropoutMask& mask, int64_t mask_row) {
-  const int64_t end = hide_future(scores, query);
-  for (Whole at{0}; at.index < end; at.index += kLanes) {
+HWY_INLINE void softmax_row_backward(float* scores, float* gradient, KeyRange visible, KeyRange block,
+                                     float log_sum_exp, float expected, const DropoutMask& mask, int64_t mask_row) {
+  const KeyRange keys = hide_around(scores, visible);
+  for (Whole at{keys.begin}; at.index < keys.end; at.index += kLanes) {
     const Floats probability = exp(load(scores, at) - log_sum_exp);
     const Floats kept = mask.probability > 0 ? dropout_factor(mask, mask_row, count_from(at.index)) : 1.0f;
     store(scores, at, probability * kept);
     store(gradient, at, probability * fma(load(gradient, at), kept, -expected));
   }
-  clear_scores(scores, end, keys);
-  clear_scores(gradient, end, keys);
+  clear_outside(scores, keys, block);
+  clear_outside(gradient, keys, block);
 }
 
 /// What each query head adds to the gradients of a key and a value that it shares. Keeping these apart until all are
@@ -207,7 +240,7 @@ class SharedGradients {
   SharedGradients(const Context& context, const call::AttentionShape& shape)
       : context_(context),
         shape_(shape),
-        head_floats_(2 * Head::matrix_floats(shape)),
+        head_floats_(2 * matrix_floats(shape, Role::kKey)),
         memory_(context.device, needed() ? shape.batch * shape.heads * head_floats_ : 0) {}
 
   bool needed() const { return shape_.group_size > 1; }
@@ -215,12 +248,12 @@ class SharedGradients {
     return memory_.data() + head * head_floats_ + (role == Role::kValue ? head_floats_ / 2 : 0);
   }
 
-  void write_sums(Out dqkv, Role role) const {
-    const int64_t rows = shape_.batch * shape_.groups() * shape_.length;
+  void write_sums(Out gradient, Role role) const {
+    const int64_t rows = shape_.batch * shape_.groups() * shape_.keys;
     for_rows(context_, rows, shape_.group_size * shape_.head_size, [&](int64_t row) {
-      const int64_t head = row / shape_.length * shape_.group_size;
-      const int64_t token = row % shape_.length;
-      const Strided<Out> to = in_packed(dqkv, shape_, head, role);
+      const int64_t head = row / shape_.keys * shape_.group_size;
+      const int64_t token = row % shape_.keys;
+      const Strided<Out> to = head_in(gradient, shape_, head, role);
       const float* terms = of(head, role) + token * shape_.head_size;
       for_vectors(0, shape_.head_size, [&](auto at) {
         Floats sum = 0.0f;
@@ -239,45 +272,48 @@ class SharedGradients {
 };
 
 inline void run(const Context& context, const call::AttentionBackward& call) {
-  const SharedGradients shared(context, call.shape);
-  for_heads(context, call.shape, attention_backward_scratch(call.shape), [&](Head& head) {
-    const float* q = head.gather(head.part_of(call.qkv, Role::kQuery), head.scale);
-    const float* k = head.gather(head.part_of(call.qkv, Role::kKey));
+  const call::AttentionInputs& in = call.in;
+  const SharedGradients shared(context, in.shape);
+  for_heads(context, in, attention_backward_scratch(in.shape), [&](Head& head) {
+    const float* q = head.gather(in.qkv.q, Role::kQuery, in.scale);
+    const float* k = head.gather(in.qkv.k, Role::kKey);
     const float* k_blocks = head.transpose_blocks(k);
-    const float* v_blocks = head.transpose_blocks(head.gather(head.part_of(call.qkv, Role::kValue)));
-    const float* y = head.gather(head.in_output(call.y));
-    const float* dy = head.gather(head.in_output(call.dy));
-    float* dq = head.take_matrix();
-    float* dk = shared.needed() ? shared.of(head.index, Role::kKey) : head.take_matrix();
-    float* dv = shared.needed() ? shared.of(head.index, Role::kValue) : head.take_matrix();
+    const float* v_blocks = head.transpose_blocks(head.gather(in.qkv.v, Role::kValue));
+    const float* y = head.gather(call.y, Role::kOutput);
+    const float* dy = head.gather(call.dy, Role::kOutput);
+    float* dq = head.take_matrix(Role::kQuery);
+    float* dk = shared.needed() ? shared.of(head.index, Role::kKey) : head.take_matrix(Role::kKey);
+    float* dv = shared.needed() ? shared.of(head.index, Role::kValue) : head.take_matrix(Role::kValue);
     float* scores = head.take_scores();
     float* dscores = head.take_scores();
-    for (int64_t first = (head.length - 1) / kAttentionBlock * kAttentionBlock; first >= 0; first -= kAttentionBlock) {
-      const int64_t keys = std::min(first + kAttentionBlock, head.length);
-      const int64_t rows = keys - first;
-      const int64_t block = first * head.size;
-      head.compare(scores, q + block, k_blocks, rows, keys);
-      head.compare(dscores, dy + block, v_blocks, rows, keys);
-      for (int64_t query = first; query < keys; ++query) {
+    int64_t written = in.shape.keys;  // The rows of dk and dv from here on have a sum so far.
+    for (int64_t first = round_up(in.shape.queries, kAttentionBlock); first > 0;) {
+      first -= kAttentionBlock;
+      const QueryBlock block = head.block_at(first);
+      head.compare(scores, q, k_blocks, block);
+      head.compare(dscores, dy, v_blocks, block);
+      for (int64_t query = first; query < first + block.rows; ++query) {
         const int64_t row = head.first_row + query;
         const int64_t in_block = (query - first) * head.score_stride;
         const float expected = sum_over(
             head.size, [&](auto at) { return load(dy + query * head.size, at) * load(y + query * head.size, at); });
-        softmax_row_backward(scores + in_block, dscores + in_block, query, keys, call.log_sum_exp[row], expected,
-                             call.mask, row);
+        softmax_row_backward(scores + in_block, dscores + in_block, head.visible(query), block.keys,
+                             call.log_sum_exp[row], expected, in.dropout, row);
       }
-      head.mix_keys(dq + block, dscores, k, rows, keys);
-      head.mix_queries(dk, dscores, q + block, rows, keys);
-      head.mix_queries(dv, scores, dy + block, rows, keys);
+      head.mix_keys(dq, dscores, k, block);
+      head.mix_queries(dk, dscores, q, block, written);
+      head.mix_queries(dv, scores, dy, block, written);
+      written = block.keys.begin;
     }
-    head.scatter(head.part_of(call.dqkv, Role::kQuery), dq, head.scale);
+    for (float* unseen : {dk, dv}) std::fill_n(unseen, written * head.size, 0.0f);
+    head.scatter(call.dqkv.q, Role::kQuery, dq, in.scale);
     if (shared.needed()) return;
-    head.scatter(head.part_of(call.dqkv, Role::kKey), dk);
-    head.scatter(head.part_of(call.dqkv, Role::kValue), dv);
+    head.scatter(call.dqkv.k, Role::kKey, dk);
+    head.scatter(call.dqkv.v, Role::kValue, dv);
   });
   if (!shared.needed()) return;
-  shared.write_sums(call.dqkv, Role::kKey);
-  shared.write_sums(call.dqkv, Role::kValue);
+  shared.write_sums(call.dqkv.k, Role::kKey);
+  shared.write_sums(call.dqkv.v, Role::kValue);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// This back end's use of cuDNN for attention. CMake chooses the file that implements it.
+// The CUDA back end's use of cuDNN for attention. CMake chooses the file that implements it.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -13,7 +13,7 @@
 
 namespace fsdp::kernels::cuda {
 
-/// Causal attention with scale 1 / sqrt(D) and no dropout, in bf16 or fp16, on the current GPU.
+/// Attention without dropout or documents, in bf16 or fp16, on the current GPU.
 class FusedAttention {
  public:
   enum class Pass : uint8_t { kForward, kBackward, kDeterministicBackward };
@@ -23,29 +23,43 @@ class FusedAttention {
   /// Each aligned to 16 bytes.
   using Addresses = std::array<void*, kSlots>;
 
+  /// How many of each sample's queries and keys are real. Both are null unless the problem masks its padding.
+  struct Lengths {
+    int32_t* queries = nullptr;
+    int32_t* keys = nullptr;
+  };
+
   struct Problem {
     auto operator<=>(const Problem&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm.
 
+    static bool is_shared(Slot slot) { return slot == kK || slot == kV || slot == kDk || slot == kDv; }
     /// The query heads that share one of this tensor's heads.
-    int64_t sharers(Slot slot) const { return slot == kK || slot == kV || slot == kDk || slot == kDv ? group_size : 1; }
+    int64_t sharers(Slot slot) const { return is_shared(slot) ? group_size : 1; }
     bool writes(Slot slot) const { return pass == Pass::kForward ? slot >= kY : slot >= kDq; }
     DType dtype_of(Slot slot) const { return slot == kLogSumExp ? DType::kFloat32 : dtype; }
+    int64_t length(Slot slot) const { return is_shared(slot) ? keys : queries; }
     /// [B, H, T, D].
     std::array<int64_t, 4> extents(Slot slot) const {
-      return {batch, heads / sharers(slot), length, slot == kLogSumExp ? 1 : head_size};
+      return {batch, heads / sharers(slot), length(slot), slot == kLogSumExp ? 1 : head_size};
     }
     /// In elements.
     std::array<int64_t, 4> strides(Slot slot) const {
-      if (slot == kLogSumExp) return {heads * length, length, 1, 1};
-      const int64_t token = (all_heads + (slot == kY || slot == kDy ? 0 : 2 * all_heads / group_size)) * head_size;
-      return {length * token, head_size, token, 1};
+      if (slot == kLogSumExp) return {heads * queries, queries, 1, 1};
+      const bool alone = !packed || slot == kY || slot == kDy;
+      const int64_t token = (alone ? all_heads / sharers(slot) : all_heads + 2 * all_heads / group_size) * head_size;
+      return {length(slot) * token, head_size, token, 1};
     }
 
     Pass pass;
     DType dtype;
-    int64_t batch, heads, length, head_size;
+    int64_t batch, heads, queries, keys, head_size;
     int64_t group_size;  // The query heads that share a key and a value.
     int64_t all_heads;   // In the tensors. With a batch of one, `heads` may be fewer, in whole groups.
+    bool packed;         // Whether q, k and v lie side by side in one tensor, as their gradients then do.
+    float scale;
+    bool causal;         // There are then as many queries as keys.
+    int64_t window;      // With `causal`, a query sees this many keys, its own included. 0 stands for all.
+    bool masks_padding;  // Whether Lengths hide the last keys.
   };
 
   struct Prepared {
@@ -58,8 +72,9 @@ class FusedAttention {
   /// Deterministic backward may keep every score's gradient in its workspace, so it is given no more scores than this.
   virtual int64_t max_deterministic_scores() const = 0;
   /// The first problem of each kind is slow to prepare, since cuDNN compiles kernels for it.
-  virtual Prepared prepare(const Problem& problem) = 0;
-  virtual void run(const Problem& prepared, const Addresses& tensors, void* workspace, cudaStream_t stream) = 0;
+  virtual const Prepared& prepare(const Problem& problem) = 0;
+  virtual void run(const Problem& prepared, const Addresses& tensors, Lengths lengths, void* workspace,
+                   cudaStream_t stream) = 0;
 };
 
 /// Null in a build without cuDNN.

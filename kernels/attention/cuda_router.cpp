@@ -29,7 +29,7 @@ int64_t largest_divisor(int64_t count, int64_t limit) {
 
 /// Equal pieces with at most `max_scores` each: whole samples if one fits, or else some groups of one. May be empty.
 Problem piece_of(Problem whole, int64_t max_scores) {
-  const int64_t max_heads = max_scores / (whole.length * whole.length);
+  const int64_t max_heads = max_scores / (whole.queries * whole.keys);
   whole.batch = std::max<int64_t>(largest_divisor(whole.batch, max_heads / whole.heads), 1);
   whole.heads = largest_divisor(whole.heads / whole.group_size, max_heads / whole.group_size) * whole.group_size;
   return whole;
@@ -46,28 +46,27 @@ Addresses addresses_from(Addresses tensors, const Problem& whole, int64_t sample
   return tensors;
 }
 
-/// A call's tensors as the fused kernels take them, which is at the problem's length and aligned. Tensors that are
-/// not so already are copied to workspace, with zeros after the end of each sequence. No real token sees those, since
-/// attention is causal, and they add nothing to any gradient, since their dy is zero.
+/// A call's tensors as the fused kernels take them, which is at the problem's lengths and aligned. Tensors that are
+/// not so already are copied to workspace, with zeros after the end of each sequence. Causality or the padding mask
+/// hides the added keys, and the added queries contribute nothing to any gradient, since their dy is zero.
 class PaddedTensors {
  public:
-  /// `given` has the packed qkv as kQ, and its gradient as kDq.
-  PaddedTensors(const Queue& queue, const Problem& problem, int64_t length, const Addresses& given)
-      : queue_(queue), problem_(problem), length_(length), given_(given) {
-    for (const Slot slot : kWhole) {
-      if (given[slot] == nullptr || (length == problem.length && aligned(given[slot]))) continue;
-      const Resize copy = resizing(slot, problem.length, length);
+  PaddedTensors(const Queue& queue, const Problem& problem, const call::AttentionShape& shape, const Addresses& given)
+      : queue_(queue), problem_(problem), shape_(shape), given_(given) {
+    for (const Slot slot : kAllSlots) {
+      if (given[slot] == nullptr || follows_packed(slot)) continue;
+      if (given_length(slot) == problem.length(slot) && aligned(given[slot])) continue;
+      const Resize copy = resizing(slot, problem.length(slot), given_length(slot));
       copies_[slot] = queue.scratch(copy.rows * copy.to_columns * size_of(copy.dtype));
       if (!problem.writes(slot)) run(queue, copy, copies_[slot].data(), given[slot]);
     }
   }
 
   Addresses addresses() const {
-    Addresses tensors{};
-    for (const Slot slot : kWhole)
-      tensors[slot] = copies_[slot].data() != nullptr ? copies_[slot].data() : given_[slot];
-    for (const Slot slot : {kK, kV, kDk, kDv}) {
-      if (tensors[slot - 1] == nullptr) continue;
+    Addresses tensors = given_;
+    for (const Slot slot : kAllSlots) {
+      if (copies_[slot].data() != nullptr) tensors[slot] = copies_[slot].data();
+      if (given_[slot] == nullptr || !follows_packed(slot)) continue;
       const int64_t width = problem_.extents(static_cast<Slot>(slot - 1))[1] * problem_.head_size;
       tensors[slot] = static_cast<std::byte*>(tensors[slot - 1]) + width * size_of(problem_.dtype);
     }
@@ -75,14 +74,18 @@ class PaddedTensors {
   }
 
   void copy_results_back() const {
-    for (const Slot slot : kWhole) {
+    for (const Slot slot : kAllSlots) {
       if (copies_[slot].data() == nullptr || !problem_.writes(slot)) continue;
-      run(queue_, resizing(slot, length_, problem_.length), given_[slot], copies_[slot].data());
+      run(queue_, resizing(slot, given_length(slot), problem_.length(slot)), given_[slot], copies_[slot].data());
     }
   }
 
  private:
-  static constexpr std::array kWhole{kQ, kY, kLogSumExp, kDy, kDq};
+  static constexpr std::array kAllSlots{kQ, kK, kV, kY, kLogSumExp, kDy, kDq, kDk, kDv};
+
+  /// Packed keys and values are copied with their queries.
+  bool follows_packed(Slot slot) const { return problem_.packed && Problem::is_shared(slot); }
+  int64_t given_length(Slot slot) const { return Problem::is_shared(slot) ? shape_.keys : shape_.queries; }
 
   /// A row is one sample, or in log_sum_exp one head of it.
   Resize resizing(Slot slot, int64_t to_length, int64_t from_length) const {
@@ -95,51 +98,81 @@ class PaddedTensors {
 
   const Queue& queue_;
   Problem problem_;
-  int64_t length_;
+  call::AttentionShape shape_;
   Addresses given_;
   std::array<Block, FusedAttention::kSlots> copies_;
 };
+
+/// Workspace with the same length for each sample, if the problem masks its padding.
+Block sample_lengths(const Queue& queue, const Problem& problem, int64_t length) {
+  if (!problem.masks_padding) return {};
+  Block lengths = queue.scratch(problem.batch * int64_t{sizeof(int32_t)});
+  fill_lengths(queue, reinterpret_cast<int32_t*>(lengths.data()), problem.batch, static_cast<int32_t>(length));
+  return lengths;
+}
 
 }  // namespace
 
 bool AttentionRouter::try_fused(const Queue& queue, const call::Attention& c) {
   Addresses tensors{};
-  tensors[kQ] = const_cast<void*>(c.qkv.data);
   tensors[kY] = c.y.data;
   tensors[kLogSumExp] = c.log_sum_exp;
-  return accepts(c.qkv.dtype, c.shape, c.mask) && try_fused(queue, Pass::kForward, c.qkv.dtype, c.shape, tensors);
+  return accepts(c.in) && try_fused(queue, Pass::kForward, c.in, tensors);
 }
 
 bool AttentionRouter::try_fused(const Queue& queue, const call::AttentionBackward& c) {
   Addresses tensors{};
-  tensors[kQ] = const_cast<void*>(c.qkv.data);
   tensors[kY] = const_cast<void*>(c.y.data);
   tensors[kLogSumExp] = const_cast<float*>(c.log_sum_exp);
   tensors[kDy] = const_cast<void*>(c.dy.data);
-  tensors[kDq] = c.dqkv.data;
+  tensors[kDq] = c.dqkv.q.data;
+  tensors[kDk] = c.dqkv.k.data;
+  tensors[kDv] = c.dqkv.v.data;
   const Pass pass = deterministic_ ? Pass::kDeterministicBackward : Pass::kBackward;
-  return accepts(c.qkv.dtype, c.shape, c.mask) && try_fused(queue, pass, c.qkv.dtype, c.shape, tensors);
+  return accepts(c.in) && try_fused(queue, pass, c.in, tensors);
 }
 
-/// These reasons are the same on every rank, so rank 0 alone gives them.
-bool AttentionRouter::accepts(DType dtype, const call::AttentionShape& shape, const DropoutMask& mask) {
-  const Logger log = log_.once();
+/// These reasons follow from the model and its options, so rank 0 alone gives them.
+bool AttentionRouter::accepts(const call::AttentionInputs& in) {
+  const Logger& log = first_rank_log_;
+  const call::AttentionShape& shape = in.shape;
+  const DType dtype = in.qkv.q.dtype;
   if (dtype == DType::kFloat32) return decline(log, "cuDNN does not fuse it in fp32. Compute in bf16 to avoid that");
   if (fused_ == nullptr)
     return decline(log, "this build has no cuDNN or no cudnn-frontend. docs/gpu.md says how to add them");
   // cuDNN would draw a mask of its own, which depends on how a batch is split.
-  if (mask.probability > 0) return decline(log, "it has dropout. --dropout 0 avoids that");
+  if (in.dropout.probability > 0) return decline(log, "it has dropout. --dropout 0 avoids that");
+  if (in.documents != nullptr) return decline(log, "it has document boundaries");
+  if (shape.window > 0 && !shape.causal) return decline(log, "it has a window but is not causal");
+  if (shape.key_rows != shape.keys || (shape.causal && shape.queries != shape.keys)) {
+    return decline(log, "its queries continue earlier keys, as with a KV cache");
+  }
   if (shape.head_size % width_of(dtype) != 0) {
-    return decline(log, fmt::format("cuDNN needs a head size that is a multiple of 8, not {}", shape.head_size));
+    return decline(log, "cuDNN needs a head size that is a multiple of 8, not ", std::to_string(shape.head_size));
   }
   return true;
 }
 
 /// These reasons may depend on the length of one rank's batch, so each rank gives its own.
-bool AttentionRouter::try_fused(const Queue& queue, Pass pass, DType dtype, const call::AttentionShape& shape,
-                                const Addresses& tensors) {
-  const int64_t length = round_up(shape.length, kFusedLengthUnit);
-  const Problem whole{pass, dtype, shape.batch, shape.heads, length, shape.head_size, shape.group_size, shape.heads};
+bool AttentionRouter::try_fused(const Queue& queue, Pass pass, const call::AttentionInputs& in, Addresses tensors) {
+  const call::AttentionShape& shape = in.shape;
+  tensors[kQ] = const_cast<void*>(in.qkv.q.data);
+  tensors[kK] = const_cast<void*>(in.qkv.k.data);
+  tensors[kV] = const_cast<void*>(in.qkv.v.data);
+  const Problem whole{.pass = pass,
+                      .dtype = in.qkv.q.dtype,
+                      .batch = shape.batch,
+                      .heads = shape.heads,
+                      .queries = round_up(shape.queries, kFusedLengthUnit),
+                      .keys = round_up(shape.keys, kFusedLengthUnit),
+                      .head_size = shape.head_size,
+                      .group_size = shape.group_size,
+                      .all_heads = shape.heads,
+                      .packed = shape.packed,
+                      .scale = in.scale,
+                      .causal = shape.causal,
+                      .window = shape.window,
+                      .masks_padding = !shape.causal && shape.keys % kFusedLengthUnit != 0};
   const int64_t max_scores = std::min(deterministic_scores(shape), fused_->max_deterministic_scores());
   const Problem piece = pass == Pass::kDeterministicBackward ? piece_of(whole, max_scores) : whole;
   if (piece.heads == 0) {
@@ -147,23 +180,29 @@ bool AttentionRouter::try_fused(const Queue& queue, Pass pass, DType dtype, cons
                    "cuDNN's deterministic backward pass needs too much memory for sequences this long. Shorter "
                    "ones, or leaving out --deterministic, avoid that");
   }
-  const FusedAttention::Prepared prepared = fused_->prepare(piece);
-  if (!prepared.refusal.empty()) return decline(log_, "cuDNN refused it: " + prepared.refusal);
+  const FusedAttention::Prepared& prepared = fused_->prepare(piece);
+  if (!prepared.refusal.empty()) return decline(log_, "cuDNN refused it: ", prepared.refusal);
 
-  const PaddedTensors padded(queue, whole, shape.length, tensors);
+  const PaddedTensors padded(queue, whole, shape, tensors);
+  const Block query_lengths = sample_lengths(queue, piece, whole.queries);
+  const Block key_lengths = sample_lengths(queue, piece, shape.keys);
+  const FusedAttention::Lengths lengths{reinterpret_cast<int32_t*>(query_lengths.data()),
+                                        reinterpret_cast<int32_t*>(key_lengths.data())};
   const Block workspace = queue.scratch(prepared.workspace_bytes);
   for (int64_t sample = 0; sample < whole.batch; sample += piece.batch) {
     for (int64_t head = 0; head < whole.heads; head += piece.heads) {
-      fused_->run(piece, addresses_from(padded.addresses(), whole, sample, head), workspace.data(), queue);
+      fused_->run(piece, addresses_from(padded.addresses(), whole, sample, head), lengths, workspace.data(), queue);
     }
   }
   padded.copy_results_back();
   return true;
 }
 
-bool AttentionRouter::decline(const Logger& log, const std::string& reason) {
-  if (reasons_.insert(reason).second)
-    log.warn("attention runs tiled, which is several times slower, because " + reason);
+bool AttentionRouter::decline(const Logger& log, std::string_view reason, std::string_view detail) {
+  const std::string_view key = detail.empty() ? reason : detail;
+  if (logged_.contains(key)) return false;
+  logged_.emplace(key);
+  log.warn(fmt::format("attention runs tiled, which is several times slower, because {}{}", reason, detail));
   return false;
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <string_view>
 
 #include "kernels/attention/calls.h"
 #include "kernels/attention/cuda_fused.h"
@@ -16,23 +17,26 @@ class AttentionRouter {
  public:
   /// Unless it is `deterministic`, the fused backward pass sums the gradients of queries in an order that varies.
   AttentionRouter(bool deterministic, Logger log)
-      : fused_(make_fused_attention()), deterministic_(deterministic), log_(std::move(log)) {}
+      : fused_(make_fused_attention()),
+        deterministic_(deterministic),
+        log_(std::move(log)),
+        first_rank_log_(log_.once()) {}
 
   /// Each returns false, with nothing enqueued, if the call is left to the tiled kernels.
   [[nodiscard]] bool try_fused(const Queue& queue, const call::Attention& c);
   [[nodiscard]] bool try_fused(const Queue& queue, const call::AttentionBackward& c);
 
  private:
-  bool accepts(DType dtype, const call::AttentionShape& shape, const DropoutMask& mask);
-  bool try_fused(const Queue& queue, FusedAttention::Pass pass, DType dtype, const call::AttentionShape& shape,
-                 const FusedAttention::Addresses& tensors);
-  /// Logs the reason if it is new, and returns false.
-  bool decline(const Logger& log, const std::string& reason);
+  bool accepts(const call::AttentionInputs& in);
+  bool try_fused(const Queue& queue, FusedAttention::Pass pass, const call::AttentionInputs& in,
+                 FusedAttention::Addresses tensors);
+  /// Returns false. A reason is logged once, or once for each `detail` that follows it, and only then formatted.
+  bool decline(const Logger& log, std::string_view reason, std::string_view detail = {});
 
   std::unique_ptr<FusedAttention> fused_;  // Null in a build without cuDNN.
   bool deterministic_;
-  Logger log_;
-  std::set<std::string> reasons_;
+  Logger log_, first_rank_log_;
+  std::set<std::string, std::less<>> logged_;
 };
 
 }  // namespace fsdp::kernels::cuda

@@ -1,6 +1,5 @@
 #include <cudnn_frontend.h>
 
-#include <cmath>
 #include <map>
 #include <unordered_map>
 
@@ -31,6 +30,8 @@ fe::DataType_t to_cudnn(DType dtype) {
 }
 
 int64_t uid_of(int slot) { return slot + 1; }
+constexpr int64_t kQueryLengthsUid = kSlots + 1;
+constexpr int64_t kKeyLengthsUid = kSlots + 2;
 
 Tensor_attributes& describe(Tensor_attributes& tensor, const Problem& p, Slot slot) {
   const auto extents = p.extents(slot);
@@ -39,6 +40,24 @@ Tensor_attributes& describe(Tensor_attributes& tensor, const Problem& p, Slot sl
   return tensor.set_uid(uid_of(slot))
       .set_dim({extents.begin(), extents.end()})
       .set_stride({strides.begin(), strides.end()});
+}
+
+/// The options that forward and backward share.
+template <class Options>
+Options options_of(Graph& graph, const Problem& p) {
+  Options options;
+  options.set_attn_scale(p.scale).set_causal_mask(p.causal);
+  // cuDNN keeps the scores whose column + bound > row, so its bound counts the query's own key, as our window does.
+  if (p.window > 0) options.set_diagonal_band_left_bound(static_cast<int>(p.window));
+  if (p.masks_padding) {
+    const auto lengths = [&](int64_t uid) {
+      Tensor_attributes tensor;
+      tensor.set_uid(uid).set_dim({p.batch, 1, 1, 1}).set_stride({1, 1, 1, 1}).set_data_type(fe::DataType_t::INT32);
+      return graph.tensor(tensor);
+    };
+    options.set_padding_mask(true).set_seq_len_q(lengths(kQueryLengthsUid)).set_seq_len_kv(lengths(kKeyLengthsUid));
+  }
+  return options;
 }
 
 void add_attention(Graph& graph, const Problem& p) {
@@ -52,14 +71,12 @@ void add_attention(Graph& graph, const Problem& p) {
   const auto outputs = [&](const auto& tensors, int slot) {
     for (const auto& tensor : tensors) describe(tensor->set_output(true), p, static_cast<Slot>(slot++));
   };
-  const float scale = 1 / std::sqrt(static_cast<float>(p.head_size));
   if (p.pass == FusedAttention::Pass::kForward) {
-    fe::graph::SDPA_attributes options;
-    options.set_attn_scale(scale).set_causal_mask(true).set_generate_stats(true);
+    auto options = options_of<fe::graph::SDPA_attributes>(graph, p);
+    options.set_generate_stats(true);
     outputs(graph.sdpa(input(kQ), input(kK), input(kV), options), kY);
   } else {
-    fe::graph::SDPA_backward_attributes options;
-    options.set_attn_scale(scale).set_causal_mask(true);
+    auto options = options_of<fe::graph::SDPA_backward_attributes>(graph, p);
     options.set_deterministic_algorithm(p.pass == FusedAttention::Pass::kDeterministicBackward);
     outputs(graph.sdpa_backward(input(kQ), input(kK), input(kV), input(kY), input(kDy), input(kLogSumExp), options),
             kDq);
@@ -70,17 +87,19 @@ class CudnnAttention final : public FusedAttention {
  public:
   int64_t max_deterministic_scores() const override { return int64_t{1} << 28; }  // Their gradients take 512 MiB.
 
-  Prepared prepare(const Problem& problem) override {
+  const Prepared& prepare(const Problem& problem) override {
     auto found = plans_.find(problem);
     if (found == plans_.end()) found = plans_.emplace(problem, build(problem)).first;
     return found->second.prepared;
   }
 
-  void run(const Problem& prepared, const Addresses& tensors, void* workspace, cudaStream_t stream) override {
+  void run(const Problem& prepared, const Addresses& tensors, Lengths lengths, void* workspace,
+           cudaStream_t stream) override {
     std::unordered_map<int64_t, void*> by_uid;
     for (int slot = 0; slot < kSlots; ++slot) {
       if (tensors[slot] != nullptr) by_uid.emplace(uid_of(slot), tensors[slot]);
     }
+    if (prepared.masks_padding) by_uid.insert({{kQueryLengthsUid, lengths.queries}, {kKeyLengthsUid, lengths.keys}});
     auto status = plans_.at(prepared).graph->execute(handle_.on(stream), by_uid, workspace);
     if (status.is_bad()) fail("cuDNN's attention failed: {}", status.get_message());
   }

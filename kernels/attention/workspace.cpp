@@ -1,88 +1,88 @@
 #include "kernels/attention/workspace.h"
 
-#include <algorithm>
-
 #include "kernels/cpu/context.h"
 #include "kernels/cuda/workspace.h"
 
-namespace fsdp::kernels::cpu {
+namespace fsdp::kernels {
 namespace {
 
-int64_t head_matrix_bytes(const call::AttentionShape& shape) {
-  return round_up(shape.length * shape.head_size, kMostLanes) * kFloatBytes;
+int64_t document_ranges_bytes(const call::AttentionInputs& in) {
+  return in.documents != nullptr ? in.shape.batch * in.shape.keys * int64_t{sizeof(call::KeyRange)} : 0;
 }
 
-int64_t heads_bytes(const Context& context, const call::AttentionShape& shape, HeadScratch each) {
-  const int64_t block = kAttentionBlock * scores_stride(shape) * kFloatBytes;
-  return context.workers(shape.batch * shape.heads, head_cost(shape)) *
-         (each.matrices * head_matrix_bytes(shape) + each.scores * block);
+int64_t cpu_heads_bytes(const cpu::Context& context, const call::AttentionInputs& in, cpu::HeadScratch each) {
+  const int64_t workers = context.workers(in.shape.batch * in.shape.heads, cpu::head_cost(in.shape));
+  return in_blocks({document_ranges_bytes(in), workers * each.floats(in.shape, cpu::kMostLanes) * kFloatBytes});
 }
 
-}  // namespace
-}  // namespace fsdp::kernels::cpu
-
-namespace fsdp::kernels::cuda {
-namespace {
-
-int64_t tiled_attention_bytes(const call::AttentionShape& shape, DType dtype, bool backward) {
-  const int64_t length = round_up(shape.length, kHeadPadding);
-  const int64_t size = round_up(shape.head_size, kHeadPadding);
-  const int64_t queries = shape.batch * shape.heads * length * size;
-  const int64_t keys = queries / shape.group_size;
-  const int64_t tile = queries / size * std::min(kTileTokens, length);
+int64_t tiled_attention_bytes(const call::AttentionInputs& in, bool backward) {
+  const call::AttentionShape& shape = in.shape;
+  const DType dtype = in.qkv.q.dtype;
+  const int64_t size = round_up(shape.head_size, cuda::kHeadPadding);
+  const int64_t queries = shape.batch * shape.heads * round_up(shape.queries, cuda::kHeadPadding) * size;
+  const int64_t keys = shape.batch * shape.groups() * round_up(shape.keys, cuda::kHeadPadding) * size;
+  const int64_t tile = cuda::tile_scores(shape);
   const int64_t element = size_of(dtype);
   const int64_t scores = in_blocks({tile * kFloatBytes, dtype == DType::kFloat32 ? 0 : tile * element});
-  const int64_t forward = in_blocks({queries * element, keys * element, keys * element, queries * kFloatBytes, scores,
-                                     blas_workspace_bytes(std::max(tile, queries))});
+  const int64_t forward =
+      in_blocks({queries * element, keys * element, keys * element, queries * kFloatBytes, scores,
+                 document_ranges_bytes(in), cuda::blas_workspace_bytes(std::max({tile, queries, keys}))});
   return backward ? in_blocks({forward, queries * element, keys * kFloatBytes, keys * kFloatBytes, scores}) : forward;
 }
 
 /// The scores of a batch that a deterministic backward pass has an allowance for, at 2 bytes each.
 int64_t allowed_scores(const call::AttentionShape& shape) {
-  return shape.batch * shape.heads * round_up(shape.length, kFusedLengthUnit) * 4 * kFusedLengthUnit;
+  return shape.batch * shape.heads * round_up(shape.queries, cuda::kFusedLengthUnit) * 4 * cuda::kFusedLengthUnit;
 }
 
 /// The padded copies count at every length, so that a plan for the longest batch holds for shorter ones.
-int64_t fused_attention_bytes(const call::AttentionShape& shape, DType dtype, bool backward) {
-  const int64_t tokens = shape.batch * round_up(shape.length, kFusedLengthUnit);
-  const int64_t queries = tokens * shape.heads * shape.head_size;
-  const int64_t statistics = tokens * shape.heads * kFloatBytes;
-  const int64_t copies = in_blocks({tokens * shape.packed_width() * size_of(dtype), queries * size_of(dtype)});
-  if (!backward) return in_blocks({copies, statistics, kLeastAllowance});
+int64_t fused_attention_bytes(const call::AttentionInputs& in, bool backward) {
+  const call::AttentionShape& shape = in.shape;
+  const int64_t element = size_of(in.qkv.q.dtype);
+  const int64_t rows = shape.batch * shape.heads * round_up(shape.queries, cuda::kFusedLengthUnit);
+  const int64_t queries = rows * shape.head_size;
+  const int64_t keys = shape.batch * round_up(shape.keys, cuda::kFusedLengthUnit) * shape.width(call::Role::kKey);
+  const int64_t copies = in_blocks({queries * element, keys * element, keys * element, queries * element});
+  const int64_t lengths = shape.causal ? 0 : shape.batch * int64_t{sizeof(int32_t)};
+  const int64_t forward = in_blocks({copies, rows * kFloatBytes, lengths, lengths, cuda::kLeastAllowance});
+  if (!backward) return forward;
   // cuDNN sums the gradients of queries in fp32, and keeps those of keys and values for each query head.
-  const int64_t sums = in_blocks({3 * queries * kFloatBytes, statistics, allowed_scores(shape) * size_of(dtype)});
-  return in_blocks({copies, copies, statistics, sums, kLeastAllowance});
+  const int64_t sums = (queries + 2 * keys * shape.group_size) * kFloatBytes;
+  return in_blocks({forward, copies, sums, rows * kFloatBytes, allowed_scores(shape) * element});
 }
 
 /// Only cuDNN can say whether it will take a call, so there is room for either way.
-int64_t attention_bytes(const call::AttentionShape& shape, DType dtype, bool backward) {
-  const int64_t tiled = tiled_attention_bytes(shape, dtype, backward);
-  return dtype == DType::kFloat32 ? tiled : std::max(tiled, fused_attention_bytes(shape, dtype, backward));
+int64_t cuda_attention_bytes(const call::AttentionInputs& in, bool backward) {
+  const int64_t tiled = tiled_attention_bytes(in, backward);
+  const bool never_fused = in.qkv.q.dtype == DType::kFloat32 || in.documents != nullptr;
+  return never_fused ? tiled : std::max(tiled, fused_attention_bytes(in, backward));
 }
 
 }  // namespace
 
-int64_t deterministic_scores(const call::AttentionShape& shape) {
-  const int64_t length = round_up(shape.length, kFusedLengthUnit);
-  return std::max(allowed_scores(shape), shape.group_size * length * length);
+int64_t cuda::tile_scores(const call::AttentionShape& shape) {
+  const int64_t queries = std::min(kTileTokens, round_up(shape.queries, kHeadPadding));
+  const int64_t keys = round_up(std::min(shape.reach(queries) + kHeadPadding, shape.keys), kHeadPadding);
+  return shape.batch * shape.heads * queries * keys;
 }
 
-}  // namespace fsdp::kernels::cuda
-
-namespace fsdp::kernels::call {
-
-int64_t Attention::cpu_workspace(const cpu::Context& context) const {
-  return cpu::heads_bytes(context, shape, cpu::kAttentionScratch);
+int64_t cuda::deterministic_scores(const call::AttentionShape& shape) {
+  return std::max(allowed_scores(shape), shape.group_size * round_up(shape.queries, kFusedLengthUnit) *
+                                             round_up(shape.keys, kFusedLengthUnit));
 }
 
-int64_t Attention::cuda_workspace() const { return cuda::attention_bytes(shape, qkv.dtype, false); }
-
-int64_t AttentionBackward::cpu_workspace(const cpu::Context& context) const {
-  const int64_t own = cpu::heads_bytes(context, shape, cpu::attention_backward_scratch(shape));
-  if (shape.group_size == 1) return own;
-  return in_blocks({own, shape.batch * shape.heads * 2 * cpu::head_matrix_bytes(shape)});
+int64_t call::Attention::cpu_workspace(const cpu::Context& context) const {
+  return cpu_heads_bytes(context, in, cpu::kAttentionScratch);
 }
 
-int64_t AttentionBackward::cuda_workspace() const { return cuda::attention_bytes(shape, qkv.dtype, true); }
+int64_t call::AttentionBackward::cpu_workspace(const cpu::Context& context) const {
+  const AttentionShape& shape = in.shape;
+  const int64_t matrix = round_up(shape.keys * shape.head_size, cpu::kMostLanes) * kFloatBytes;
+  const int64_t shared = shape.group_size == 1 ? 0 : shape.batch * shape.heads * 2 * matrix;
+  return in_blocks({cpu_heads_bytes(context, in, cpu::attention_backward_scratch(shape)), shared});
+}
 
-}  // namespace fsdp::kernels::call
+int64_t call::Attention::cuda_workspace() const { return cuda_attention_bytes(in, false); }
+int64_t call::AttentionBackward::cuda_workspace() const { return cuda_attention_bytes(in, true); }
+
+}  // namespace fsdp::kernels

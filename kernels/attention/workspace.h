@@ -1,4 +1,4 @@
-// The sizes that decide attention's workspace, which its kernels use too.
+// The sizes that attention's kernels share with the declaration of their workspace.
 #pragma once
 
 #include "kernels/attention/calls.h"
@@ -8,34 +8,47 @@ namespace fsdp::kernels::cpu {
 
 inline constexpr int64_t kAttentionBlock = 64;  // Queries, and keys, that attention takes at once.
 
-/// What a thread holds for one head of attention: matrices of the length by the head's size, and blocks of scores.
+/// An odd number of cache lines, so that a column of attention's scores lies in every set of the cache.
+inline int64_t scores_stride(const call::AttentionShape& shape) {
+  return round_up(shape.keys, kCacheLineFloats) | kCacheLineFloats;
+}
+
+/// What a thread holds for one head: matrices with a row for each query or for each key, and blocks of scores.
 struct HeadScratch {
-  int matrices, scores;
+  /// Each matrix is rounded up to whole vectors.
+  int64_t floats(const call::AttentionShape& shape, int64_t lanes) const {
+    return query_matrices * round_up(shape.queries * shape.head_size, lanes) +
+           key_matrices * round_up(shape.keys * shape.head_size, lanes) +
+           score_blocks * kAttentionBlock * scores_stride(shape);
+  }
+
+  int64_t query_matrices, key_matrices, score_blocks;
 };
-inline constexpr HeadScratch kAttentionScratch{5, 1};
+inline constexpr HeadScratch kAttentionScratch{2, 3, 1};
 /// Heads that share keys keep the gradients of keys and values elsewhere.
 inline HeadScratch attention_backward_scratch(const call::AttentionShape& shape) {
-  return {shape.group_size == 1 ? 10 : 8, 2};
+  return {4, shape.group_size == 1 ? 6 : 4, 2};
 }
 
 /// What one head of attention costs, for Context::workers.
-inline int64_t head_cost(const call::AttentionShape& shape) { return shape.length * (shape.length + shape.head_size); }
-
-/// An odd number of cache lines, so that a column of attention's scores lies in every set of the cache.
-inline int64_t scores_stride(const call::AttentionShape& shape) {
-  return round_up(shape.length, kCacheLineFloats) | kCacheLineFloats;
+inline int64_t head_cost(const call::AttentionShape& shape) {
+  return shape.queries * shape.reach(kAttentionBlock) + shape.reach(shape.queries) * shape.head_size;
 }
 
 }  // namespace fsdp::kernels::cpu
 
 namespace fsdp::kernels::cuda {
 
-/// Tiled attention takes this many tokens at once, and pads lengths and head sizes to a multiple of the second.
+/// Tiled attention takes this many queries of each head at once, and pads lengths and head sizes to a multiple of the
+/// second.
 inline constexpr int64_t kTileTokens = 128;
 inline constexpr int64_t kHeadPadding = 8;
 /// Fused attention pads lengths to a multiple of this. Few shapes mean few graphs to build, and cuDNN's backward pass
 /// on Hopper can give NaN at lengths of 64 modulo 128.
 inline constexpr int64_t kFusedLengthUnit = 128;
+
+/// The most scores in one tile, for all heads together. A tile's keys are padded at both ends.
+int64_t tile_scores(const call::AttentionShape& shape);
 
 /// The scores whose gradients cuDNN's deterministic backward pass may keep at once. One group's must always fit.
 int64_t deterministic_scores(const call::AttentionShape& shape);

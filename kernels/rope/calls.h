@@ -4,15 +4,15 @@
 
 namespace fsdp::kernels::call {
 
-/// One part of rope or rope_backward: for each token, `heads` heads of 2 * `pairs` elements.
+/// Turns the first 2 * `pairs` elements of each head, and does not touch the others.
 struct Rotate {
   static constexpr const char* kName = "rope";
 
   Out y;  // Never added to.
   In x;
-  const float* angles;         // Null for a plain copy.
-  int64_t y_stride, x_stride;  // From one token to the next.
-  int64_t tokens, length, heads, pairs;
+  const float* angles;
+  int64_t positions;  // The rows of `angles`. The tokens take them in turn.
+  int64_t tokens, heads, head_size, pairs;
   float direction;  // 1, or -1 to turn back.
 };
 

@@ -4,22 +4,21 @@
 namespace fsdp::selftest {
 namespace {
 
-Operation rope(Bench& b) {
-  const std::vector<Tensor> in{b.random(sequences(b, 2)), b.random(sequences(b, 1)), b.random(sequences(b, 1))};
-  const Tensor qkv = b.zeros(sequences(b, 4));
-  const Tensor angles = b.random_floats({qkv.shape()[1], kHeadSize});
-  return {[=, &b] { k::rope(b.backend, qkv, in[0], in[1], in[2], angles); }, {qkv}, in};
-}
-
-Operation rope_backward(Bench& b) {
-  const std::vector<Tensor> out{b.zeros(sequences(b, 2)), b.zeros(sequences(b, 1)), b.zeros(sequences(b, 1))};
-  const Tensor dqkv = b.random(sequences(b, 4));
-  const Tensor angles = b.random_floats({dqkv.shape()[1], kHeadSize});
-  return {[=, &b] { k::rope_backward(b.backend, out[0], out[1], out[2], dqkv, angles); }, out, {dqkv}};
+/// `kernel` turns the first `rotated` elements of each head.
+Check rope_check(std::string_view name, decltype(&k::rope) kernel, int64_t rotated) {
+  return {name, [kernel, rotated](Bench& b) -> Operation {
+            const Tensor x = b.random(sequences(b, 2));
+            const Tensor y = b.zeros(x.shape());
+            const Tensor angles = b.random_floats({x.shape()[1], rotated});
+            return {[=, &b] { kernel(b.backend, y, x, angles, kHeadSize); }, {y}, {x}};
+          }};
 }
 
 }  // namespace
 
-std::vector<Check> rope_checks() { return {{"rope", rope}, {"rope backward", rope_backward}}; }
+std::vector<Check> rope_checks() {
+  return {rope_check("rope", k::rope, kHeadSize), rope_check("rope backward", k::rope_backward, kHeadSize),
+          rope_check("rope, partial", k::rope, kHeadSize / 4)};
+}
 
 }  // namespace fsdp::selftest

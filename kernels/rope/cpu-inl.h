@@ -6,15 +6,12 @@ namespace fsdp::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 inline void run(const Context& context, const call::Rotate& call) {
-  const int64_t width = call.heads * 2 * call.pairs;
-  if (call.angles == nullptr) {
-    return copy_rows(context, {call.y, call.y_stride}, {call.x, call.x_stride}, call.tokens, width);
-  }
+  const int64_t width = call.heads * call.head_size;
   for_rows(context, call.tokens, width, [=](int64_t token) {
-    const float* cosines = call.angles + token % call.length * 2 * call.pairs;
-    for (int64_t column = 0; column < width; column += 2 * call.pairs) {
-      const Out y = call.y + (token * call.y_stride + column);
-      const In x = call.x + (token * call.x_stride + column);
+    const float* cosines = call.angles + token % call.positions * 2 * call.pairs;
+    for (int64_t column = 0; column < width; column += call.head_size) {
+      const Out y = call.y + (token * width + column);
+      const In x = call.x + (token * width + column);
       for_vectors(0, call.pairs, [&](auto at) {
         const Floats cosine = load(cosines, at);
         const Floats sine = load(cosines + call.pairs, at) * call.direction;

@@ -1,4 +1,4 @@
-// A thread takes a pack from the first half of a head, and the pack of the second half that it is paired with.
+// A thread takes a pack from the first half of a head's rotated elements, and the pack that it is paired with.
 #include "kernels/cuda/pack.cuh"
 #include "kernels/cuda/run.h"
 #include "kernels/rope/calls.h"
@@ -12,17 +12,11 @@ FSDP_KERNEL rotate(call::Rotate c) {
   const Place at = place_in_matrix(c.pairs, kCount);
   const int64_t token = at.row / c.heads;
   if (token >= c.tokens) return;
-  const int64_t column = (at.row - token * c.heads) * 2 * c.pairs + at.column;
-  const T* x = as<T>(c.x) + token * c.x_stride + column;
-  T* y = as<T>(c.y) + token * c.y_stride + column;
+  const T* x = as<T>(c.x) + at.row * c.head_size + at.column;
+  T* y = as<T>(c.y) + at.row * c.head_size + at.column;
   const Pack<T> a = load(x, at.left);
   const Pack<T> b = load(x + c.pairs, at.left);
-  if (c.angles == nullptr) {
-    store(y, at.left, widen(a));
-    store(y + c.pairs, at.left, widen(b));
-    return;
-  }
-  const float* angles = c.angles + token % c.length * 2 * c.pairs + at.column;
+  const float* angles = c.angles + token % c.positions * 2 * c.pairs + at.column;
   const auto cosine = load<float, kCount>(angles, at.left);
   const auto sine = load<float, kCount>(angles + c.pairs, at.left);
   store(y, at.left, generate<kCount>([&](int i) { return fmaf(b[i], -c.direction * sine[i], a[i] * cosine[i]); }));

@@ -1,13 +1,13 @@
+// Rotary position embeddings (RoPE).
 #pragma once
 
 #include "kernels/operation.h"
 
 namespace fsdp::kernels {
 
-/// Packs q, [B, T, H * D], and k and v, [B, T, G * D], for attention. On the way, elements i and i + D / 2 of each
-/// query and key turn by their position's angle i. `angles` is fp32, [T, D]: a position's cosines, and then its sines.
-void rope(Executor on, const Tensor& qkv, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& angles);
-void rope_backward(Executor on, const Tensor& dq, const Tensor& dk, const Tensor& dv, const Tensor& dqkv,
-                   const Tensor& angles);
+/// x and y are [B, T, H * head_size]. `angles` is fp32, [T, 2 * P] or [B, T, 2 * P]: a position's P cosines, and then
+/// its P sines. Elements i and i + P of each head turn by angle i, and the elements from 2 * P on are copied.
+void rope(Executor on, const Tensor& y, const Tensor& x, const Tensor& angles, int64_t head_size);
+void rope_backward(Executor on, const Tensor& dx, const Tensor& dy, const Tensor& angles, int64_t head_size);
 
 }  // namespace fsdp::kernels

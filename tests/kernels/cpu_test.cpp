@@ -65,17 +65,17 @@ std::vector<Tensor> run_everything(Workbench& bench) {
   const Tensor qkv = bench.random({3, kLength, 3 * kWidth});
   const Tensor mixed = like_x();
   const Tensor head_sums = out({3, 5, kLength}, kFp32);
-  attention(on, mixed, head_sums, qkv, mask);
-  attention_backward(on, out(qkv.shape(), x.dtype()), dy, mixed, head_sums, qkv, mask);
+  attention(on, mixed, head_sums, qkv, {mask});
+  attention_backward(on, out(qkv.shape(), x.dtype()), dy, mixed, head_sums, qkv, {mask});
   const Tensor grouped = bench.random({3, kLength, kWidth / 5 * 7});
-  attention_backward(on, out(grouped.shape(), x.dtype()), dy, mixed, head_sums, grouped, mask);
+  attention_backward(on, out(grouped.shape(), x.dtype()), dy, mixed, head_sums, grouped, {mask});
   const Tensor inverse_rms = out({kRows}, kFp32);
   rms_norm(on, like_x(), inverse_rms, x, weight, 1e-5f);
   rms_norm_backward(on, like_x(), out({kWidth}, kFp32), dy, x, inverse_rms, weight);
   swiglu(on, like_x(), x, dy);
   swiglu_backward(on, like_x(), like_x(), dy, x, dy);
   const Tensor heads = bench.random({3, kLength, 11 * 26});
-  rope(on, out({3, kLength, 33 * 26}, x.dtype()), heads, heads, heads, bench.random({kLength, 26}, kFp32));
+  rope(on, out(heads.shape(), x.dtype()), heads, bench.random({kLength, 26}, kFp32), 26);
   embedding(on, like_x(), x, ids);
   embedding_backward(on, out({50, kWidth}, kFp32), dy, ids);
 
@@ -166,6 +166,23 @@ TEST(CpuKernels, AttentionTakesWorkspaceLinearInTheLength) {
   };
   EXPECT_LE(workspace_bytes(256), 4 * workspace_bytes(64));
   EXPECT_LE(workspace_bytes(2048), 4 * workspace_bytes(512));  // Whose rows are padded.
+}
+
+/// A masked block that was computed would multiply these values by zero, and give NaN.
+TEST(CpuKernels, AttentionSkipsTheBlocksThatAWindowOrDocumentsMask) {
+  Workbench bench(make_cpu_backend(), {});
+  const Shape shape{1, 192, 1};
+  const Tensor x = bench.random(shape);
+  const Tensor v = bench.tensor(tabulate(192, [](int64_t key) { return key < 100 ? kNaN : 1; }), shape, kFp32);
+  std::vector<int32_t> ids(192);
+  std::fill_n(ids.begin(), 100, 1);
+  for (const AttentionSettings& settings :
+       {AttentionSettings{.window = 29},
+        AttentionSettings{.causal = false, .documents = bench.ids(ids).reshape({1, 192})}}) {
+    const Tensor y = bench.blank(shape);
+    attention(bench.backend(), y, bench.blank({1, 1, 192}), {x, x, v}, settings);
+    EXPECT_TRUE(bench.holds(y.flatten().slice(128, 64), Values(64, 1), 1e-6));
+  }
 }
 
 TEST(CpuKernels, AnIdOrTargetOutOfRangeIsAnError) {

@@ -66,7 +66,7 @@ TEST_F(KernelArguments, AttentionNamesWhatDoesNotFit) {
   EXPECT_TRUE(fails_with([&] { attention(on_, y, sums, y, {}); }, {"attention: qkv is [1, 2, 4]"}));
   EXPECT_TRUE(fails_with([&] { attention(on_, y, blank({1, 3, 2}), qkv, {}); }, {"log_sum_exp is [1, 3, 2]"}));
   EXPECT_TRUE(fails_with([&] { attention(on_, y, blank({1, 0, 2}), qkv, {}); }, {"H > 0"}));
-  EXPECT_TRUE(fails_with([&] { attention(on_, y, sums, qkv, {-0.5f}); }, {"probability", "-0.5"}));
+  EXPECT_TRUE(fails_with([&] { attention(on_, y, sums, qkv, {{-0.5f}}); }, {"probability", "-0.5"}));
   EXPECT_TRUE(fails_with([&] { attention_backward(on_, y, y, y, sums, qkv, {}); }, {"dqkv is [1, 2, 4]"}));
   EXPECT_TRUE(fails_with([&] { attention(on_, y, blank({1, 4, 2}), blank({1, 2, 10}), {}); }, {"G divides H"}));
 }
@@ -78,14 +78,13 @@ TEST_F(KernelArguments, LlamasKernelsNameWhatDoesNotFit) {
   EXPECT_TRUE(fails_with([&] { swiglu(on_, x_, x_, row_); }, {"swiglu: up is [3]"}));
   EXPECT_TRUE(fails_with([&] { swiglu_backward(on_, x_, row_, x_, x_, x_); }, {"dup is [3]"}));
   const Tensor q = blank({1, 2, 4});
-  const Tensor k = blank({1, 2, 2});
-  const Tensor qkv = blank({1, 2, 8});
   const Tensor angles = blank({2, 2});
-  EXPECT_TRUE(fails_with([&] { rope(on_, qkv, q, k, k, x_); }, {"rope", "angles is [2, 3]", "D even"}));
-  EXPECT_TRUE(fails_with([&] { rope(on_, qkv, q, k, k, blank({2, 4})); }, {"k is [1, 2, 2]", "whole heads"}));
-  EXPECT_TRUE(fails_with([&] { rope(on_, qkv, q, k, q, angles); }, {"v is [1, 2, 4]"}));
-  EXPECT_TRUE(fails_with([&] { rope(on_, qkv, q, k, half({1, 2, 2}), angles); }, {"v must be fp32"}));
-  EXPECT_TRUE(fails_with([&] { rope_backward(on_, q, q, q, qkv, angles); }, {"dqkv is [1, 2, 8]", "together"}));
+  EXPECT_TRUE(fails_with([&] { rope(on_, q, q, x_, 4); }, {"rope", "even number", "not 3"}));
+  EXPECT_TRUE(fails_with([&] { rope(on_, q, q, blank({2, 4}), 2); }, {"head size of 2, not 4"}));
+  EXPECT_TRUE(fails_with([&] { rope(on_, q, q, angles, 3); }, {"heads of size 3", "[1, 2, 4]"}));
+  EXPECT_TRUE(fails_with([&] { rope(on_, q, q, blank({3, 2}), 2); }, {"angles is [3, 2]", "each position"}));
+  EXPECT_TRUE(fails_with([&] { rope(on_, half({1, 2, 4}), q, angles, 2); }, {"y must be fp32"}));
+  EXPECT_TRUE(fails_with([&] { rope_backward(on_, x_, q, angles, 2); }, {"rope_backward: dx is [2, 3]"}));
 }
 
 TEST_F(KernelArguments, LossesSumsAndOptimizersNameWhatDoesNotFit) {

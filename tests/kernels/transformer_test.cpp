@@ -109,59 +109,53 @@ TEST_F(Fp32Kernel, SwigluSurvivesGatesThatWouldOverflowAnExponentialAndPassesNaN
 
 struct Rope {
   /// Each pair of a head is a complex number, and is multiplied by its position's.
-  Values pack(const std::array<Values, 3>& parts, const Values& angles) const {
-    Values packed;
-    for (int64_t token = 0; token < batch * length; ++token) {
-      for (const int part : {0, 1, 2}) {
-        const int64_t count = part == 0 ? heads : groups;
-        for (int64_t head = token * count; head < (token + 1) * count; ++head) {
-          Values row = row_of(parts[part], head, size);
-          const double* turns = &angles[token % length * size];
-          for (int64_t i = 0, j = size / 2; part < 2 && j < size; ++i, ++j) {
-            const auto turned = std::complex(row[i], row[j]) * std::complex(turns[i], turns[j]);
-            row[i] = turned.real();
-            row[j] = turned.imag();
-          }
-          append(packed, row);
-        }
+  Values turn(Values x, const Values& angles) const {
+    for (int64_t head = 0; head < batch * length * heads; ++head) {
+      double* row = &x[head * size];
+      const double* turns = &angles[(by_sample ? head / heads : head / heads % length) * rotated];
+      for (int64_t i = 0, j = rotated / 2; j < rotated; ++i, ++j) {
+        const auto turned = std::complex(row[i], row[j]) * std::complex(turns[i], turns[j]);
+        row[i] = turned.real();
+        row[j] = turned.imag();
       }
     }
-    return packed;
+    return x;
   }
 
-  Shape shape(int64_t head_count) const { return {batch, length, head_count * size}; }
+  Shape shape() const { return {batch, length, heads * size}; }
+  Shape angles() const { return by_sample ? Shape{batch, length, rotated} : Shape{length, rotated}; }
 
-  int64_t batch, length, heads, groups, size;
+  int64_t batch, length, heads, size;
+  int64_t rotated = size;
+  bool by_sample = false;
 };
 
-TEST_P(Kernel, RopeTurnsQueriesAndKeysAndPacksThemWithValues) {
-  for (const Rope& rope :
-       {Rope{1, 1, 1, 1, 2}, {2, 5, 6, 2, 6}, {2, 33, 2, 1, 32}, {1, 3, 1, 1, 74}, {0, 3, 2, 1, 4}, {2, 0, 2, 1, 4}}) {
-    const Tensor q = random(rope.shape(rope.heads));
-    const Tensor k = random(rope.shape(rope.groups)), v = random(rope.shape(rope.groups));
-    const Tensor angles = random({rope.length, rope.size}, kFp32, 0.5f);
-    const Tensor qkv = blank(rope.shape(rope.heads + 2 * rope.groups));
-    kernels::rope(backend(), qkv, q, k, v, angles);
-    EXPECT_TRUE(holds(qkv, rope.pack({read(q), read(k), read(v)}, read(angles)), kRowTolerance));
+TEST_P(Kernel, RopeTurnsAllOrPartOfEachHeadByItsPositionsAngles) {
+  for (const Rope& rope : {Rope{1, 1, 1, 2},
+                           {2, 5, 6, 6},
+                           {2, 33, 2, 32},
+                           {1, 3, 1, 74},
+                           {2, 5, 3, 7, 4},
+                           {3, 2, 2, 40, 18, true},
+                           {0, 3, 2, 4},
+                           {2, 0, 2, 4}}) {
+    const Tensor x = random(rope.shape());
+    const Tensor angles = random(rope.angles(), kFp32, 0.5f);
+    const Tensor y = blank(rope.shape());
+    kernels::rope(backend(), y, x, angles, rope.size);
+    EXPECT_TRUE(holds(y, rope.turn(read(x), read(angles)), kRowTolerance));
   }
 }
 
 TEST_P(Kernel, RopeGradientsMatchFiniteDifferences) {
-  for (const Rope& rope : {Rope{2, 3, 4, 2, 6}, {1, 2, 2, 1, 32}, {0, 3, 2, 1, 4}}) {
-    const Tensor dqkv = random(rope.shape(rope.heads + 2 * rope.groups));
-    const Tensor angles = random({rope.length, rope.size}, kFp32, 0.5f);
-    const std::array grads{blank(rope.shape(rope.heads)), blank(rope.shape(rope.groups)),
-                           blank(rope.shape(rope.groups))};
-    kernels::rope_backward(backend(), grads[0], grads[1], grads[2], dqkv, angles);
-    const Values weights = read(dqkv), turns = read(angles);
-    for (const int part : {0, 1, 2}) {
-      std::array parts{Values(grads[0].numel()), Values(grads[1].numel()), Values(grads[2].numel())};
-      const auto loss = [&](const Values& at) {
-        parts[part] = at;
-        return dot(weights, rope.pack(parts, turns));
-      };
-      EXPECT_TRUE(holds(grads[part], numeric_gradient(parts[part], loss), kRowTolerance)) << part;
-    }
+  for (const Rope& rope : {Rope{2, 3, 4, 6}, {1, 2, 2, 32}, {2, 2, 2, 7, 4, true}, {0, 3, 2, 4}}) {
+    const Tensor dy = random(rope.shape());
+    const Tensor angles = random(rope.angles(), kFp32, 0.5f);
+    const Tensor dx = blank(rope.shape());
+    kernels::rope_backward(backend(), dx, dy, angles, rope.size);
+    const Values weights = read(dy), turns = read(angles);
+    const auto loss = [&](const Values& at) { return dot(weights, rope.turn(at, turns)); };
+    EXPECT_TRUE(holds(dx, numeric_gradient(Values(dx.numel()), loss), kRowTolerance));
   }
 }
 

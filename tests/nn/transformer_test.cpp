@@ -98,9 +98,131 @@ TEST_F(Transformer, AutocastNormalisesInFp32AndAttendsInItsOwnDtype) {
   EXPECT_EQ(values(swiglu(half, x)), values(swiglu(cast(half, DType::kFloat32), x)));
 }
 
-TEST_F(Transformer, AttentionNamesQueriesThatAreNotWholeHeads) {
-  const Variable x(context(), std::vector<float>(6), {1, 2, 3});
-  EXPECT_TRUE(test::fails_with([&] { attention(x, x, x, {.heads = 2}); }, {"2 heads", "[1, 2, 3]"}));
+TEST_F(Transformer, AttentionWithEveryOptionHasTheGradientsOfItsResult) {
+  const Variable documents(context(), std::vector<int32_t>{4, 4, 4, 4, 7}, {1, 5});
+  const RopeAngles angles = RopeTable(3, 10, /*rotated=*/2).angles(context(), 4, /*offset=*/1);
+  const AttentionOptions options{.heads = 2, .causal = false, .scale = 0.8F, .window = 3, .documents = documents};
+  expect_gradients({{1, 4, 6}, {1, 5, 3}, {1, 5, 3}},
+                   [&](const Inputs& x) { return attention(rope(x[0], angles), x[1], x[2], options); });
+}
+
+/// Equal scores make each result the mean of the values that its query sees.
+TEST_F(Transformer, AttentionAveragesTheKeysThatItsOptionsAllow) {
+  const Variable zeros(context(), std::vector<float>(4), {1, 4, 1});
+  const Variable v(context(), std::vector<float>{1, 3, 8, 12}, {1, 4, 1});
+  const Variable documents(context(), std::vector<int32_t>{5, 5, 0, 5}, {1, 4});
+  const auto gives = [&](const AttentionOptions& options, const std::vector<double>& expected) {
+    return test::all_close(attention(zeros, zeros, v, options).to_vector(), expected, 1e-6, 0);
+  };
+  EXPECT_TRUE(gives({.heads = 1}, {1, 2, 4, 6}));
+  EXPECT_TRUE(gives({.heads = 1, .causal = false}, {6, 6, 6, 6}));
+  EXPECT_TRUE(gives({.heads = 1, .window = 2}, {1, 2, 5.5, 10}));
+  EXPECT_TRUE(gives({.heads = 1, .causal = false, .window = 2}, {2, 4, 23.0 / 3, 10}));
+  EXPECT_TRUE(gives({.heads = 1, .causal = false, .documents = documents}, {2, 2, 8, 12}));
+}
+
+/// Tokens `first` to `first + count` of each sequence.
+Variable tokens_of(const Variable& x, int64_t first, int64_t count) {
+  const Shape& shape = x.shape();
+  const std::vector<float> all = x.to_vector();
+  std::vector<float> some;
+  for (int64_t sample = 0; sample < shape[0]; ++sample) {
+    const auto start = all.begin() + (sample * shape[1] + first) * shape[2];
+    some.insert(some.end(), start, start + count * shape[2]);
+  }
+  return cast(Variable(x.context(), some, shape.with(1, count)), x.dtype());
+}
+
+TEST_F(Transformer, DecodingWithAKvCacheMatchesTheFullForward) {
+  constexpr int64_t kLength = 75;
+  const NoGrad inference(context());
+  const RopeTable table(8);
+  // The second sequence is padded on the left, with a document of its own.
+  const auto documents = [&](int64_t length) {
+    std::vector<int32_t> ids(2 * length);
+    std::fill_n(ids.begin() + length, 3, -1);
+    return Variable(context(), ids, {2, length});
+  };
+  KvCache cache;
+  for (const auto& [dtype, masked] :
+       {std::pair{DType::kFloat32, false}, {DType::kFloat32, true}, {DType::kBFloat16, false}}) {
+    const auto random = [&, type = dtype](int64_t width, uint64_t seed) {
+      return cast(Variable(context(), test::random_floats(2 * kLength * width, seed), {2, kLength, width}), type);
+    };
+    const Variable q = random(16, 1), k = random(8, 2), v = random(8, 3);
+    const auto run = [&, with_masks = masked](int64_t first, int64_t count, KvCache* into) {
+      const RopeAngles angles = table.angles(context(), count, first);
+      AttentionOptions options{.heads = 2, .cache = into};
+      if (with_masks) {
+        options.window = 6;
+        options.documents = documents(first + count);
+      }
+      return attention(rope(tokens_of(q, first, count), angles), rope(tokens_of(k, first, count), angles),
+                       tokens_of(v, first, count), options);
+    };
+    const Variable full = run(0, kLength, nullptr);
+    const auto expect_next = [&, type = dtype](int64_t count) {
+      const int64_t first = cache.length();
+      const std::vector<float> expected = tokens_of(full, first, count).to_vector();
+      // In bf16 a GPU rounds its probabilities on one path and not on the other, and they weigh values up to 4.
+      EXPECT_TRUE(test::all_close(run(first, count, &cache).to_vector(),
+                                  std::vector<double>(expected.begin(), expected.end()), 0,
+                                  type == DType::kFloat32 ? 2e-6 : 4 * 0x1p-7))
+          << first;
+      EXPECT_EQ(cache.length(), first + count);
+    };
+    for (const int64_t count : {4, 1, 1, 1, 1, 1, 54, 1, 1, 0, 9, 1}) expect_next(count);
+    cache.truncate(10);
+    expect_next(2);
+    cache.truncate(0);
+  }
+}
+
+TEST_F(Transformer, ExplicitPositionsGiveEachSequenceItsOwnAngles) {
+  const RopeTable table(4);
+  const Variable x(context(), test::random_floats(16, 1), {2, 2, 4});
+  const Variable positions(context(), std::vector<int32_t>{0, 1, 7, 8}, {2, 2});
+  const Variable turned = rope(x, table.angles(positions, 9));
+  for (const int64_t sample : {0, 1}) {
+    EXPECT_EQ(slice(turned, sample, 1).to_vector(),
+              rope(slice(x, sample, 1), table.angles(context(), 2, 7 * sample)).to_vector());
+  }
+}
+
+TEST_F(Transformer, AttentionNamesOptionsThatDoNotFit) {
+  const Variable x(context(), std::vector<float>(12), {1, 2, 6});
+  const Variable narrow(context(), std::vector<float>(8), {1, 2, 4});
+  const Variable shorter = tokens_of(x, 0, 1);
+  const auto refuses = [&](const Variable& keys, const AttentionOptions& options, std::string_view message) {
+    return test::fails_with([&] { attention(x, keys, keys, options); }, {message});
+  };
+  EXPECT_TRUE(refuses(x, {}, "{.heads = 8}"));
+  EXPECT_TRUE(refuses(x, {.heads = 4}, "4 heads needs queries"));
+  EXPECT_TRUE(refuses(narrow, {.heads = 3}, "G divides"));
+  EXPECT_TRUE(refuses(cast(x, DType::kBFloat16), {.heads = 1}, "use Autocast"));
+  EXPECT_TRUE(refuses(x, {.heads = 1, .scale = 0.0F}, "positive and finite"));
+  EXPECT_TRUE(refuses(x, {.heads = 1, .window = 0}, "window of at least 1"));
+  EXPECT_TRUE(refuses(x, {.heads = 1, .documents = x}, "[1, 2], not [1, 2, 6]"));
+  EXPECT_TRUE(refuses(shorter, {.heads = 1}, "2 queries for 1 keys"));
+  EXPECT_TRUE(refuses(tokens_of(x, 0, 0), {.heads = 1, .causal = false}, "no keys"));
+
+  KvCache cache;
+  EXPECT_TRUE(refuses(x, {.heads = 1, .cache = &cache}, "NoGrad"));
+  const NoGrad inference(context());
+  attention(narrow, narrow, narrow, {.heads = 1, .cache = &cache});
+  EXPECT_TRUE(refuses(x, {.heads = 1, .cache = &cache}, "holds keys of [1, 2, 4]"));
+  EXPECT_TRUE(refuses(narrow, {.heads = 3, .cache = &cache}, "G divides"));
+  EXPECT_EQ(cache.length(), 2);
+  EXPECT_TRUE(test::fails_with([&] { cache.truncate(3); }, {"2 tokens", "to 3"}));
+}
+
+TEST_F(Transformer, RopeNamesSizesThatDoNotFit) {
+  const Variable x(context(), std::vector<float>(12), {1, 2, 6});
+  EXPECT_TRUE(test::fails_with([] { static_cast<void>(RopeTable(5)); }, {"5 elements", "even"}));
+  EXPECT_TRUE(test::fails_with([] { RopeTable::from_frequencies(2, {1, 2}); }, {"4 elements", "size 2"}));
+  EXPECT_TRUE(test::fails_with([&] { rope(x, RopeTable(4).angles(context(), 2)); }, {"size 4", "[1, 2, 6]"}));
+  EXPECT_TRUE(test::fails_with([&] { rope(x, RopeTable(6).angles(context(), 3)); }, {"each position"}));
+  EXPECT_TRUE(test::fails_with([&] { RopeTable(6).angles(x, 3); }, {"int32"}));
 }
 
 }  // namespace

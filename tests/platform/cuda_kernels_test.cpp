@@ -51,14 +51,15 @@ class CudaKernels : public Emulated {
   }
 
   /// Forward and backward on one head. Returns how many launches that took.
-  int64_t attend(int64_t length, DType dtype, float dropout = 0, int64_t head_size = 8) const {
+  int64_t attend(int64_t length, DType dtype, const kernels::AttentionSettings& settings = {},
+                 int64_t head_size = 8) const {
     const Tensor qkv = filled({1, length, 3 * head_size}, 1, dtype);
     const Tensor dqkv = filled(qkv.shape(), 0, dtype);
     const Tensor y = filled({1, length, head_size}, 0, dtype);
     const Tensor log_sum_exp = filled({1, 1, length}, 0);
     const int64_t before = emulator::counters(0).launches;
-    kernels::attention(*backend_, y, log_sum_exp, qkv, {dropout});
-    kernels::attention_backward(*backend_, dqkv, y, y, log_sum_exp, qkv, {dropout});
+    kernels::attention(*backend_, y, log_sum_exp, qkv, settings);
+    kernels::attention_backward(*backend_, dqkv, y, y, log_sum_exp, qkv, settings);
     return emulator::counters(0).launches - before;
   }
 
@@ -119,19 +120,31 @@ TEST_F(CudaKernels, AttentionIsFusedForHalfTypesAtAnyLength) {
   EXPECT_EQ(lines_with("tiled"), 0);
 }
 
+TEST_F(CudaKernels, AttentionIsFusedWithAScaleOrAWindowOrWithoutCausality) {
+  on_gpu([&](Backend&) {
+    EXPECT_EQ(attend(128, DType::kBFloat16, {.scale = 0.5f, .window = 9}), 2);
+    EXPECT_EQ(attend(128, DType::kBFloat16, {.causal = false}), 2);
+    attend(100, DType::kBFloat16, {.causal = false});
+  });
+  EXPECT_EQ(lines_with("tiled"), 0);
+}
+
 TEST_F(CudaKernels, EachReasonForTiledAttentionIsLoggedOnce) {
   const auto twice = [&](Backend&) {
     for (const int64_t extra : {0, 1}) {
       attend(4 + extra, DType::kFloat32);
-      attend(4 + extra, DType::kBFloat16, 0.1f);
-      attend(4 + extra, DType::kBFloat16, 0, 12);
-      attend(4 + extra, DType::kBFloat16, 0, 136);
+      attend(4 + extra, DType::kBFloat16, {.dropout = {0.1f}});
+      attend(4 + extra, DType::kBFloat16, {}, 12);
+      attend(4 + extra, DType::kBFloat16, {}, 136);
       attend(257 + extra, DType::kBFloat16);
+      attend(4 + extra, DType::kBFloat16, {.causal = false, .window = 2});
+      attend(4 + extra, DType::kBFloat16, {.documents = ids(std::vector<int32_t>(4 + extra)).reshape({1, 4 + extra})});
     }
   };
   on_gpu(twice, true);
-  EXPECT_EQ(lines_with("attention runs tiled"), 5);
-  for (const char* reason : {"fp32", "--dropout 0", "not 12", "cuDNN refused", "--deterministic"}) {
+  EXPECT_EQ(lines_with("attention runs tiled"), 7);
+  for (const char* reason :
+       {"fp32", "--dropout 0", "not 12", "cuDNN refused", "--deterministic", "not causal", "document"}) {
     EXPECT_EQ(lines_with(reason), 1) << reason;
   }
 }

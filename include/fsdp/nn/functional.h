@@ -29,8 +29,8 @@ Variable linear_activate(Activation activation, const Variable& x, const Variabl
 Variable layer_norm(const Variable& x, const Variable& weight, const Variable& bias, float epsilon = 1e-5F);
 /// The ids are int32. Looking up the row `padding` gives it no gradient, as with PyTorch's padding_idx.
 Variable embedding(const Variable& ids, const Variable& table, std::optional<int32_t> padding = {});
-/// qkv is [batch, length, 3 * width]: all queries, then all keys, then all values. The result is [batch, length,
-/// width].
+/// Causal attention() of transformer.h on one packed input, without copying it apart. qkv is [batch, length, 3 *
+/// width]: all queries, then all keys, then all values. The result is [batch, length, width].
 Variable causal_attention(const Variable& qkv, int64_t heads, float dropout = 0);
 
 // Losses are fp32 sums. A job averages gradients over its ranks, so divide by this rank's count, as in
