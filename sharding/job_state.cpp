@@ -112,7 +112,7 @@ void JobState::add_group(const UpdateRule& rule, const std::optional<std::vector
 }
 
 Optimizer& JobState::optimizer() {
-  require(optimizer_.has_value(), "the job has no optimizer. Add AdamW or SGD first, or use fsdp_update_shards");
+  require(optimizer_.has_value(), "the job has no optimizer. Add one first, or use fsdp_update_shards");
   return *optimizer_;
 }
 
