@@ -18,7 +18,7 @@ include(Targets)
 include(Cuda)
 
 # Each layer may use only those before it.
-set(FSDP_LAYERS runtime io kernels collectives platform sharding bindings nn models hub data trainer package)
+set(FSDP_LAYERS runtime io kernels collectives platform sharding bindings nn models hub data trainer package cli)
 foreach(layer IN LISTS FSDP_LAYERS)
   add_subdirectory(${layer})
 endforeach()

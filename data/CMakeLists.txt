@@ -14,8 +14,9 @@ target_link_libraries(fsdp_image_files PUBLIC fsdp::io
   PRIVATE fsdp::text fsdp::exif fsdp::stb fsdp::webp_demux fsdp::webp ZLIB::ZLIB)
 
 fsdp_add_layer(data
-  data.cpp sample_order.cpp token_cache.cpp tokenizer/model_tokenizer.cpp tokenizer/public_tokenizer.cpp
+  data.cpp dataset.cpp open_text.cpp sample_order.cpp text_datasets.cpp token_cache.cpp
+  tokenizer/model_tokenizer.cpp tokenizer/public_tokenizer.cpp
   tokenizer/settings.cpp
   images/class_folders.cpp images/folder_listing.cpp images/idx_folder.cpp images/image_data.cpp images/image_loader.cpp
-  images/image_set.cpp images/preprocess.cpp)
+  images/image_datasets.cpp images/image_set.cpp images/preprocess.cpp)
 target_link_libraries(fsdp_data PUBLIC fsdp::hub fsdp::text fsdp::image_files PRIVATE Threads::Threads)

@@ -7,8 +7,8 @@
 #include "data/lower_case.h"
 #include "data/sample_order.h"
 #include "data/text_encoding.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "runtime/hash.h"
 
 namespace fsdp::data {
@@ -29,10 +29,10 @@ std::string identify(const SharedBytes& file) {
   return fmt::format("{} bytes with hash {:016x}", file.size(), checksum(file.bytes()));
 }
 
-std::optional<int> token_width(std::optional<DataFormat> format) {
-  if (format == DataFormat::kUInt16) return 2;
-  if (format == DataFormat::kUInt32) return 4;
-  return format == DataFormat::kInt64 ? std::optional(8) : std::nullopt;
+std::optional<int> token_width(std::optional<Format> format) {
+  if (format == Format::kUInt16) return 2;
+  if (format == Format::kUInt32) return 4;
+  return format == Format::kInt64 ? std::optional(8) : std::nullopt;
 }
 
 struct OpenedFile {
@@ -53,9 +53,9 @@ OpenedFile open_file(const SharedBytes& bytes, const std::string& path, ModelTok
 
   const TextFile file = TextFile::decode(bytes, path);
   require(!file.text().empty(), "{} is empty. Give a file with data in it", file.name);
-  const DataFormat format = options.format ? *options.format : recognise_text(file.text(), path);
+  const Format format = options.format ? *options.format : recognise_text(file.text(), path);
   const Tokenizer& tokenizer = model.tokenizer();
-  if (format == DataFormat::kJsonLines) {
+  if (format == Format::kJsonLines) {
     const JsonLinesEncoding encoding(tokenizer, model.end_of_text(), find_chat_format(model, options.today));
     const Records records(encode_cached(file, encoding, ranks, options.cache), file.name);
     return {records, "jsonl", fmt::format("JSON Lines{}: {}", file.conversion, JsonLinesEncoding::describe(records))};

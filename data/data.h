@@ -14,8 +14,8 @@ namespace fsdp::data {
 using Data = std::variant<TokenStream, Records>;
 
 struct DataOptions {
-  std::optional<DataFormat> format;  // If it is not given, each file's contents decide.
-  std::tm today{};                   // Chat templates print this date, which is the same on every rank.
+  std::optional<Format> format;  // If it is not given, each file's contents decide.
+  std::tm today{};               // Chat templates print this date, which is the same on every rank.
   CacheOptions cache;
 };
 

@@ -103,7 +103,7 @@ bool holds_tokens(std::string_view bytes, const Path& path) {
   return TokenStream::has_header(bytes) || (lower_case(path.extension()) == ".bin" && !is_surely_text(bytes));
 }
 
-DataFormat recognise_text(std::string_view text, const Path& path) {
+Format recognise_text(std::string_view text, const Path& path) {
   constexpr size_t kMostBytesToJudge = size_t{16} << 20;
   const std::string extension = lower_case(path.extension());
   const std::string_view head = trimmed(text.substr(0, kMostBytesToJudge));
@@ -111,7 +111,7 @@ DataFormat recognise_text(std::string_view text, const Path& path) {
           "{} is a JSON array, and JSON Lines has one whole object on each line. Convert it with jq -c '.[]'. {}",
           path.string(), kOrAsText);
   if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json" || looks_like_records(head)) {
-    return DataFormat::kJsonLines;
+    return Format::kJsonLines;
   }
   const bool table = extension == ".csv" || extension == ".tsv" || looks_like_table(head, ',') ||
                      looks_like_table(head, ';') || looks_like_table(head, '\t');
@@ -119,7 +119,7 @@ DataFormat recognise_text(std::string_view text, const Path& path) {
           "{} is a table, and CSV and TSV are not read. Save it as JSON Lines with the keys \"prompt\" and "
           "\"completion\", or \"text\", as pandas does with to_json(path, orient='records', lines=True). {}",
           path.string(), kOrAsText);
-  return DataFormat::kText;
+  return Format::kText;
 }
 
 }  // namespace fsdp::data

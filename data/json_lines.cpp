@@ -7,9 +7,9 @@
 
 #include "data/text_encoding.h"
 #include "data/tokenizer/unicode.h"
+#include "fsdp/core/format.h"
 #include "io/json.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "runtime/hash.h"
 
 namespace fsdp::data {

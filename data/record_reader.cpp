@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::data {
 namespace {

@@ -12,8 +12,8 @@
 #include <thread>
 
 #include "collectives/agreement.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "runtime/hash.h"
 
 namespace fsdp::data {

@@ -3,12 +3,12 @@
 
 #include <set>
 
+#include "fsdp/core/format.h"
 #include "fsdp/models.h"
 #include "hub/tokenizer_files.h"
 #include "io/hub_cache.h"
 #include "io/json.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "sharding/weight_files.h"
 #include "sharding/weights_writer.h"
 

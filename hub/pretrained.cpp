@@ -4,12 +4,12 @@
 #include <algorithm>
 
 #include "collectives/agreement.h"
+#include "fsdp/core/format.h"
 #include "fsdp/job.h"
 #include "fsdp/models.h"
 #include "io/json.h"
 #include "nn/module_access.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "runtime/hash.h"
 #include "sharding/job_handle.h"
 #include "sharding/weight_files.h"

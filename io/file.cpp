@@ -16,8 +16,8 @@
 #include <utility>
 #include <vector>
 
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp {
 namespace {

@@ -5,9 +5,9 @@
 #include <unordered_set>
 #include <vector>
 
+#include "fsdp/core/format.h"
 #include "io/text.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "fsdp/core/format.h"
 #include "fsdp/models/config.h"
 #include "io/json.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::models {
 

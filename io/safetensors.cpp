@@ -6,10 +6,10 @@
 #include <array>
 #include <cstring>
 
+#include "fsdp/core/format.h"
 #include "io/json.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp {
 namespace {

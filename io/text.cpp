@@ -7,8 +7,8 @@
 #include <array>
 #include <vector>
 
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp {
 namespace {

@@ -2,7 +2,7 @@
 
 # The library has the whole of each layer. It loads oneDNN as a module, and leaves the choice of a logger to its users.
 get_property(layers GLOBAL PROPERTY FSDP_LIBRARIES)
-list(REMOVE_ITEM layers fsdp_onednn fsdp_standard_error)
+list(REMOVE_ITEM layers fsdp_onednn)
 list(TRANSFORM layers REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
 
 set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)

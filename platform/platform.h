@@ -6,11 +6,10 @@
 
 #include "collectives/communicator.h"
 #include "collectives/options.h"
+#include "fsdp/core/placement.h"
 #include "kernels/backend.h"
 
 namespace fsdp {
-
-enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 
 struct PlatformOptions {
   DeviceChoice device = DeviceChoice::kAuto;

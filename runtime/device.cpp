@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "runtime/format.h"
+#include "fsdp/core/format.h"
 #include "runtime/host_stream.h"
 
 namespace fsdp {

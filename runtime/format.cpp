@@ -1,4 +1,4 @@
-#include "runtime/format.h"
+#include "fsdp/core/format.h"
 
 #include <fmt/core.h>
 

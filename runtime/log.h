@@ -18,9 +18,8 @@ class Logger {
   /// This logger starts each line with the rank.
   Logger(Sink sink, int rank) : sink_(std::move(sink)), rank_(rank) {}
 
-  /// Returns a logger that writes plain, time-stamped lines to standard error, which read the same in a terminal and in
-  /// a file.
-  static Logger standard_error(int rank);
+  /// Returns a logger whose sink takes lines of any level. It is silent if `lines` is empty.
+  static Logger to(std::function<void(const std::string&)> lines, int rank);
 
   /// Returns this logger on rank 0 and a silent one elsewhere, for messages that every rank would write.
   Logger once() const { return rank_ == 0 ? *this : Logger(); }

@@ -13,6 +13,6 @@ target_link_libraries(fsdp_sharding PUBLIC fsdp::collectives fsdp::manifest)
 # The package brings DLPack's one header along, so that its users need not install it.
 configure_file(${FSDP_DLPACK_HEADER} ${PROJECT_BINARY_DIR}/include/fsdp/dlpack.h COPYONLY)
 
-fsdp_add_layer(job job.cpp job_saving.cpp job_state.cpp job_training.cpp)
+fsdp_add_layer(job job.cpp job_saving.cpp job_state.cpp job_training.cpp process.cpp)
 target_include_directories(fsdp_job SYSTEM PUBLIC ${PROJECT_BINARY_DIR}/include)
 target_link_libraries(fsdp_job PUBLIC fsdp::sharding fsdp::connect MPI::MPI_CXX)

@@ -194,6 +194,10 @@ int Job::rank() const { return handle_->state->topology().rank; }
 
 int Job::size() const { return handle_->state->topology().size; }
 
+bool Job::on_gpu() const { return handle_->state->device().space() != Space::kHost; }
+
+std::string Job::describe() const { return handle_->state->describe(); }
+
 bool Job::sums_gradients() const { return handle_->state->engine_options().gradients == EngineOptions::Combine::kSum; }
 
 void Job::all_reduce(std::span<double> values, Reduction reduction) {
@@ -218,7 +222,7 @@ int64_t Job::peak_bytes() const {
 
 fsdp_usage Job::usage() const {
   return handle_->call([](JobState& job) {
-    const auto [device, host, disk] = MemoryUse::of(job.engine());
+    const auto [device, host, disk] = memory_use_of(job.engine());
     return fsdp_usage{.size = sizeof(fsdp_usage),
                       .peak_bytes = device.total(),
                       .parameter_bytes = device.parameters,
@@ -281,6 +285,7 @@ void fsdp_job::join(MPI_Comm communicator) {
 }
 
 void fsdp_job::open(const fsdp_options& options) {
+  drops_information = options.log == nullptr;
   log = make_logger(options, ranks->topology().rank);
   check_options(options);
   const PlatformOptions platform = choose_platform(ranks->topology(), options, log);

@@ -58,6 +58,7 @@ struct fsdp_job {  // NOLINT(readability-identifier-naming)
   std::optional<fsdp::MpiJob> ranks;      // It is absent unless the job concludes with other processes by itself.
   std::unique_ptr<fsdp::JobState> state;  // It is null if the job could not start.
   std::exception_ptr failure;
+  bool drops_information = false;  // The job was given no log, and shows only warnings and errors.
   bool busy = false;
   bool ended = false;
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "fsdp/core/format.h"
 #include "platform/connect.h"
 #include "platform/job_limits.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "sharding/cleanup.h"
 
 namespace fsdp {

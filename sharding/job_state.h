@@ -32,6 +32,7 @@ class JobState {
   const Topology& topology() const { return topology_; }
   /// This logger speaks on rank 0 only.
   const Logger& log() const { return log_; }
+  void set_log(const Logger& log) { log_ = log.once(); }
   Backend& backend() const { return backend_; }
   Device& device() const { return backend_.device(); }
   /// All ranks, for tensors on the device and in host memory. The engine has communicators of its own.

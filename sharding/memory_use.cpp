@@ -4,7 +4,7 @@
 
 namespace fsdp {
 
-MemoryUse MemoryUse::of(const Engine& engine) {
+MemoryUse memory_use_of(const Engine& engine) {
   const Device& device = engine.backend().device();
   const auto held = [&](Use use) { return device.pool(use).stats().reserved_bytes; };
   MemoryUse use{.device = {.parameters = held(Use::kParameters),

@@ -3,16 +3,10 @@
 #include <cstdint>
 #include <string>
 
+#include "fsdp/core/placement.h"
 #include "runtime/log.h"
 
 namespace fsdp {
-
-/// Where shards, their gradients and the optimizer's state stay between uses. Off the device, the host updates them.
-enum class Offload : uint8_t {
-  kNone,
-  kHost,  // Pinned host memory. On the CPU that is where they are anyway.
-  kDisk,  // Files without a name, which no other job can see and which vanish however this one ends.
-};
 
 struct OffloadOptions {
   Offload to = Offload::kNone;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp {
 namespace {

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fsdp/core/format.h"
 #include "io/json.h"
 #include "kernels/cpu/host_math.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "sharding/slots.h"
 #include "sharding/weights_writer.h"
 

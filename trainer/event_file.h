@@ -8,7 +8,7 @@
 namespace fsdp::trainer {
 
 struct Scalar {
-  std::string_view tag;
+  std::string tag;
   double value;
 };
 

@@ -5,11 +5,16 @@
 
 #include <algorithm>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <string>
 
+#include "fsdp/core/format.h"
 #include "platform/job_limits.h"
+#include "platform/plugin.h"
 #include "runtime/arithmetic.h"
+#include "runtime/check.h"
+#include "sharding/job_state.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -56,6 +61,32 @@ void spare_address_space() {
 
 int64_t available_memory_bytes() {
   return std::min(read_proc_bytes("/proc/meminfo", "MemAvailable:"), read_job_limits().unused_memory_bytes);
+}
+
+void require_host_memory(const JobState& job, int64_t bytes, std::string_view what, std::string_view remedy) {
+  const int ranks = job.topology().local_size;
+  const int64_t available = host_memory_bytes();
+  require(bytes <= available / ranks, "{} {} of host memory{}, which is more than this machine's {} can hold. {}", what,
+          format_bytes(bytes), ranks > 1 ? fmt::format(" on each of {} ranks", ranks) : "", format_bytes(available),
+          remedy);
+}
+
+std::optional<GpuShare> least_gpu_share(const JobState& job) {
+  if (job.device().space() == Space::kHost) return std::nullopt;
+  Communicator& host = job.host();
+  std::vector<GpuInfo> gpus(host.size(), load_cuda_plugin().describe_gpu(job.device().ordinal()));
+  constexpr int64_t kBytes = sizeof(GpuInfo);
+  const Tensor all = Tensor::borrow(gpus.data(), host.size() * kBytes, DType::kUInt8);
+  host.all_gather(all, all.slice(host.rank() * kBytes, kBytes), "the memory of each rank's GPU").wait();
+  std::map<uint64_t, int64_t> users;
+  for (const GpuInfo& gpu : gpus) ++users[gpu.identity];
+  GpuShare least{.total_bytes = Budget::kUnlimited, .free_bytes = Budget::kUnlimited, .has_bf16 = true};
+  for (const GpuInfo& gpu : gpus) {
+    least.total_bytes = std::min(least.total_bytes, gpu.total_bytes / users[gpu.identity]);
+    least.free_bytes = std::min(least.free_bytes, gpu.free_bytes / users[gpu.identity]);
+    least.has_bf16 = least.has_bf16 && gpu.has_bf16;
+  }
+  return least;
 }
 
 }  // namespace fsdp::trainer

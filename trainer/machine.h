@@ -1,6 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace fsdp {
+class JobState;
+}
 
 namespace fsdp::trainer {
 
@@ -17,5 +23,18 @@ void spare_address_space();
 
 /// What of the machine's memory could be had now without swapping.
 int64_t available_memory_bytes();
+
+/// Throws if this host's ranks cannot each have `bytes` of its memory, for `what`. Without this check the system would
+/// promise the memory, and kill a process when it is touched.
+void require_host_memory(const JobState& job, int64_t bytes, std::string_view what, std::string_view remedy);
+
+/// What a rank has of its GPU. Ranks that use the same GPU get equal parts of its memory.
+struct GpuShare {
+  int64_t total_bytes = 0, free_bytes = 0;
+  bool has_bf16 = false;
+};
+
+/// Returns the least that any rank has of its GPU, or nothing on the CPU. Collective.
+std::optional<GpuShare> least_gpu_share(const JobState& job);
 
 }  // namespace fsdp::trainer

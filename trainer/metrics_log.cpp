@@ -34,7 +34,7 @@ MetricsLog::MetricsLog(const Path& folder, int64_t kept_steps)
 void MetricsLog::record(const StepMetrics& metrics) const {
   std::string line = fmt::format("{}{}", kLineStart, metrics.step);
   std::vector<Scalar> scalars;
-  const auto add = [&](std::string_view key, auto value) {
+  const auto add = [&](const std::string& key, auto value) {
     const bool finite = std::isfinite(static_cast<double>(value));  // JSON has no other numbers.
     line += fmt::format(R"(, "{}": {})", key, finite ? fmt::format("{}", value) : "null");
     if (finite) scalars.push_back({key, static_cast<double>(value)});
@@ -45,9 +45,10 @@ void MetricsLog::record(const StepMetrics& metrics) const {
   add("step_ms", std::round(metrics.step_ms * 1000) / 1000);
   add("peak_bytes", metrics.peak_bytes);
   if (metrics.loss_scale) add("loss_scale", *metrics.loss_scale);
+  for (const auto& [name, value] : metrics.metrics) add(name, value);
   if (const auto& validation = metrics.validation) {
     add("val_loss", validation->loss);
-    if (validation->accuracy) add("val_accuracy", *validation->accuracy);
+    for (const auto& [name, value] : validation->metrics) add("val_" + name, value);
   }
   lines_.append(line + "}\n");
   events_.record(metrics.step, scalars);

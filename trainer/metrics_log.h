@@ -1,7 +1,7 @@
 #pragma once
 
+#include "fsdp/trainer.h"
 #include "trainer/event_file.h"
-#include "trainer/trainer.h"
 
 namespace fsdp::trainer {
 

@@ -1,7 +1,8 @@
 #include "trainer/model_files.h"
 
 #include "data/tokenizer/model_tokenizer.h"
-#include "fsdp/core/error.h"
+#include "fsdp/core/format.h"
+#include "runtime/check.h"
 
 namespace fsdp::trainer {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/format.h"
+#include "fsdp/core/format.h"
 
 namespace fsdp::trainer {
 
@@ -36,9 +36,10 @@ void Progress::report(const StepMetrics& metrics) {
     const double pace = (now - first_step_seconds_) / static_cast<double>(metrics.step - first_step_);
     line += fmt::format("  {} left", format_duration(pace * static_cast<double>(steps_ - metrics.step)));
   }
+  for (const auto& [name, value] : metrics.metrics) line += fmt::format("  {} {:.4f}", name, value);
   if (const auto& validation = metrics.validation) {
     line += fmt::format("  val_loss {:.4f}", validation->loss);
-    if (validation->accuracy) line += fmt::format("  val_accuracy {:.4f}", *validation->accuracy);
+    for (const auto& [name, value] : validation->metrics) line += fmt::format("  val_{} {:.4f}", name, value);
   }
   if (unlogged_skips_ > 0) line += fmt::format("  {} skipped as fp16 overflowed", unlogged_skips_);
   log_.info(line);

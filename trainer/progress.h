@@ -2,8 +2,8 @@
 
 #include <chrono>
 
+#include "fsdp/trainer.h"
 #include "runtime/log.h"
-#include "trainer/trainer.h"
 
 namespace fsdp::trainer {
 

@@ -8,8 +8,8 @@
 #include <array>
 #include <cerrno>
 
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "trainer/machine.h"
 
 namespace fsdp::trainer {

@@ -3,8 +3,8 @@
 #include <locale>
 #include <sstream>
 
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -34,7 +34,7 @@ bool scan(const ExtraState& extra, const std::string& name, Numbers&... numbers)
 
 RunState RunState::read(const Checkpoint& checkpoint) {
   const ExtraState extra = checkpoint.extra();
-  RunState state{.fixed = starting_with(kOption, extra), .files = files_in(extra)};
+  RunState state{.fixed = options_in(extra), .files = files_in(extra)};
   state.free = state.fixed;
   std::tm& day = state.today;
   require(
@@ -59,6 +59,8 @@ RunState RunState::read(const Checkpoint& checkpoint) {
 }
 
 ModelFiles RunState::files_in(const ExtraState& extra) { return starting_with(kFile, extra); }
+
+RunState::Options RunState::options_in(const ExtraState& extra) { return starting_with(kOption, extra); }
 
 ExtraState RunState::to_extra() const {
   ExtraState extra{

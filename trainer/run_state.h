@@ -4,8 +4,8 @@
 
 #include "runtime/log.h"
 #include "sharding/checkpoint/checkpoint.h"
+#include "trainer/loop.h"
 #include "trainer/model_files.h"
-#include "trainer/trainer.h"
 
 namespace fsdp::trainer {
 
@@ -25,8 +25,9 @@ struct RunState {
 
   /// Throws, naming the checkpoint, if another trainer wrote it.
   static RunState read(const Checkpoint& checkpoint);
-  /// Those of any checkpoint, which may be none.
+  /// These two read any checkpoint, which may have no files and no options.
   static ModelFiles files_in(const ExtraState& extra);
+  static Options options_in(const ExtraState& extra);
   ExtraState to_extra() const;
 
   /// Throws if `saved` is of a run with other `fixed` options, and warns of other `free` ones.
@@ -34,13 +35,13 @@ struct RunState {
 
   Position position;
   Sampling sampling = Sampling::kVersion2;
-  int64_t micro_batch = 0, keep = 0;  // Of one that was read. They are among the options.
-  double lr = 0;                      // Likewise.
-  int64_t warmup_steps = 0;           // Likewise.
-  DType param_dtype =
-      DType::kFloat32;  // Likewise. A checkpoint that names none is from when fp32 was the only default.
-  std::tm today{};      // What chat templates print.
-  Options fixed;        // With any other value of these, the weights or the position would lose their meaning.
+  // read() takes these five from the options. A checkpoint that names no dtype is from when fp32 was the only default.
+  int64_t micro_batch = 0, keep = 0, warmup_steps = 0;
+  double lr = 0;
+  DType param_dtype = DType::kFloat32;
+
+  std::tm today{};  // What chat templates print.
+  Options fixed;    // With any other value of these, the weights or the position would lose their meaning.
   Options free;
   ModelFiles files;
 };

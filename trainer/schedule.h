@@ -1,27 +1,28 @@
+// The learning rate of each step, and the peak rate and the warm-up that a run gets where its options give none.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-#include <numbers>
+#include "fsdp/trainer.h"
 
 namespace fsdp::trainer {
 
 /// A linear warm-up, then a constant rate or the half cosine of PyTorch's CosineAnnealingLR.
-struct Schedule {
-  enum class Kind : uint8_t { kCosine, kConstant };
+struct LrSchedule {
+  /// `step` runs from 1 to `steps`.
+  double rate(int64_t step, int64_t steps) const;
 
-  Kind kind = Kind::kCosine;
+  Schedule kind = Schedule::kCosine;
   double lr = 1e-3;
   double min_lr = 0;
   int64_t warmup_steps = 0;
-
-  /// `step` runs from 1 to `steps`.
-  double rate(int64_t step, int64_t steps) const {
-    if (step <= warmup_steps) return lr * static_cast<double>(step) / static_cast<double>(warmup_steps);
-    if (kind == Kind::kConstant) return lr;
-    const double progress = static_cast<double>(step - 1 - warmup_steps) / static_cast<double>(steps - warmup_steps);
-    return min_lr + (lr - min_lr) * (1 + std::cos(std::numbers::pi * progress)) / 2;
-  }
 };
+
+/// What a run starts from. The rate that suits random weights wipes out what loaded ones have learned.
+enum class StartingWeights : uint8_t { kRandom, kLanguageModel, kImageModel };
+
+/// Returns the schedule for a run of `steps`. Throws if --min-lr is above the peak rate.
+LrSchedule choose_schedule(const TrainOptions& options, StartingWeights weights, int64_t steps);
+
+/// Returns the log's line on the schedule, which says what was chosen for want of an option in `given`.
+std::string describe_schedule(const LrSchedule& schedule, const TrainOptions& given, StartingWeights weights);
 
 }  // namespace fsdp::trainer

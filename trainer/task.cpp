@@ -2,20 +2,25 @@
 
 #include <algorithm>
 
-#include "runtime/arithmetic.h"
-#include "runtime/check.h"
-#include "runtime/format.h"
+#include "fsdp/nn/batch_norm.h"
 
 namespace fsdp::trainer {
 
-std::string Task::describe_samples() const {
-  return fmt::format("{} of up to {} tokens", counted(samples(), "sample"), length());
+bool Task::mixes_samples() const { return !nn::batch_norms(model()).empty(); }
+
+void Task::check_last_pass(int64_t global_batch, int ranks, int64_t micro_batch) const {
+  if ((global_batch - 1) % (ranks * micro_batch) == 0 && !lone_sample_error.empty()) throw Error(lone_sample_error);
 }
 
-int64_t Task::usual_micro_batch() const { return ceil_div<int64_t>(4096, length()); }
+int64_t Task::micro_batch_to_validate(const Dataset& data, int64_t micro_batch) const {
+  if (data.max_length() <= training->max_length()) return micro_batch;
+  return std::max<int64_t>(micro_batch * training->max_length() / data.max_length(), 1);
+}
 
-int64_t Task::micro_batch_like(const Task& training, int64_t micro_batch) const {
-  return length() <= training.length() ? micro_batch : std::max<int64_t>(micro_batch * training.length() / length(), 1);
+int64_t count_parameters(const nn::Module& model) {
+  int64_t count = 0;
+  for (const nn::Parameter& parameter : model.parameters()) count += parameter.shape().numel();
+  return count;
 }
 
 }  // namespace fsdp::trainer

@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "collectives/agreement.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::trainer {
 namespace {

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "collectives/communicator.h"
+#include "fsdp/plan.h"
 #include "io/file.h"
 
 namespace fsdp::trainer {
@@ -31,7 +32,7 @@ class Tracer {
   Tracer& operator=(const Tracer&) = delete;
   ~Tracer();
 
-  /// Call just after each Trainer::step. Collective.
+  /// Call just after each TrainingLoop::step. Collective.
   void after_step();
   /// Stops, and writes the file if there was a step. The first step is left out of the profile if there are more.
   /// Collective.
@@ -55,5 +56,16 @@ class Tracer {
 
 /// Of the step that has just ended, which is the last span.
 inline Breakdown break_down_step(std::span<const TimedSpan> spans) { return Breakdown::of(spans, spans.back()); }
+
+inline StepTime to_step_time(const Breakdown& step) {
+  return {.total = step.total_seconds,
+          .matmuls = step[Activity::kMatmul],
+          .other_kernels = step[Activity::kKernels],
+          .optimizer = step[Activity::kOptimizer],
+          .data = step[Activity::kData],
+          .communication = step[Activity::kCommunication],
+          .offload = step.offload(),
+          .idle = step.other()};
+}
 
 }  // namespace fsdp::trainer

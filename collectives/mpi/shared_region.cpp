@@ -5,8 +5,8 @@
 #include <limits>
 #include <random>
 
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::mpi {
 

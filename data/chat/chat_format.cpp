@@ -4,8 +4,8 @@
 #include <array>
 
 #include "data/tokenizer/unicode.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "runtime/hash.h"
 
 namespace fsdp::data {

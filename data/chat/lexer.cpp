@@ -5,8 +5,8 @@
 #include <cctype>
 
 #include "data/tokenizer/unicode.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::data::jinja {
 namespace {

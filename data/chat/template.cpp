@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "data/chat/lexer.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::data::jinja {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "data/tokenizer/unicode.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::data::jinja {
 namespace {

@@ -9,8 +9,8 @@
 #include "data/images/image_file.h"
 #include "data/lower_case.h"
 #include "data/tokenizer/unicode.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "runtime/hash.h"
 
 namespace fsdp::data {

@@ -3,8 +3,8 @@
 #include <zlib.h>
 
 #include "data/images/big_endian.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::data {
 namespace {

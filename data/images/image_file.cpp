@@ -10,8 +10,8 @@
 
 #include "data/images/big_endian.h"
 #include "data/images/orientation.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::data {
 namespace {

@@ -3,9 +3,9 @@
 #include <future>
 #include <list>
 
-#include "data/batch.h"
 #include "data/images/image_set.h"
 #include "data/images/preprocess.h"
+#include "fsdp/data.h"
 
 namespace fsdp::data {
 
@@ -19,20 +19,20 @@ class ImageLoader {
   const ImageSet& images() const { return images_; }
 
   /// Starts on a batch, unless it has. Only the last two are kept, and an error waits until the batch is taken.
-  void start(const Batch& batch);
+  void start(const Samples& batch);
   /// Waits until a batch is ready to be taken, and throws what taking it would.
-  void wait(const Batch& batch);
+  void wait(const Samples& batch);
   /// Returns values of [samples, height, width, channels]. They are the same whether or not the batch was started.
-  std::vector<float> take(const Batch& batch);
+  std::vector<float> take(const Samples& batch);
 
  private:
   struct Job {
-    Batch batch;
+    Samples batch;
     std::vector<float> values;
     std::vector<std::future<void>> workers;  // The workers come last, so that they end before what they use.
   };
 
-  std::list<Job>::iterator find_or_start(const Batch& batch);
+  std::list<Job>::iterator find_or_start(const Samples& batch);
 
   ImageSet images_;
   models::ImageInput input_;

@@ -5,11 +5,11 @@
 #include <algorithm>
 
 #include "data/tokenizer/settings.h"
+#include "fsdp/core/format.h"
 #include "hub/tokenizer_files.h"
 #include "io/hub_cache.h"
 #include "io/text.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "runtime/hash.h"
 
 namespace fsdp::data {

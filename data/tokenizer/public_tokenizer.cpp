@@ -66,6 +66,10 @@ Tokenizer Tokenizer::load(const std::string& name) {
   return tokenizer;
 }
 
+Tokenizer Tokenizer::bytes() {
+  return {{.config = models::Config::parse(fmt::format(R"({{"vocab_size": {}}})", data::kByteTokens), "bytes")}, {}};
+}
+
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
   const data::Tokenizer& parsed = state_->parsed();
   std::vector<int32_t> tokens = parsed.encode(text);

@@ -9,9 +9,9 @@
 #include <unordered_set>
 
 #include "data/tokenizer/unicode.h"
+#include "fsdp/core/format.h"
 #include "io/json.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 
 namespace fsdp::data {
 namespace {

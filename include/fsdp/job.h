@@ -64,6 +64,9 @@ class Job {
 
   int rank() const;
   int size() const;
+  bool on_gpu() const;
+  /// Returns a line such as "2 ranks on cpu, 1 thread each".
+  std::string describe() const;
   /// True if the ranks' gradients are summed, and false if they are averaged.
   bool sums_gradients() const;
 

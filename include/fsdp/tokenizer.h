@@ -44,6 +44,8 @@ class Tokenizer {
   /// `name` is a folder, a preset, or the OWNER/NAME of a model in the Hugging Face cache, and needs no weights.
   /// Throws if the tokenizer is unsupported, or is missing from a model whose vocabulary is larger than the 256 bytes.
   static Tokenizer load(const std::string& name);
+  /// Returns the tokenizer whose 256 tokens are the bytes.
+  static Tokenizer bytes();
   /// Reads the source's files now, but parses them only at their first use, so that a program which gets its tokens
   /// from elsewhere can still pass on a tokenizer that is unsupported. `warn` hears if a pretrained model with a larger
   /// vocabulary has no tokenizer, and so reads bytes.

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "collectives/agreement.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "sharding/state_source.h"
 
 namespace fsdp {
@@ -119,8 +119,16 @@ const Path& Checkpoint::folder() const { return reader_->folder; }
 
 const Manifest& Checkpoint::manifest() const { return reader_->manifest; }
 
-ExtraState Checkpoint::extra() const {
-  const Section section(*reader_, kExtraSection);
+ExtraState Checkpoint::extra() const { return read_extra(*reader_); }
+
+ExtraState Checkpoint::read_extra(const Path& folder) {
+  Reader reader(folder);
+  verify_part(folder, reader.manifest, 0);
+  return read_extra(reader);
+}
+
+ExtraState Checkpoint::read_extra(Reader& reader) {
+  const Section section(reader, kExtraSection);
   ExtraState extra;
   for (const auto& [name, entry] : section.entries()) {
     std::string& bytes = extra[name] = std::string(entry.shape.numel(), '\0');

@@ -31,6 +31,9 @@ class Checkpoint {
   Checkpoint& operator=(Checkpoint&&) noexcept;
   ~Checkpoint();
 
+  /// Reads the extra state alone, and verifies only the part that holds it.
+  static ExtraState read_extra(const Path& folder);
+
   const Path& folder() const;
   const Manifest& manifest() const;
   int64_t step() const { return manifest().step; }
@@ -46,6 +49,8 @@ class Checkpoint {
  private:
   class Reader;
   class Section;
+
+  static ExtraState read_extra(Reader& reader);
 
   std::unique_ptr<Reader> reader_;
 };

@@ -8,10 +8,10 @@
 #include <charconv>
 #include <unordered_set>
 
+#include "fsdp/core/format.h"
 #include "io/json.h"
 #include "io/text.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "runtime/hash.h"
 
 namespace fsdp {

@@ -269,7 +269,7 @@ TEST_F(HostImages, ALoaderGivesTheSameValuesHoweverSamplesAreDealtOrAnnounced) {
   const ImageSet set = open_class_folders(folder().path(), {});
   const Augmentation augmentation{.crop = true, .flip = true, .key = 5};
   ImageLoader alone(set, raw_input(1, 8, 8), augmentation, 1), ahead(set, raw_input(1, 8, 8), augmentation, 3);
-  const Batch first{{3}, 10}, second{{0, 2, 1, 3}, 11}, damaged{{4}, 15};
+  const Samples first{{3}, 10}, second{{0, 2, 1, 3}, 11}, damaged{{4}, 15};
   ahead.start(second);
   ahead.start(damaged);
   std::vector<float> values = ahead.take(first);

@@ -90,7 +90,7 @@ class HostData : public testing::Test {
 
   test::ScratchFolder folder;
   mutable test::LogBook log;
-  std::optional<DataFormat> format;
+  std::optional<Format> format;
 };
 
 TEST_F(HostData, TextGivesTheSameBytesHoweverItWasSaved) {
@@ -273,14 +273,14 @@ TEST_F(HostData, TablesAndArraysAreRefusedUnlessTheFormatIsGiven) {
   for (const auto& each : cases) {
     format.reset();
     EXPECT_TRUE(test::fails_with([&] { stream(each.first); }, {each.second, "--format text"}));
-    format = DataFormat::kText;
+    format = Format::kText;
     EXPECT_EQ(stream(each.first).size(), each.first.size());
   }
   EXPECT_TRUE(test::fails_with([&] { stream("PAR1\x15\0PAR1"s); }, {"Parquet", "to_json"}));
   const Tokens wide{128000, 1, 4705};
-  format = DataFormat::kUInt32;
+  format = Format::kUInt32;
   EXPECT_EQ(stream(test::pack<uint32_t>(wide)), wide);
-  format = DataFormat::kInt64;
+  format = Format::kInt64;
   EXPECT_EQ(stream(test::pack<int64_t>(wide)), wide);
 }
 

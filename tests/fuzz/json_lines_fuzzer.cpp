@@ -10,7 +10,7 @@ void fsdp::test::fuzz(std::string_view input) {
   static const Tokenizer tokenizer(byte_tokenizer_json(), "bytes");
   static const JsonLinesEncoding encoding(tokenizer, 0, {ChatFormat({kTemplate}, tokenizer, {})});
 
-  if (holds_tokens(input, "input.bin") || recognise_text(input, "input") != DataFormat::kJsonLines) return;
+  if (holds_tokens(input, "input.bin") || recognise_text(input, "input") != Format::kJsonLines) return;
   const TextFile file{"input", SharedBytes::adopt(std::string(input))};
   const Records records(SharedBytes::adopt(encoding.encode(file, 0, input.size())), "input");
   for (int64_t i = 0; i < records.size(); ++i) {

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "fsdp/core/format.h"
 #include "io/json.h"
-#include "runtime/format.h"
 #include "runtime/hash.h"
 #include "runtime/log.h"
 #include "tests/support/expect.h"

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "fsdp/core/format.h"
 #include "fsdp/nn/functional.h"
 #include "fsdp/nn/halo_convolution.h"
 #include "fsdp/nn/recompute.h"
@@ -13,7 +14,6 @@
 #include "nn/group_access.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
-#include "runtime/format.h"
 #include "runtime/hash.h"
 #include "tests/models/checks.h"
 #include "tests/models/exact_images.h"

@@ -1,10 +1,10 @@
 // The fsdp command and its plug-in, in processes of their own.
-#include "tests/trainer/command.h"
+#include "tests/cli/command.h"
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
-#include "tests/trainer/plan_sample.h"
+#include "tests/cli/plan_sample.h"
 
 namespace fsdp::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <regex>
 #include <tuple>
 
-#include "tests/trainer/plan_sample.h"
+#include "tests/cli/plan_sample.h"
 
 namespace fsdp::test {
 namespace {

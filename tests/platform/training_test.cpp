@@ -1,9 +1,9 @@
 // GPT-2 trains on emulated GPUs as it does on the CPU, in whatever order the GPUs run their streams.
+#include "data/text_datasets.h"
 #include "fsdp/models/gpt2.h"
 #include "tests/platform/emulated.h"
 #include "tests/support/jobs.h"
-#include "trainer/text_task.h"
-#include "trainer/trainer.h"
+#include "trainer/loop.h"
 
 namespace fsdp::test {
 namespace {
@@ -23,29 +23,29 @@ class TrainingRun {
  public:
   explicit TrainingRun(const Rank& rank)
       : job_(open_engine_job(rank, {.seed = 3, .gradients = EngineOptions::Combine::kSum})),
-        task_(sharded_model(), data::TokenStream(random_ids(200, kModel.vocabulary, 1), "data"), kLength),
-        trainer_(context_, task_,
-                 {.steps = kSteps,
-                  .global_batch = 7,
-                  .micro_batch = 2,
-                  .rule = Sgd{.momentum = 0.9},
-                  .schedule = {.lr = 0.1},
-                  .clip = 1}) {}
+        loop_(context_, sharded_task(),
+              {.steps = kSteps,
+               .global_batch = 7,
+               .micro_batch = 2,
+               .rule = Sgd{.momentum = 0.9},
+               .schedule = {.lr = 0.1},
+               .clip = 1}) {}
 
-  trainer::StepMetrics step(int64_t number) { return trainer_.step(number); }
+  StepMetrics step(int64_t number) { return loop_.step(number); }
   State weights() { return full_state(nn::engine_of(context_)); }
 
  private:
-  nn::Handle<models::LanguageModel> sharded_model() {
+  trainer::Task sharded_task() {
     auto model = nn::make<models::Gpt2>(kModel);
     model->shard(context_, {});
-    return model;
+    const data::TokenStream tokens(random_ids(200, kModel.vocabulary, 1), "data");
+    return {.objective = detail::bind_objective(model, CrossEntropy()),
+            .training = std::make_shared<data::StreamDataset>(tokens, kLength, kModel.vocabulary)};
   }
 
   Job job_;
   nn::JobContext context_{job_};
-  trainer::NextTokenTask task_;
-  trainer::Trainer trainer_;
+  trainer::TrainingLoop loop_;
 };
 
 /// The final weights, and each step's loss and gradient norm.
@@ -55,7 +55,7 @@ State train(int ranks, const PlatformOptions& options) {
     TrainingRun run(rank);
     std::vector<float> metrics;
     for (int64_t number = 1; number <= kSteps; ++number) {
-      const trainer::StepMetrics step = run.step(number);
+      const StepMetrics step = run.step(number);
       metrics.insert(metrics.end(), {static_cast<float>(step.loss), step.grad_norm});
     }
     State state = run.weights();

@@ -1,9 +1,10 @@
 #include "trainer/plan/dry_run.h"
 
+#include <cmath>
 #include <set>
 
 #include "runtime/arithmetic.h"
-#include "trainer/commands/setup.h"
+#include "sharding/memory_use.h"
 #include "trainer/tracer.h"
 
 namespace fsdp::trainer {
@@ -14,17 +15,52 @@ constexpr int64_t kSteps = 3;
 /// A first, a middle and a last micro-batch. More in the middle change nothing but the time.
 constexpr int64_t kRounds = 3;
 
-/// One rank of the run.
-class DryRank {
+/// So many samples of one length, with the shapes that a dataset's would have.
+class StandIns final : public Dataset {
  public:
-  DryRank(const Run& run, const Strategy& strategy, int rank)
+  StandIns(const Dataset& real, int64_t samples, int64_t length) : real_(real), samples_(samples), length_(length) {}
+
+  int64_t size() const override { return samples_; }
+  Batch load(nn::Context& context, const Samples& samples) const override {
+    return real_.stand_in(context, samples.size(), length_);
+  }
+  bool may_fail() const override { return false; }
+
+ private:
+  const Dataset& real_;
+  int64_t samples_, length_;
+};
+
+/// Returns the mean length of the longest among so many samples, which is what a batch of them is padded to.
+int64_t mean_longest(const Dataset& data, int64_t samples) {
+  if (!data.lengths_vary()) return data.max_length();
+  constexpr int64_t kMostLookedAt = 4096;
+  const int64_t count = std::min(data.size(), kMostLookedAt);
+  std::vector<int64_t> lengths(count);
+  for (int64_t i = 0; i < count; ++i) lengths[i] = data.length(i * data.size() / count);
+  std::ranges::sort(lengths);
+  // This is the chance that all the samples are among the `shortest`.
+  const auto chance = [&](int64_t shortest) {
+    return std::pow(static_cast<double>(shortest) / static_cast<double>(count), static_cast<double>(samples));
+  };
+  double mean = 0;
+  for (int64_t i = 0; i < count; ++i) mean += static_cast<double>(lengths[i]) * (chance(i + 1) - chance(i));
+  return std::clamp<int64_t>(std::llround(mean), 1, data.max_length());
+}
+
+/// One rank's first steps, in a dry job and with a twin of the model.
+class Rehearsal {
+ public:
+  Rehearsal(const PlannedRun& run, const Strategy& strategy, int rank)
       : run_(run),
         strategy_(strategy),
         round_samples_(run.job.ranks.size * strategy.micro_batch),
         job_(open(run, strategy, rank)),
+        device_(dynamic_cast<DryDevice&>(JobAccess::state(job_).device())),
         context_(job_),
-        stand_in_(run.training.stand_ins()),
+        twin_{.objective = run.task.declare_twin(), .lone_sample_error = run.task.lone_sample_error},
         settings_(run.settings) {
+    twin_.objective.count = [](const Dataset& /*data*/, int64_t /*sample*/) { return 1; };
     settings_.micro_batch = strategy.micro_batch;
     settings_.global_batch = shorten(settings_.global_batch, round_samples_, kRounds);
     settings_.steps = std::max(settings_.steps, kSteps);
@@ -33,48 +69,46 @@ class DryRank {
   }
 
   /// Returns the memory that the rank holds. The rank starts with one range of `activation_bytes`.
-  Plan measure_memory(int64_t activation_bytes) {
-    JobAccess::state(job_).device().pool(Use::kActivations).reserve(activation_bytes);
-    const auto task = shard_stand_in(run_.training.length());
-    Trainer trainer(context_, *task, settings_);
+  MemoryPlan measure_memory(int64_t activation_bytes) {
+    device_.pool(Use::kActivations).reserve(activation_bytes);
+    TrainingLoop loop = start(run_.task.training->max_length());
     const std::optional<int64_t>& last_batch = run_.settings.last_batch;
     const int64_t steps = std::min(run_.settings.steps, kSteps + (last_batch ? 1 : 0));
+    const int64_t eval_every = run_.options.eval_every;
     for (int64_t step = 1; step <= steps; ++step) {
-      if (step == steps && last_batch) trainer.set_global_batch(shorten(*last_batch, round_samples_, kRounds));
-      trainer.step(step);
-      if (step == steps || (run_.eval_every > 0 && step % run_.eval_every == 0)) validate();
+      if (step == steps && last_batch) loop.set_global_batch(shorten(*last_batch, round_samples_, kRounds));
+      loop.step(step);
+      if (step == steps || (eval_every > 0 && step % eval_every == 0)) validate();
     }
-    return {strategy_, MemoryUse::of(nn::engine_of(context_)),
-            JobAccess::state(job_).device().pool(Use::kWorkspace).stats().reserved_bytes};
+    return {strategy_, memory_use_of(nn::engine_of(context_)), device_.pool(Use::kWorkspace).stats().reserved_bytes};
   }
 
   /// Returns the cost of a step in the middle of the run.
   StepCost measure_time() {
     // Ranks wait for each other in every round, so the longest sample on any of them sets the pace.
-    const auto task = shard_stand_in(run_.training.mean_longest(std::min(round_samples_, settings_.global_batch)));
-    Trainer trainer(context_, *task, settings_);
+    TrainingLoop loop = start(mean_longest(*run_.task.training, std::min(round_samples_, settings_.global_batch)));
     // A first step learns what to prefetch. An offloaded update runs on into the next step, so then it is timed too.
     if (strategy_.offload == Offload::kNone) {
-      trainer.step(1);
+      loop.step(1);
     } else {
-      time(trainer);
+      time(loop);
     }
-    StepCost step = time(trainer);
+    StepCost step = time(loop);
     if (const int64_t skipped = ceil_div(run_.settings.global_batch, round_samples_) - kRounds; skipped > 0) {
       StepCost round = step;
-      trainer.set_global_batch(settings_.global_batch - round_samples_);
-      round.add(time(trainer), -1);
+      loop.set_global_batch(settings_.global_batch - round_samples_);
+      round.add(time(loop), -1);
       step.add(round, static_cast<double>(skipped));
     }
     return step;
   }
 
  private:
-  static Job open(const Run& run, const Strategy& strategy, int rank) {
+  static Job open(const PlannedRun& run, const Strategy& strategy, int rank) {
     DryJob job = run.job;
     job.ranks.rank = rank;
     auto state = std::make_unique<JobState>(job, run.rates);
-    state->configure(strategy.engine_options(run.options));
+    state->configure(engine_options(strategy, run.options));
     return JobAccess::make(std::move(state));
   }
 
@@ -83,67 +117,68 @@ class DryRank {
     return samples - std::max<int64_t>(ceil_div(samples, round_samples) - rounds, 0) * round_samples;
   }
 
-  std::unique_ptr<PlannableTask> shard_stand_in(int64_t length) {
-    auto task = stand_in_(settings_.global_batch, length);
-    freeze(task->model(), run_.options.freeze);
-    task->model().shard(context_, strategy_.apply(task->model(), context_, run_.options));
-    return task;
+  TrainingLoop start(int64_t length) {
+    twin_.training = std::make_shared<StandIns>(*run_.task.training, settings_.global_batch, length);
+    freeze(twin_.model(), run_.options.freeze);
+    shard_model(twin_, context_, strategy_, run_.options);
+    return {context_, twin_, settings_};
   }
 
   /// Times a step, with the work that the step before it left running.
-  StepCost time(Trainer& trainer) {
-    auto& device = dynamic_cast<DryDevice&>(JobAccess::state(job_).device());
-    const int64_t before = device.network_bytes();
-    device.timeline().set_recording(true);
-    trainer.step(kSteps);
-    device.timeline().set_recording(false);
-    std::vector<TimedSpan> spans = device.timeline().collect();
+  StepCost time(TrainingLoop& loop) {
+    const int64_t before = device_.network_bytes();
+    device_.timeline().set_recording(true);
+    loop.step(kSteps);
+    device_.timeline().set_recording(false);
+    std::vector<TimedSpan> spans = device_.timeline().collect();
     spans.insert(spans.begin(), unfinished_.begin(), unfinished_.end());
     unfinished_.clear();
     std::ranges::copy_if(spans, std::back_inserter(unfinished_),
                          [&](const TimedSpan& each) { return each.end_ns > spans.back().end_ns; });
-    return {break_down_step(spans), static_cast<double>(device.network_bytes() - before)};
+    return {break_down_step(spans), static_cast<double>(device_.network_bytes() - before)};
   }
 
   void validate() {
-    if (run_.validation == nullptr) return;
-    const int64_t micro_batch = run_.validation->micro_batch_like(run_.training, strategy_.micro_batch);
-    const int64_t samples = shorten(run_.validation->samples(), run_.job.ranks.size * micro_batch, 2);
-    evaluate(context_, *stand_in_(samples, run_.validation->length()), micro_batch);
+    const Dataset* data = run_.task.validation.get();
+    if (data == nullptr) return;
+    const int64_t micro_batch = run_.task.micro_batch_to_validate(*data, strategy_.micro_batch);
+    const int64_t samples = shorten(data->size(), run_.job.ranks.size * micro_batch, 2);
+    evaluate(context_, twin_.objective, StandIns(*data, samples, data->max_length()), micro_batch);
   }
 
-  const Run& run_;
+  const PlannedRun& run_;
   Strategy strategy_;
   int64_t round_samples_;
   Job job_;
+  DryDevice& device_;
   nn::JobContext context_;
-  PlannableTask::StandIns stand_in_;
+  Task twin_;
   TrainSettings settings_;
   std::vector<TimedSpan> unfinished_;  // At the end of the last step that was timed.
 };
 
 /// Where shapes vary, every rank sets aside the plan's activations and workspace, so each must do for every rank.
-void widen_ranges(Plan& plan, const Plan& other) {
+void widen_ranges(MemoryPlan& plan, const MemoryPlan& other) {
   plan.memory.device.activations = std::max(plan.memory.device.activations, other.memory.device.activations);
   const int64_t more = std::max<int64_t>(other.kernel_workspace_bytes - plan.kernel_workspace_bytes, 0);
   plan.kernel_workspace_bytes += more;
   plan.memory.device.workspaces += more;
 }
 
-Plan run_ranks(const Run& run, const Strategy& strategy, int64_t activation_bytes) {
+MemoryPlan run_ranks(const PlannedRun& run, const Strategy& strategy, int64_t activation_bytes) {
   // Rank 0 has the most samples, but a rank that also gets a short micro-batch may find no place for it.
   std::set<int> others;
   const auto add_last_rank = [&](int64_t samples, int64_t micro_batch) {
     if (samples % micro_batch != 0) others.insert(static_cast<int>(samples / micro_batch % run.job.ranks.size));
   };
   add_last_rank(run.settings.global_batch, strategy.micro_batch);
-  if (run.validation != nullptr) {
-    add_last_rank(run.validation->samples(), run.validation->micro_batch_like(run.training, strategy.micro_batch));
+  if (const Dataset* data = run.task.validation.get()) {
+    add_last_rank(data->size(), run.task.micro_batch_to_validate(*data, strategy.micro_batch));
   }
   others.erase(0);
-  Plan plan = DryRank(run, strategy, 0).measure_memory(activation_bytes);
+  MemoryPlan plan = Rehearsal(run, strategy, 0).measure_memory(activation_bytes);
   for (const int rank : others) {
-    Plan other = DryRank(run, strategy, rank).measure_memory(activation_bytes);
+    MemoryPlan other = Rehearsal(run, strategy, rank).measure_memory(activation_bytes);
     if (other.peak_bytes() > plan.peak_bytes()) {
       std::swap(plan.memory, other.memory);
       std::swap(plan.kernel_workspace_bytes, other.kernel_workspace_bytes);
@@ -160,15 +195,13 @@ void StepCost::add(const StepCost& more, double times) {
   network_bytes += times * more.network_bytes;
 }
 
-int64_t Run::parameters() const { return count_parameters(training.model()); }
-
-int64_t Run::memory_limit() const {
+int64_t PlannedRun::memory_limit() const {
   if (has_budget()) return options.memory_budget;
   return on_gpu() ? capacity.usable_gpu_bytes(job.ranks.size) : capacity.usable_host_bytes();
 }
 
-Plan dry_run(const Run& run, const Strategy& strategy) {
-  Plan plan = run_ranks(run, strategy, 0);
+MemoryPlan dry_run(const PlannedRun& run, const Strategy& strategy) {
+  MemoryPlan plan = run_ranks(run, strategy, 0);
   if (!run.shapes_vary()) return plan;
   // The run will then have one range for its activations, in which they lie otherwise.
   int64_t range = 0;
@@ -181,6 +214,8 @@ Plan dry_run(const Run& run, const Strategy& strategy) {
   return plan;
 }
 
-StepCost estimate_step(const Run& run, const Strategy& strategy) { return DryRank(run, strategy, 0).measure_time(); }
+StepCost estimate_step(const PlannedRun& run, const Strategy& strategy) {
+  return Rehearsal(run, strategy, 0).measure_time();
+}
 
 }  // namespace fsdp::trainer

@@ -1,20 +1,22 @@
-// Finds out what a run would take by running it: the real trainer, model and engine, on a device that is not there.
+// Finds out what a run would take by running it: the real loop, model and engine, on a device that is not there.
 #pragma once
 
-#include "sharding/memory_use.h"
+#include "trainer/loop.h"
 #include "trainer/plan/capacity.h"
 #include "trainer/plan/strategy.h"
-#include "trainer/trainer.h"
 
 namespace fsdp::trainer {
 
 /// All that is known of a run before its strategy.
-struct Run {
-  int64_t parameters() const;
-  Strategy usual_strategy() const { return Strategy::usual(options, settings.micro_batch, job, parameters()); }
-  bool shapes_vary() const { return training.shapes_vary() || (validation != nullptr && validation->shapes_vary()); }
+struct PlannedRun {
+  int64_t parameters() const { return count_parameters(task.model()); }
+  DType param_dtype() const { return options.param_dtype.value(); }
+  Strategy usual_strategy() const { return trainer::usual_strategy(options, settings.micro_batch, job, parameters()); }
+  bool shapes_vary() const {
+    return task.training->lengths_vary() || (task.validation && task.validation->lengths_vary());
+  }
   /// The usual ones for the job's device and the run's precision.
-  Rates usual_rates() const { return job.rates(options.compute_dtype() != DType::kFloat32); }
+  Rates usual_rates() const { return job.rates(param_dtype() != DType::kFloat32); }
 
   bool on_gpu() const { return job.space != Space::kHost; }
   /// A rank's whole share of the memory that it computes in.
@@ -32,19 +34,17 @@ struct Run {
   /// Whether the planner picked `strategy` for the memory limit, rather than keeping the usual one.
   bool was_chosen(const Strategy& strategy) const { return uses_spare_memory() || strategy != usual_strategy(); }
 
-  const StepOptions& options;
+  const TrainOptions& options;
   TrainSettings settings;
-  const PlannableTask& training;
-  const PlannableTask* validation = nullptr;
-  int64_t eval_every = 0;
+  const Task& task;
   DryJob job;
   Rates rates = usual_rates();
   bool keeps_micro_batch = false;  // The planner takes the settings' micro-batch if it can, and else a lower one.
   Capacity capacity;
 };
 
-/// It travels between ranks as plain bytes.
-struct Plan {
+/// A strategy and the memory that it takes. It travels between ranks as plain bytes.
+struct MemoryPlan {
   int64_t peak_bytes() const { return memory.device.total(); }
 
   Strategy strategy;
@@ -60,7 +60,7 @@ struct StepCost {
   double network_bytes = 0;  // What the rank sends to other hosts.
 };
 
-Plan dry_run(const Run& run, const Strategy& strategy);
-StepCost estimate_step(const Run& run, const Strategy& strategy);
+MemoryPlan dry_run(const PlannedRun& run, const Strategy& strategy);
+StepCost estimate_step(const PlannedRun& run, const Strategy& strategy);
 
 }  // namespace fsdp::trainer

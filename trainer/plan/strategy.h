@@ -1,34 +1,22 @@
+// What a strategy means for the engine and for the model.
 #pragma once
 
-#include "fsdp/models/model.h"
-#include "nn/fully_shard.h"
+#include "fsdp/trainer.h"
 #include "platform/dry_platform.h"
-#include "trainer/commands/options.h"
+#include "sharding/engine.h"
+#include "trainer/task.h"
 
 namespace fsdp::trainer {
 
-/// The settings that trade memory for time. Only the micro-batch can change a result.
-struct Strategy {
-  /// What the options give, and the defaults for the rest.
-  static Strategy usual(const StepOptions& options, int64_t micro_batch, const DryJob& job, int64_t parameters);
+/// Returns what the options give, and the defaults for the rest.
+Strategy usual_strategy(const TrainOptions& options, int64_t micro_batch, const DryJob& job, int64_t parameters);
 
-  auto operator<=>(const Strategy&) const = default;
+EngineOptions engine_options(const Strategy& strategy, const TrainOptions& options);
 
-  /// The options that select it.
-  std::string describe() const;
+/// Applies --freeze to a model that is not sharded yet.
+void freeze(const nn::Module& model, const std::vector<std::string>& patterns);
 
-  EngineOptions engine_options(const StepOptions& options) const;
-  /// Checkpoints the model's blocks if it recomputes, and says how to shard it.
-  nn::ShardOptions apply(models::Stack& model, nn::Context& context, const StepOptions& options) const;
-
-  int64_t micro_batch = 1;
-  bool reshard = true;
-  int prefetch = 1;
-  bool recompute = false;
-  Offload offload = Offload::kNone;
-  bool shared_shards = false;  // No option: it is on wherever it can be.
-};
-
-std::string_view to_option(Offload offload);
+/// Shards the task's model, with activation checkpointing of its blocks if the strategy recomputes. Collective.
+void shard_model(const Task& task, nn::JobContext& context, const Strategy& strategy, const TrainOptions& options);
 
 }  // namespace fsdp::trainer

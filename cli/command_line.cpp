@@ -1,0 +1,397 @@
+// Each command's options and help.
+#include <algorithm>
+#include <array>
+
+#include "cli/check.h"
+#include "cli/commands.h"
+#include "cli/option_parser.h"
+#include "fsdp/models.h"
+
+namespace fsdp::cli {
+namespace {
+
+using Words = std::vector<std::string>;
+
+constexpr uint64_t kMaxSteps = 1'000'000'000;
+constexpr uint64_t kMaxBatch = uint64_t{1} << 24;
+constexpr uint64_t kMaxSeed = std::numeric_limits<uint64_t>::max();
+constexpr const char* kTextHelp = "Text, JSON Lines, or tokens in a .bin file; may be repeated";
+constexpr const char* kDataHelp =
+    "Text, JSON Lines or .bin tokens, which may be repeated; or a folder of IDX files or of images by class";
+constexpr const char* kCheckpointHelp = "A step-N folder, or a run's folder for its newest";
+
+const std::vector<std::pair<std::string_view, DType>> kDTypes{
+    {"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}};
+
+void add_export_options(OptionParser& parser, ExportOptions& options, const char* dtype_name) {
+  parser.choice<DType>(dtype_name, options.dtype, kDTypes, "The dtype of the exported weights (default: fp32)");
+  parser.choice<Rounding>("--rounding", options.rounding,
+                          {{"stochastic", Rounding::kStochastic}, {"nearest", Rounding::kNearest}},
+                          "How exported weights are rounded to bf16 or fp16; nearest undoes much of a short tuning "
+                          "(default: stochastic)");
+  parser.size("--max-file-size", options.max_file_bytes,
+              "Split the exported weights into indexed files past this size (default: 5GiB)");
+}
+
+/// Adds the options that every command on ranks has, and parses. False if the arguments ask for help.
+bool parse_with_job_options(OptionParser& parser, const Words& words, ConnectOptions& options) {
+  parser.section("Machine");
+  parser.choice<DeviceChoice>(
+      "--device", options.device,
+      {{"auto", DeviceChoice::kAuto}, {"cpu", DeviceChoice::kCpu}, {"cuda", DeviceChoice::kCuda}},
+      "Where to compute (default: auto)");
+  parser.whole("--threads", options.threads, 1, 1024, "CPU threads of each rank (default: its share of the cores)");
+  parser.flag("--deterministic", options.deterministic,
+              "The same bits on any number of ranks, at equal --micro-batch. The CPU always is");
+  parser.real("--timeout", options.timeout_seconds, {0, false, 1e9},
+              "Seconds to wait for another rank before ending the job (default: 600)");
+  if (!parser.parse(words)) return false;
+  // Files may lie elsewhere on another rank. Their contents are compared instead.
+  options.summary =
+      parser.summary({"--model", "--data", "--val-data", "--out", "--offload-dir", "--threads", "--timeout"});
+  return true;
+}
+
+void add_model_option(OptionParser& parser, std::string& model) {
+  parser.text("--model", "NAME", model,
+              fmt::format("A Hugging Face folder, a model in its cache, or {}", format_list(models::preset_names())));
+}
+
+void add_inference_dtype_option(OptionParser& parser, std::optional<DType>& dtype) {
+  parser.choice<DType>("--param-dtype", dtype, kDTypes,
+                       "The dtype to compute in (default: bf16 on a GPU, fp32 on the CPU)");
+}
+
+void add_data_options(OptionParser& parser, Inputs& inputs, const char* help) {
+  parser.repeated("--data", "PATH", inputs.data, help);
+  parser.choice<data::Format>("--format", inputs.format, {data::kFormats.begin(), data::kFormats.end()},
+                              "How to read the data files (default: as their contents suggest)");
+}
+
+void add_image_size_option(OptionParser& parser, data::ImageOptions& options) {
+  parser.whole("--image-size", options.size, 1, models::kMaxInputSide,
+               "Scale and crop images to N by N (default: the model's size, or for a preset an IDX file's)");
+}
+
+/// The options that train, plan and bench share. Some only mean something together, so finish() follows parsing.
+class StepOptionReader {
+ public:
+  StepOptionReader(OptionParser& parser, Inputs& inputs, TrainOptions& options, const char* default_batch)
+      : parser_(parser), options_(options) {
+    parser.section("Batches");
+    parser.whole("--global-batch", options.global_batch, 1, kMaxBatch,
+                 fmt::format("Samples in a step, over all ranks (default: {})", default_batch));
+    parser.whole("--micro-batch", options.micro_batch, 1, kMaxBatch,
+                 "Samples in one forward pass on one rank; gradient accumulation makes up the global batch (default: "
+                 "chosen for the memory)");
+    parser.whole("--seq-len", inputs.seq_len, 1, kMaxBatch,
+                 "Tokens in a sample (default: the longest record, or 1024 for a stream, within the model's context)");
+    parser.whole("--seed", options.seed, 0, kMaxSeed,
+                 "The seed for first weights, shuffling, dropout and crops (default: 0)");
+    parser.flag("--no-shuffle", no_shuffle_, "Take samples in the order of the data");
+
+    parser.section("Images");
+    add_image_size_option(parser, inputs.images);
+    parser.flag("--random-crop", inputs.images.random_crop,
+                "In training, shift each image by up to an eighth of its size");
+    parser.flag("--random-flip", inputs.images.random_flip, "In training, mirror half of the images");
+
+    parser.section("Optimizer");
+    parser.choice<bool>("--optimizer", sgd_, {{"adamw", false}, {"sgd", true}},
+                        "The optimizer, with PyTorch's formulas (default: adamw)");
+    parser.real("--lr", adamw_.lr, kNotNegative,
+                "Peak learning rate (default: 0.001, but for adamw on loaded weights 5e-5, or 1e-4 for images)");
+    parser.pair("--betas", adamw_.beta1, adamw_.beta2, kFraction,
+                "The decay rates of AdamW's two moments (default: 0.9 0.999)");
+    parser.real("--momentum", momentum_, kNotNegative, "SGD's momentum (default: 0)");
+    parser.real("--weight-decay", weight_decay_, kNotNegative,
+                "Weight decay, applied to matrices only (default: 0.01 for adamw, 0 for sgd)");
+    parser.real("--clip", options.clip, kNotNegative, "Limit on the gradient's norm, or 0 for none (default: 1)");
+    parser.choice<Schedule>("--schedule", options.schedule,
+                            {{"cosine", Schedule::kCosine}, {"constant", Schedule::kConstant}},
+                            "How the learning rate changes after warm-up (default: cosine)");
+    parser.whole(
+        "--warmup", options.warmup, 0, kMaxSteps,
+        "Steps over which the rate rises to --lr (default: 0, but on loaded weights a tenth of the run, up to 100)");
+    parser.real("--min-lr", options.min_lr, kNotNegative, "The learning rate at which the cosine ends (default: 0)");
+
+    parser.section("Model and sharding");
+    parser.real("--dropout", inputs.dropout, kFraction, "The dropout probability, in place of the model's own");
+    parser.repeated("--freeze", "GLOB", options.freeze,
+                    "Do not train these parameters, such as '*.h.0.*'; may be repeated");
+    parser.choice<DType>("--param-dtype", options.param_dtype, kDTypes,
+                         "The dtype to gather and compute in, over fp32 master weights; fp16 scales the loss (default: "
+                         "bf16 on a GPU, fp32 on the CPU)");
+    parser.choice<DType>("--reduce-dtype", options.reduce_dtype, kDTypes,
+                         "The dtype in which gradients are reduce-scattered (default: fp32)");
+    parser.flag("--no-reshard", no_reshard_,
+                "Keep blocks gathered from forward to backward, as in ZeRO-2, for less traffic (default: on a GPU, if "
+                "there is room; "
+                "--no-reshard=false always reshards)");
+    parser.whole("--shard-size", options.shard_size, 1, kMaxBatch,
+                 "Ranks that share one copy of the model: all is ZeRO-3, fewer is hybrid sharding (HSDP), and 1 is DDP "
+                 "(default: all)");
+    parser.flag("--recompute", recompute_,
+                "Activation checkpointing: run each block again in backward, instead of keeping its activations "
+                "(default: if memory is short; "
+                "--recompute=false never does)");
+    parser.choice<Offload>("--offload", options.offload,
+                           {{"none", Offload::kNone}, {"cpu", Offload::kHost}, {"disk", Offload::kDisk}},
+                           "Where shards, gradients and optimizer state wait (default: none, unless memory is short)");
+    parser.text("--offload-dir", "FOLDER", options.offload_dir,
+                "The folder for --offload disk (default: the system's temporary folder)");
+    parser.whole("--prefetch", options.prefetch, 0, 16,
+                 "How many units are gathered ahead of compute, and reduced behind it (default: chosen, usually 1)");
+    parser.size(
+        "--memory-budget", options.memory_budget,
+        "The most memory for each rank. The planner chooses --micro-batch, --no-reshard, --prefetch, --recompute and "
+        "--offload for it, unless they are given (default: the device's memory, less a reserve)");
+    parser.text("--trace", "FILE", options.trace,
+                "Write a timeline of all ranks for Perfetto, and say where time went");
+  }
+
+  void finish() const {
+    require(!sgd_ || !parser_.given("--betas", "--optimizer"),
+            "--betas has no effect with --optimizer sgd. Leave it out, or give --momentum");
+    require(sgd_ || momentum_ == 0 || !parser_.given("--momentum", "--optimizer"),
+            "--momentum has no effect with --optimizer adamw. Give --betas, or --optimizer sgd");
+    require(options_.schedule == Schedule::kCosine || options_.min_lr == 0 || options_.min_lr == adamw_.lr ||
+                !parser_.given("--min-lr", "--schedule"),
+            "--min-lr has no effect with --schedule constant. Leave it out");
+    if (parser_.given("--no-reshard")) options_.reshard = !no_reshard_;
+    if (parser_.given("--recompute")) options_.recompute = recompute_;
+    AdamW adamw = adamw_;
+    adamw.weight_decay = weight_decay_.value_or(adamw.weight_decay);
+    options_.optimizer = sgd_ ? UpdateRule(Sgd{adamw.lr, momentum_, weight_decay_.value_or(0)}) : adamw;
+    options_.shuffle = !no_shuffle_;
+  }
+
+ private:
+  OptionParser& parser_;
+  TrainOptions& options_;
+  bool sgd_ = false, no_shuffle_ = false, no_reshard_ = false, recompute_ = false;
+  AdamW adamw_{.lr = kAutoLr};  // Its rate serves SGD too.
+  double momentum_ = 0;
+  std::optional<double> weight_decay_;
+};
+
+/// False if the arguments ask for help.
+bool parse_train_options(OptionParser& parser, const Words& words, TrainCommand& command,
+                         const OptionParser::Names& needed) {
+  Inputs& inputs = command.inputs;
+  TrainOptions& options = command.options;
+  parser.section("Input and output");
+  add_model_option(parser, inputs.model);
+  add_data_options(parser, inputs, kDataHelp);
+  parser.text("--out", "FOLDER", options.out,
+              "The run's folder, which gets metrics.jsonl, tensorboard/, checkpoints/ and model/");
+  parser.flag("--overwrite", options.overwrite, "Replace an earlier run in --out");
+  add_export_options(parser, options.exported, "--export-dtype");
+  parser.needs(needed);
+  parser.section("Length and validation");
+  parser.whole("--steps", options.steps, 1, kMaxSteps, "The run's length in optimizer steps");
+  parser.real("--epochs", options.epochs, {0, false, 1e6},
+              "The run's length in passes over the data, in place of --steps (default: 1)");
+  parser.repeated("--val-data", "PATH", inputs.val_data,
+                  "Data to validate on; may be repeated (default: an IDX folder's t10k files)");
+  parser.real("--val-fraction", inputs.val_fraction, kFraction,
+              "The share of --data to validate on in place of --val-data, such as 0.1: random records, or the end of a "
+              "text or of each class");
+  parser.whole("--eval-every", options.eval_every, 0, kMaxSteps, "Validate every N steps, as well as at the end");
+  parser.rivals("--steps", "--epochs");
+  parser.rivals("--val-data", "--val-fraction");
+  parser.section("Checkpoints");
+  parser.whole("--save-every", options.save_every, 0, kMaxSteps,
+               "Save every N steps and at the end. SIGTERM, Ctrl-C and SIGUSR1 save and stop");
+  parser.duration("--save-interval", options.save_interval,
+                  "Save when this long has passed since the last save, or with 0 never by the clock (default: 30m)");
+  parser.whole("--keep", options.keep, 0, kMaxSteps,
+               "How many of the newest checkpoints to keep, or 0 for all (default: 2, or as before)");
+  parser.whole("--stop-after", options.stop_after, 1, kMaxSteps, "Save and stop at this step");
+  parser.flag(
+      "--resume", options.resume,
+      "Go on from the newest sound checkpoint in --out, if there is one. Options that are not given stay as they were");
+  StepOptionReader step(parser, inputs, options, "16");
+  if (!parse_with_job_options(parser, words, command.job)) return false;
+  step.finish();
+  require(!options.resume || !options.overwrite, "--resume and --overwrite contradict each other. Give one of them");
+  return true;
+}
+
+Command parse_train_command(OptionParser& parser, const Words& words) {
+  TrainCommand command{.words = words};
+  parser.waives("--resume", {"--model", "--data"});
+  const bool parsed = parse_train_options(parser, words, command, {"--model", "--data", "--out"});
+  command.options.arguments = parser.given_values();
+  return parsed ? Command(command) : Printout{parser.help()};
+}
+
+Command parse_plan(OptionParser& parser, const Words& words) {
+  constexpr uint64_t kMaxRanks = uint64_t{1} << 20;
+  PlanCommand command;
+  PlanOptions& options = command.machines;
+  std::optional<double> teraflops;
+  int64_t link_rate = 0;
+  parser.section("The job to plan (the options after these are train's; those for its output have no effect here)");
+  parser.whole("--ranks", options.ranks, 1, kMaxRanks, "The ranks in the job (default: as this command was launched)");
+  parser.whole("--hosts", options.hosts, 1, kMaxRanks, "The hosts that the ranks are spread over (default: 1)");
+  parser.size(
+      "--gpu-memory", options.gpu_memory,
+      "Plan for GPUs with this much memory each, such as 40GiB (default: this machine's GPU, or an 80 GB H100)");
+  parser.real("--compute-rate", teraflops, {1e-6, true, 1e6},
+              "TFLOP/s of each rank in matmuls, for an estimate of the time");
+  parser.size("--link-rate", link_rate,
+              "What a rank can send in a second, such as 25GB: to other hosts, if there are any");
+  parser.flag("--json", command.json, "Print one line of JSON");
+  if (!parse_train_options(parser, words, command.train, {"--model"})) return Printout{parser.help()};
+  if (teraflops) options.compute_rate = *teraflops * 1e12;
+  if (link_rate > 0) options.link_rate = static_cast<double>(link_rate);
+  return command;
+}
+
+Command parse_eval(OptionParser& parser, const Words& words) {
+  EvalCommand command;
+  Inputs& inputs = command.inputs;
+  EvalOptions& options = command.options;
+  add_model_option(parser, inputs.model);
+  add_data_options(parser, inputs, kDataHelp);
+  parser.whole("--seq-len", inputs.seq_len, 1, kMaxBatch,
+               "Tokens in a sample (default: the longest record, or 1024 for a stream, within the model's context)");
+  add_image_size_option(parser, inputs.images);
+  parser.whole("--micro-batch", options.micro_batch, 1, kMaxBatch, "Samples in one forward pass on one rank");
+  add_inference_dtype_option(parser, options.param_dtype);
+  parser.flag("--json", command.json, "Print one line of JSON");
+  parser.needs({"--model", "--data"});
+  return parse_with_job_options(parser, words, command.job) ? Command(command) : Printout{parser.help()};
+}
+
+Command parse_generate(OptionParser& parser, const Words& words) {
+  GenerateCommand command;
+  GenerateOptions& options = command.options;
+  add_model_option(parser, command.model);
+  parser.text("--prompt", "TEXT", command.prompt, "The text to continue");
+  parser.whole("--tokens", options.tokens, 0, kMaxSteps,
+               "How many tokens to add, unless the text ends first (default: 256)");
+  parser.real("--temperature", options.temperature, kNotNegative,
+              "The sampling temperature: higher is more varied, and 0 takes the likeliest token (default: 0.8)");
+  parser.whole("--seed", options.seed, 0, kMaxSeed, "The seed for sampling (default: 0)");
+  add_inference_dtype_option(parser, options.param_dtype);
+  parser.needs({"--model", "--prompt"});
+  return parse_with_job_options(parser, words, command.job) ? Command(command) : Printout{parser.help()};
+}
+
+Command parse_export(OptionParser& parser, const Words& words) {
+  ExportCommand command;
+  parser.text("checkpoint", "FOLDER", command.source, "A run's folder, finished or not, a step-N folder, or a model");
+  parser.text("out", "FOLDER", command.out, "A new or empty folder for the model");
+  add_export_options(parser, command.options, "--dtype");
+  parser.needs({"checkpoint", "out"});
+  return parser.parse(words) ? Command(command) : Printout{parser.help()};
+}
+
+Command parse_inspect(OptionParser& parser, const Words& words) {
+  InspectCommand command;
+  parser.text("checkpoint", "FOLDER", command.checkpoint, kCheckpointHelp);
+  parser.needs({"checkpoint"});
+  return parser.parse(words) ? Command(command) : Printout{parser.help()};
+}
+
+Command parse_tokenize(OptionParser& parser, const Words& words) {
+  TokenizeCommand command;
+  Inputs& inputs = command.inputs;
+  add_model_option(parser, inputs.model);
+  add_data_options(parser, inputs, kTextHelp);
+  parser.flag("--json", command.json, "Print the ids, and the labels of records, as JSON Lines");
+  parser.needs({"--model", "--data"});
+  return parse_with_job_options(parser, words, command.job) ? Command(command) : Printout{parser.help()};
+}
+
+Command parse_bench(OptionParser& parser, const Words& words) {
+  BenchCommand command;
+  TrainOptions& options = command.options;
+  parser.text("workload", "NAME", command.workload, format_list(workload_names()));
+  parser.text("--model", "NAME", command.inputs.model,
+              "A language model to time in place of the workload's own, with random weights");
+  parser.whole("--steps", options.steps, 1, kMaxSteps, "Steps to time, after two to warm up (default: 10)");
+  parser.flag("--json", command.json, "Print one line of JSON");
+  parser.needs({"workload"});
+  StepOptionReader step(parser, command.inputs, options, "the workload's");
+  if (!parse_with_job_options(parser, words, command.job)) return Printout{parser.help()};
+  step.finish();
+  return command;
+}
+
+Command parse_selftest(OptionParser& parser, const Words& words) {
+  SelftestCommand command;
+  parser.whole("--rows", command.rows, 1, 65536,
+               "Tokens in each check's batch (default: 8192 on a GPU, 512 on the CPU)");
+  parser.whole("--repeats", command.repeats, 1, 10000, "Runs of each operation to time (default: 10)");
+  return parse_with_job_options(parser, words, command.job) ? Command(command) : Printout{parser.help()};
+}
+
+struct CommandInfo {
+  std::string_view name;
+  const char* summary;
+  const char* example;
+  Command (*parse)(OptionParser&, const Words&);
+};
+
+constexpr std::array<CommandInfo, 9> kCommands{{
+    {"train", "Train a language model or an image classifier, fully sharded over the ranks",
+     "mpirun -np 2 fsdp train --model gpt-nano --data input.txt --out run", parse_train_command},
+    {"plan", "Say what memory and traffic train would take on any number of ranks, without running it",
+     "fsdp plan --model gpt2 --ranks 8 --device cuda --global-batch 512", parse_plan},
+    {"eval", "Measure a model's loss, and its perplexity or accuracy", "fsdp eval --model run/model --data valid.txt",
+     parse_eval},
+    {"generate", "Continue a text with a model", "fsdp generate --model run/model --prompt 'Once upon'",
+     parse_generate},
+    {"export", "Turn a run or a checkpoint into a Hugging Face folder",
+     "fsdp export run/checkpoints/step-100 model --dtype bf16", parse_export},
+    {"inspect", "List a checkpoint, and verify its checksums", "fsdp inspect run/checkpoints/step-100", parse_inspect},
+    {"tokenize", "Count or show the tokens that a model gets from data, and cache them",
+     "fsdp tokenize --model gpt-nano --data chats.jsonl", parse_tokenize},
+    {"bench", "Time training steps on random data", "mpirun -np 2 fsdp bench gpt-mini", parse_bench},
+    {"selftest", "Check each kernel and collective against the CPU, and time it",
+     "mpirun -np 2 fsdp selftest --device cuda", parse_selftest},
+}};
+
+std::string overview() {
+  std::string text =
+      "Fully sharded data-parallel training.\n\nUsage: [mpirun -np N] fsdp COMMAND [OPTIONS]\n\nCommands:\n";
+  for (const CommandInfo& command : kCommands) text += fmt::format("  {:<10}{}\n", command.name, command.summary);
+  return text + fmt::format(
+                    "\nWithout mpirun, a command runs as one rank. fsdp COMMAND --help lists its options.\n\n"
+                    "Example:\n  {}\n",
+                    kCommands.front().example);
+}
+
+}  // namespace
+
+std::vector<std::string_view> command_names() {
+  std::vector<std::string_view> names(kCommands.size());
+  std::ranges::transform(kCommands, names.begin(), &CommandInfo::name);
+  return names;
+}
+
+TrainCommand parse_train(const Words& words, const Arguments& inherited, const std::string& origin) {
+  OptionParser parser("train", "", "");
+  parser.inherit(inherited, origin);
+  return std::get<TrainCommand>(parse_train_command(parser, words));
+}
+
+Command parse_command_line(const Words& words) {
+  require(!words.empty(), "a command is needed: {}. See fsdp --help", format_list(command_names()));
+  const std::string& name = words.front();
+  if (name == "help" && words.size() > 1) return parse_command_line({words[1], "--help"});
+  if (name == "--help" || name == "-h" || name == "help") return Printout{overview()};
+  if (name == "--version") return Printout{fmt::format("fsdp {}\n", fsdp_version())};
+
+  const auto* command = std::ranges::find(kCommands, name, &CommandInfo::name);
+  if (command == kCommands.end()) {
+    fail("there is no command {}. Start with {}, or see fsdp --help", quote(name), format_list(command_names()));
+  }
+  OptionParser parser(name, command->summary, command->example);
+  return command->parse(parser, {words.begin() + 1, words.end()});
+}
+
+}  // namespace fsdp::cli

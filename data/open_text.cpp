@@ -1,0 +1,60 @@
+#include "data/open_text.h"
+
+#include <array>
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+
+#include "data/text_datasets.h"
+#include "data/tokenizer/access.h"
+#include "fsdp/core/format.h"
+#include "runtime/check.h"
+
+namespace fsdp::data {
+
+std::tm agree_on_date(Communicator& host) {
+  const char* fixed = std::getenv("SOURCE_DATE_EPOCH");
+  std::time_t time = std::time(nullptr);
+  std::tm day{};
+  if (fixed == nullptr || *fixed == '\0') {
+    localtime_r(&time, &day);
+  } else {
+    const auto [end, error] = std::from_chars(fixed, fixed + std::strlen(fixed), time);
+    require(error == std::errc() && *end == '\0' && gmtime_r(&time, &day) != nullptr,
+            "SOURCE_DATE_EPOCH is {}. Set it to seconds since 1970, or unset it", quote(fixed));
+  }
+  std::array<int32_t, 4> fields{day.tm_mday, day.tm_mon, day.tm_year, day.tm_wday};
+  host.broadcast(Tensor::borrow(fields), 0, "the date").wait();
+  return {.tm_mday = fields[0], .tm_mon = fields[1], .tm_year = fields[2], .tm_wday = fields[3]};
+}
+
+OpenedData tokenize_files(const JobState& job, const std::vector<Path>& files, ModelTokenizer& tokenizer,
+                          std::optional<Format> format, const std::tm& today) {
+  require(!files.empty(), "no data is given. Name at least one file");
+  for (const Path& file : files) {
+    std::error_code unreadable;  // Opening it gives the reason.
+    require(!std::filesystem::is_directory(file, unreadable),
+            "{} is a folder, but a language model reads files. Give --data once for each. For images, give a model "
+            "such as resnet18",
+            file.string());
+  }
+  const CacheOptions cache{.folder = default_cache_folder(),
+                           .threads = job.threads(),
+                           .writes = job.topology().local_rank == 0,
+                           .log = job.log()};
+  return open_data(std::vector<std::string>(files.begin(), files.end()), tokenizer, job.host(), {format, today, cache});
+}
+
+std::unique_ptr<Dataset> open_text(Job& job, const std::vector<Path>& files, const fsdp::Tokenizer& tokenizer,
+                                   const TextOptions& options) {
+  const JobState& state = JobAccess::state(job);
+  require(options.seq_len >= 1, "seq_len is {}. Give 1 or more", options.seq_len);
+  const OpenedData opened =
+      tokenize_files(state, files, TokenizerAccess::model(tokenizer), options.format, agree_on_date(state.host()));
+  auto dataset = make_text_dataset(opened.data, options.seq_len, tokenizer.size(), StreamDataset::Tail::kPadded,
+                                   state.host(), state.log());
+  dataset->identity = opened.identity;
+  return dataset;
+}
+
+}  // namespace fsdp::data

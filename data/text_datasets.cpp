@@ -1,0 +1,132 @@
+#include "data/text_datasets.h"
+
+#include <algorithm>
+
+#include "collectives/agreement.h"
+#include "fsdp/core/format.h"
+#include "fsdp/core/operations.h"
+#include "nn/autograd.h"
+#include "runtime/arithmetic.h"
+#include "runtime/check.h"
+
+namespace fsdp::data {
+namespace {
+
+/// The rows of a batch on the host. They start as padding, which is no target.
+class TokenRows {
+ public:
+  TokenRows(int64_t rows, int64_t columns)
+      : shape_{rows, columns}, inputs_(shape_.numel(), 0), targets_(shape_.numel(), kIgnoreTarget) {}
+
+  void set(int64_t row, int64_t column, int32_t input, int32_t target) {
+    inputs_[row * shape_.columns() + column] = input;
+    targets_[row * shape_.columns() + column] = target;
+  }
+
+  Batch upload(nn::Context& context) const { return {{context, inputs_, shape_}, {context, targets_, shape_}}; }
+
+ private:
+  Shape shape_;
+  std::vector<int32_t> inputs_, targets_;
+};
+
+}  // namespace
+
+Batch TextDataset::stand_in(nn::Context& context, int64_t rows, int64_t length) const {
+  const auto unwritten = [&] {
+    return make_variable(context, Tensor::empty(context.device(), {rows, length}, DType::kInt32));
+  };
+  return {unwritten(), unwritten()};
+}
+
+std::string TextDataset::describe() const {
+  return fmt::format("{} of up to {} tokens", counted(size(), "sample"), length_);
+}
+
+std::string TextDataset::fingerprint() const { return fmt::format("{}, from {}", describe(), identity); }
+
+StreamDataset::StreamDataset(TokenStream tokens, int64_t length, int64_t vocabulary, Tail tail)
+    : TextDataset(std::min(length, tokens.size() - 1)), tokens_(std::move(tokens)), vocabulary_(vocabulary) {
+  require(length_ > 0, "{} is too short: a sample needs two tokens, and it has {}. Give it more data", tokens_.name(),
+          tokens_.size());
+  samples_ = tail == Tail::kPadded ? ceil_div(tokens_.size() - 1, length_) : (tokens_.size() - 1) / length_;
+}
+
+int64_t StreamDataset::count_targets(int64_t sample) const {
+  return std::min(length_, tokens_.size() - 1 - sample * length_);
+}
+
+Batch StreamDataset::load(nn::Context& context, const Samples& samples) const {
+  TokenRows rows(samples.size(), length_);
+  for (int64_t row = 0; row < samples.size(); ++row) {
+    const int64_t sample = samples.indices[row];
+    std::vector<int32_t> tokens(count_targets(sample) + 1);
+    try {
+      tokens_.read(sample * length_, tokens, vocabulary_);
+    } catch (const Error& error) {
+      throw BadData(error.what());
+    }
+    for (int64_t i = 1; i < std::ssize(tokens); ++i) rows.set(row, i - 1, tokens[i - 1], tokens[i]);
+  }
+  return rows.upload(context);
+}
+
+void StreamDataset::check_tokens(Communicator& ranks) const {
+  require_agreement(ranks, "the data", tokens_.fingerprint());
+  constexpr int64_t kMaxTokensPerRank = int64_t{1} << 28;
+  const int64_t share = std::min(ceil_div(tokens_.size(), ranks.size()), kMaxTokensPerRank);
+  const int64_t first = std::min(ranks.rank() * share, tokens_.size());
+  tokens_.check(first, std::min(share, tokens_.size() - first), vocabulary_);
+  ranks.barrier("tokens checked");
+}
+
+RecordDataset::RecordDataset(const Records& records, int64_t length, int64_t vocabulary)
+    : TextDataset(0),
+      records_(records.select([&](int64_t record) { return !records.cut(record, length).empty(); }, records.name())) {
+  require(records.size() > 0, "{} has no records. Give it more data", records_.name());
+  for (int64_t sample = 0; sample < records_.size(); ++sample) {
+    const std::span tokens = records_.cut(sample, length);
+    const auto outside = std::ranges::find_if(tokens, [&](MarkedToken token) { return token.id() >= vocabulary; });
+    if (outside != tokens.end()) {
+      fail("token {} in {} is outside the model's vocabulary of {}. Use a tokenizer that fits the model", outside->id(),
+           records_.name(), vocabulary);
+    }
+    length_ = std::max(length_, std::ssize(tokens) - 1);
+  }
+  require(length_ > 0,
+          "{} has no target within --seq-len {}. Raise that, or give records with a completion or an assistant's turn",
+          records_.name(), length);
+}
+
+int64_t RecordDataset::count_targets(int64_t sample) const {
+  return std::ranges::count_if(records_.cut(sample, length_), &MarkedToken::is_target);
+}
+
+Batch RecordDataset::load(nn::Context& context, const Samples& samples) const {
+  // Few shapes mean few plans for the libraries to make. Attention is causal, so padding at the end affects nothing.
+  constexpr int64_t kColumnStep = 32;
+  int64_t longest = 1;
+  for (const int64_t sample : samples.indices) longest = std::max(longest, length(sample));
+  TokenRows rows(samples.size(), std::min(round_up(longest, kColumnStep), length_));
+  for (int64_t row = 0; row < samples.size(); ++row) {
+    const std::span tokens = records_.cut(samples.indices[row], length_);
+    for (int64_t i = 1; i < std::ssize(tokens); ++i) {
+      rows.set(row, i - 1, tokens[i - 1].id(), tokens[i].is_target() ? tokens[i].id() : kIgnoreTarget);
+    }
+  }
+  return rows.upload(context);
+}
+
+std::unique_ptr<TextDataset> make_text_dataset(const Data& data, int64_t length, int64_t vocabulary,
+                                               StreamDataset::Tail tail, Communicator& ranks, const Logger& log) {
+  if (const auto* records = std::get_if<Records>(&data)) {
+    auto dataset = std::make_unique<RecordDataset>(*records, length, vocabulary);
+    if (const std::string losses = records->describe_losses(length); !losses.empty()) log.warn(losses);
+    return dataset;
+  }
+  auto dataset = std::make_unique<StreamDataset>(std::get<TokenStream>(data), length, vocabulary, tail);
+  dataset->check_tokens(ranks);
+  return dataset;
+}
+
+}  // namespace fsdp::data

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+namespace fsdp::data {
+
+/// How a data file is read: as text, as JSON Lines, or as tokens of a given width.
+enum class Format : uint8_t { kText, kJsonLines, kUInt16, kUInt32, kInt64 };
+
+/// The names that --format takes.
+inline constexpr std::array<std::pair<std::string_view, Format>, 5> kFormats{{{"text", Format::kText},
+                                                                              {"jsonl", Format::kJsonLines},
+                                                                              {"uint16", Format::kUInt16},
+                                                                              {"uint32", Format::kUInt32},
+                                                                              {"int64", Format::kInt64}}};
+
+}  // namespace fsdp::data

@@ -1,0 +1,118 @@
+// Datasets: the interface that a Trainer reads, and those for text and images in files.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fsdp/core/data_format.h"
+#include "fsdp/job.h"
+#include "fsdp/nn/variable.h"
+#include "fsdp/tokenizer.h"
+
+namespace fsdp {
+
+/// The samples that one rank takes in one forward pass.
+struct Samples {
+  bool operator==(const Samples&) const = default;
+  int64_t size() const { return std::ssize(indices); }
+
+  /// Their numbers in the dataset. A rank that has run out gets none, and must still run the model.
+  std::vector<int64_t> indices;
+  /// How many samples of the run come before the first, on all ranks together. Key random augmentation by this, and it
+  /// is the same on any number of ranks and after a resume.
+  int64_t position = 0;
+};
+
+/// A micro-batch on the device, with a row for each sample.
+struct Batch {
+  nn::Variable inputs, targets;
+  /// Whatever else an objective of your own needs, such as a weight for each target.
+  std::map<std::string, nn::Variable> extra;
+};
+
+/// A dataset throws this when a sample cannot be read. The trainer then saves the last good step before it fails.
+class BadData : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Samples by number. Every rank has the whole dataset, and any rank may be asked for any sample, in any order and
+/// more than once. Only the first two functions are needed.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+
+  virtual int64_t size() const = 0;
+  /// Returns the batch of these samples, which must follow from them alone.
+  virtual Batch load(nn::Context& context, const Samples& samples) const = 0;
+
+  /// How many terms a sample adds to the loss, such as its tokens. A step's loss is the mean over all of those.
+  virtual int64_t count_targets(int64_t /*sample*/) const { return 1; }
+  /// Announces the samples that follow the next ones, so that they can be read meanwhile. They may never be loaded.
+  virtual void prefetch(const Samples& /*samples*/) const {}
+  /// Whether load() can throw BadData. If it cannot, the ranks need not compare notes before each forward pass.
+  virtual bool may_fail() const { return true; }
+
+  // The planner chooses a micro-batch by these.
+
+  /// The length of the longest sample, in tokens or whatever else a model's work grows with.
+  virtual int64_t max_length() const { return 1; }
+  /// Whether a batch is only as wide as its own longest sample. If so, override length() too.
+  virtual bool lengths_vary() const { return false; }
+  virtual int64_t length(int64_t /*sample*/) const { return max_length(); }
+  /// As many samples as keep matmuls efficient and activations small. By default they have about 4096 tokens.
+  virtual int64_t usual_micro_batch() const;
+  /// Returns a batch for a dry run, of which only the shapes count. By default it loads one sample `rows` times.
+  virtual Batch stand_in(nn::Context& context, int64_t rows, int64_t length) const;
+
+  // The log and the run's record use these.
+
+  /// What the targets are, in the plural.
+  virtual std::string target_noun() const { return "targets"; }
+  /// Describes the samples, as in "47 samples of up to 17 tokens".
+  virtual std::string describe() const;
+  /// Tells this data from other data, so that a run is not resumed on the wrong one. By default it is the size alone.
+  virtual std::string fingerprint() const;
+};
+
+namespace data {
+
+struct TextOptions {
+  /// The inputs in a sample. Text is cut into pieces of this length, and a longer record loses its end.
+  int64_t seq_len = 1024;
+  /// By default each file's contents decide.
+  std::optional<Format> format;
+};
+
+/// Opens text, JSON Lines or token files for next-token prediction, as `fsdp train --data` does. Inputs and targets are
+/// int32 [samples, length], and a target that is not to be learnt is kIgnoreTarget. Collective.
+std::unique_ptr<Dataset> open_text(Job& job, const std::vector<std::filesystem::path>& files,
+                                   const Tokenizer& tokenizer, const TextOptions& options = {});
+
+struct ImageOptions {
+  /// Images are scaled and cropped to a square of this side. By default they keep an IDX file's size, or get 224.
+  std::optional<int64_t> size;
+  /// In training, each image is shifted by up to an eighth of its size.
+  bool random_crop = false;
+  /// In training, half of the images are mirrored.
+  bool random_flip = false;
+};
+
+struct Images {
+  std::unique_ptr<Dataset> dataset;
+  std::vector<std::string> classes;  // The names of the labels, in order.
+};
+
+/// Opens a folder of IDX files, or of a folder of images for each class. Inputs are normalised fp32 [samples, height,
+/// width, channels], and targets are int32 labels. `seed` keys the augmentation. Collective.
+Images open_images(Job& job, const std::filesystem::path& folder, const ImageOptions& options = {}, uint64_t seed = 0);
+
+/// Reads a text file as UTF-8 with line feeds, however an editor saved it. Refuses one of more than `max_bytes`.
+std::string read_text(const std::filesystem::path& path, int64_t max_bytes);
+
+}  // namespace data
+}  // namespace fsdp

@@ -1,0 +1,205 @@
+// The training loop of `fsdp train`, for any model, dataset and objective:
+//
+//     fsdp::Job job;
+//     fsdp::Trainer trainer(job, [] { return nn::make<Net>(); }, dataset, fsdp::CrossEntropy(), {.out = "run"});
+//     trainer.run();
+//
+// It plans the memory, shards the model, accumulates gradients over micro-batches, validates, writes metrics and
+// checkpoints, saves on a signal, resumes on any number of ranks, and exports the weights.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fsdp/core/export.h"
+#include "fsdp/job.h"
+#include "fsdp/objective.h"
+#include "fsdp/plan.h"
+
+namespace fsdp {
+
+/// As an optimizer's `lr`, this asks for the rate that suits the run: 1e-3, or a lower one for pretrained weights.
+inline constexpr double kAutoLr = -1;
+
+/// What the learning rate does after its linear warm-up.
+enum class Schedule : uint8_t { kCosine, kConstant };
+
+/// Means over all the targets of a dataset.
+struct Evaluation {
+  double loss = 0;
+  std::map<std::string, double> metrics;  // Those of the objective, such as "accuracy".
+  int64_t targets = 0;
+  std::string target_noun;
+};
+
+/// What a step did. It is the same on every rank, but for the time.
+struct StepMetrics {
+  int64_t step = 0;
+  int64_t targets = 0;
+  double loss = 0;
+  std::map<std::string, double> metrics;  // Those of the objective.
+  float grad_norm = 0;                    // Before clipping. It is not finite if the step was skipped.
+  std::optional<float> loss_scale;
+  double lr = 0;
+  double step_ms = 0;
+  int64_t peak_bytes = 0;  // The most that any rank holds.
+  std::optional<Evaluation> validation;
+};
+
+/// A program's own settings by name, such as {"--lr", {"0.1"}}.
+using Arguments = std::map<std::string, std::vector<std::string>>;
+
+/// Each field is the option of `fsdp train` of that name, with the same default, and errors spell it as the command
+/// does: `micro_batch` is --micro-batch. All ranks must give the same.
+struct TrainOptions {
+  /// The run's folder, which gets metrics.jsonl, tensorboard/, checkpoints/ and model/.
+  std::filesystem::path out;
+  /// A folder that holds an earlier run is refused, unless this run is to go on with that one or to replace it.
+  bool resume = false;
+  bool overwrite = false;
+
+  /// The length of the run in optimizer steps, or without those in passes over the data.
+  std::optional<int64_t> steps;
+  double epochs = 1;
+  /// The samples in a step, over all ranks. The default is 16.
+  std::optional<int64_t> global_batch;
+  /// The samples in one forward pass on one rank. At a given one, the result has the same bits on any number of ranks.
+  std::optional<int64_t> micro_batch;
+  /// The seed keys the first weights, the order of the samples and dropout.
+  uint64_t seed = 0;
+  bool shuffle = true;
+
+  /// AdamW, Sgd or a rule of your own. Its `lr` is the peak rate, and its `weight_decay` applies to matrices only.
+  UpdateRule optimizer = AdamW{.lr = kAutoLr};
+  Schedule schedule = Schedule::kCosine;
+  /// The steps of warm-up. By default only pretrained weights get one.
+  std::optional<int64_t> warmup;
+  double min_lr = 0;
+  /// The limit on the gradients' norm, or 0 for none.
+  float clip = 1;
+  /// Parameters whose names match one of these globs are not trained.
+  std::vector<std::string> freeze;
+
+  /// The dtype to gather and compute in, over fp32 master weights. By default it is bf16 on a GPU that has it.
+  std::optional<DType> param_dtype;
+  DType reduce_dtype = DType::kFloat32;
+  /// The ranks that share one copy of the model, as in hybrid sharding (HSDP). 0 stands for all.
+  int shard_size = 0;
+  /// The planner chooses those of these four that are left out, and the micro-batch, for the memory that there is.
+  std::optional<bool> reshard, recompute;
+  std::optional<int> prefetch;
+  std::optional<Offload> offload;
+  std::filesystem::path offload_dir;
+  /// The most bytes for each rank, or 0 for the device's memory less a reserve.
+  int64_t memory_budget = 0;
+
+  /// These count steps, and 0 is off. A run with validation data also validates at its end.
+  int64_t eval_every = 0;
+  int64_t save_every = 0;
+  /// The run also saves when this many seconds have passed since its last save. The default is 1800, and 0 is off.
+  std::optional<double> save_interval;
+  /// How many of the newest checkpoints to keep, or 0 for all. The default is 2.
+  std::optional<int64_t> keep;
+  /// The run saves and stops after this step.
+  std::optional<int64_t> stop_after;
+  ExportOptions exported;
+  /// If given, this file gets a timeline of all ranks for Perfetto.
+  std::filesystem::path trace;
+
+  // The command has no options for the rest.
+
+  /// While it trains, the run catches SIGTERM, SIGINT, SIGHUP and SIGUSR1, to save and stop. It then puts your handlers
+  /// back, unless one of those signals has come.
+  bool handle_signals = true;
+  /// Every rank calls this after every step.
+  std::function<void(const StepMetrics&)> on_step;
+  /// These are kept in the run's record, for read_saved_run() to return.
+  Arguments arguments;
+};
+
+/// One of fsdp's own models and its data, by name, as `fsdp train` takes them. The model decides the objective.
+struct Inputs {
+  /// A Hugging Face folder, a model in its cache, or a preset.
+  std::string model;
+  /// Text, JSON Lines or token files, or for an image model one folder.
+  std::vector<std::filesystem::path> data, val_data;
+  /// In place of `val_data`, this share of `data` is held out.
+  double val_fraction = 0;
+  std::optional<data::Format> format;
+  /// By default this is the length of the longest record, or 1024 for a stream, within the model's context.
+  std::optional<int64_t> seq_len;
+  /// If given, this overrides the model's own probabilities.
+  std::optional<float> dropout;
+  data::ImageOptions images;
+};
+
+/// The data to train on, and optionally the data to validate on. Both must outlive the trainer.
+struct Datasets {
+  Datasets(const Dataset& to_train_on) : training(&to_train_on) {}  // NOLINT(google-explicit-constructor)
+  Datasets(const Dataset& to_train_on, const Dataset& to_validate_on)
+      : training(&to_train_on), validation(&to_validate_on) {}
+  Datasets(const Dataset&&) = delete;
+
+  const Dataset* training;
+  const Dataset* validation = nullptr;
+};
+
+struct TrainResult {
+  /// The last step that the run has taken.
+  int64_t step = 0;
+  /// True if the model is written. Otherwise the run has saved and stopped, and can be resumed.
+  bool finished = false;
+  /// The signal that stopped the run on some rank, or 0. The program should then exit.
+  int signal = 0;
+};
+
+/// All of its calls are collective. The job must outlive it, and must have no model yet: the trainer configures the job
+/// by its plan. The job's own seed, shard size, prefetch, offload and memory budget count as if they were given here.
+class Trainer {
+ public:
+  /// `make_model` returns an nn::Handle to a new model that is not sharded. The planner calls it again for each of its
+  /// dry runs. A models::Stack says what its units are. In any other module, each numbered child is a unit, as those of
+  /// add_modules are, and the root has the rest.
+  template <class MakeModel, class Objective>
+  Trainer(Job& job, MakeModel make_model, Datasets data, Objective objective, TrainOptions options)
+      : Trainer(
+            job, [=] { return detail::bind_objective(make_model(), objective); }, data, std::move(options)) {}
+  Trainer(Job& job, Inputs inputs, TrainOptions options);
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+  ~Trainer();
+
+  /// Says what run() would take, here or on other machines, without training or writing anything.
+  Plan plan(const PlanOptions& options = {}) const;
+
+  /// Trains, once. Whatever can be refused is refused before the first step, and leaves the folder as it was. If the
+  /// run diverges or meets bad data, this saves the last good state and throws.
+  TrainResult run();
+
+  // These are for the time after run().
+
+  /// Returns the trained model, which is sharded. Its handle and variables must end before the trainer does.
+  template <class M = nn::Module>
+  nn::Handle<M> model() {
+    std::shared_ptr<M> typed = std::dynamic_pointer_cast<M>(trained_module());
+    if (!typed) throw Error("the trainer's model is not of the type that was asked for. Name the type that was made");
+    return nn::Handle<M>(std::move(typed));
+  }
+  nn::JobContext& context();
+  /// Computes the objective without dropout, and with batch norm's running statistics.
+  Evaluation evaluate(const Dataset& data);
+
+ private:
+  Trainer(Job& job, std::function<detail::BoundObjective()> declare, Datasets data, TrainOptions options);
+  std::shared_ptr<nn::Module> trained_module();
+
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace fsdp

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "fsdp/objective.h"
+#include "sharding/engine.h"
+
+namespace fsdp::trainer {
+
+/// Sums an objective's losses and metrics over micro-batches and ranks. The sums are exact, so their order is of no
+/// account.
+class LossTotals {
+ public:
+  explicit LossTotals(Engine& engine);
+
+  void add(const Loss& loss);
+  /// Enqueues the sums over all ranks. Collective.
+  void reduce();
+
+  /// These wait for the device, and divide by `count`.
+  double mean_loss(int64_t count) const { return mean(loss_, count); }
+  std::map<std::string, double> mean_metrics(int64_t count) const;
+
+ private:
+  void add(const Tensor& total, const nn::Variable& term, std::string_view name) const;
+  double mean(const Tensor& total, int64_t count) const;
+
+  Engine& engine_;
+  Tensor loss_;
+  std::map<std::string, Tensor> metrics_;
+  int64_t batches_ = 0;
+};
+
+}  // namespace fsdp::trainer

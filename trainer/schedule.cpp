@@ -1,0 +1,63 @@
+#include "trainer/schedule.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "fsdp/core/format.h"
+#include "runtime/arithmetic.h"
+#include "runtime/check.h"
+
+namespace fsdp::trainer {
+namespace {
+
+/// AdamW moves every weight by about the rate in each step. SGD moves it by the rate times its gradient, for which the
+/// usual rate is gentle enough already.
+double default_rate(const UpdateRule& rule, StartingWeights weights) {
+  const bool sgd = rule.target<Sgd>() != nullptr;
+  require(sgd || rule.target<AdamW>() != nullptr, "the trainer knows no usual learning rate for {}. Give it an lr",
+          rule.name());
+  if (sgd || weights == StartingWeights::kRandom) return 1e-3;
+  return weights == StartingWeights::kLanguageModel ? 5e-5 : 1e-4;
+}
+
+/// A warm-up of one step would start at the full rate, so a short run gets two, if they are at most half of it.
+int64_t default_warmup(StartingWeights weights, int64_t steps) {
+  if (weights == StartingWeights::kRandom || steps < 4) return 0;
+  return std::clamp<int64_t>(ceil_div(steps, 10), 2, 100);
+}
+
+}  // namespace
+
+double LrSchedule::rate(int64_t step, int64_t steps) const {
+  if (step <= warmup_steps) return lr * static_cast<double>(step) / static_cast<double>(warmup_steps);
+  if (kind == Schedule::kConstant) return lr;
+  const double progress = static_cast<double>(step - 1 - warmup_steps) / static_cast<double>(steps - warmup_steps);
+  return min_lr + (lr - min_lr) * (1 + std::cos(std::numbers::pi * progress)) / 2;
+}
+
+LrSchedule choose_schedule(const TrainOptions& options, StartingWeights weights, int64_t steps) {
+  const bool given = options.optimizer.lr() != kAutoLr;
+  const double lr = given ? options.optimizer.lr() : default_rate(options.optimizer, weights);
+  require(options.min_lr <= lr, "--min-lr {} is above --lr {}{}. Lower it, or give a higher --lr", options.min_lr, lr,
+          given ? "" : ", which is the default for this model");
+  return {.kind = options.schedule,
+          .lr = lr,
+          .min_lr = options.min_lr,
+          .warmup_steps = options.warmup.value_or(default_warmup(weights, steps))};
+}
+
+std::string describe_schedule(const LrSchedule& schedule, const TrainOptions& given, StartingWeights weights) {
+  const auto note = [&](bool is_given) {
+    if (is_given) return "";
+    return weights == StartingWeights::kRandom ? " (the default for random weights)" : " (the default for fine-tuning)";
+  };
+  const std::string warmup =
+      schedule.warmup_steps == 0
+          ? "no warm-up"
+          : fmt::format("a warm-up of {}{}", counted(schedule.warmup_steps, "step"), note(given.warmup.has_value()));
+  return fmt::format("learning rate {}{}, with {}, then {}", schedule.lr, note(given.optimizer.lr() != kAutoLr), warmup,
+                     schedule.kind == Schedule::kCosine ? fmt::format("a cosine to {}", schedule.min_lr) : "constant");
+}
+
+}  // namespace fsdp::trainer

@@ -1,0 +1,109 @@
+#include "trainer/text_model.h"
+
+#include <cstdlib>
+
+#include "data/open_text.h"
+#include "runtime/check.h"
+
+namespace fsdp::trainer {
+namespace {
+
+nn::Handle<models::LanguageModel> declare(const models::Config& config, std::optional<float> dropout) {
+  require(!models::is_image_model(config),
+          "{} describes an image model, which neither reads nor writes text. Give a language model, or use fsdp eval",
+          config.origin());
+  return models::make_language_model(config, dropout);
+}
+
+}  // namespace
+
+void refuse_image_options(const data::ImageOptions& options, std::string_view model) {
+  require(!options.size && !options.random_crop && !options.random_flip,
+          "{} takes no images. Leave out --image-size, --random-crop and --random-flip", model);
+}
+
+TextModel::TextModel(models::ModelSource from, Inputs inputs, const Logger& log)
+    : language_model(declare(from.config, inputs.dropout)),
+      text(from, language_model->vocabulary(), [log](const std::string& warning) { log.warn(warning); }),
+      inputs_(std::move(inputs)) {
+  name = inputs_.model;
+  source = std::move(from);
+  refuse_image_options(inputs_.images, name);
+  check_weights(language_model);
+}
+
+Task TextModel::open_for_training(const JobState& job, const TrainOptions& options, const RunState* saved) {
+  if (saved != nullptr) today_ = saved->today;
+  const data::OpenedData all = open_data(job, inputs_.data);
+  data_identity_ = all.identity;
+  data_formats_ = all.formats;
+  const bool first_version = saved != nullptr && saved->sampling == Sampling::kVersion1;
+  if (first_version && all.correction) warn_of_other_samples(*all.correction, job.log());
+  std::optional<int64_t> length = inputs_.seq_len;
+  if (saved != nullptr && saved->fixed.contains("seq-len")) {
+    // The saved length is that of the longest record, which may have a token more or fewer if it was read otherwise.
+    const int64_t before = std::strtoll(saved->fixed.at("seq-len").c_str(), nullptr, 10);
+    const bool reread = first_version && std::holds_alternative<data::Records>(all.data);
+    if (!length || *length == before || (reread && *length > before)) length = resumed_length_ = before;
+  }
+
+  data::Data kept = all.data;
+  std::optional<data::Data> held_out;
+  if (inputs_.val_fraction > 0) {
+    std::tie(kept, held_out) =
+        data::hold_out(all.data, inputs_.val_fraction, first_version ? std::nullopt : std::optional(options.seed));
+  }
+  auto training = make_dataset(job, kept, length, first_version ? Tail::kDropped : Tail::kPadded);
+  if (!inputs_.val_data.empty()) held_out = open_data(job, inputs_.val_data).data;
+  return task_on(std::move(training), held_out ? make_dataset(job, *held_out, inputs_.seq_len) : nullptr);
+}
+
+Task TextModel::open_for_evaluation(const JobState& job) {
+  return task_on(make_dataset(job, open_data(job, inputs_.data).data, inputs_.seq_len));
+}
+
+Task TextModel::open_for_plan(const JobState& job, const TrainOptions& options) {
+  if (!inputs_.data.empty()) return open_for_training(job, options, nullptr);
+  return task_on(
+      std::make_shared<data::BlankText>(kBlankSamples, choose_length(inputs_.seq_len, usual_stream_length())));
+}
+
+RunState TextModel::describe(const Task& task) const {
+  RunState state{.today = today_.value_or(std::tm()),
+                 .fixed = {{"data", data_identity_},
+                           {"format", data_formats_},
+                           {"val-fraction", fmt::format("{}", inputs_.val_fraction)},
+                           {"seq-len", std::to_string(resumed_length_.value_or(task.training->max_length()))}},
+                 .free = {{"dropout", inputs_.dropout ? fmt::format("{}", *inputs_.dropout) : "the model's"}},
+                 .files = text.files()};
+  state.files[models::kConfigFile] = language_model->files.at(models::kConfigFile);
+  return state;
+}
+
+data::OpenedData TextModel::open_data(const JobState& job, const std::vector<Path>& files) {
+  if (!today_) today_ = data::agree_on_date(job.host());
+  return data::tokenize_files(job, files, text, inputs_.format, *today_);
+}
+
+Task TextModel::task_on(std::shared_ptr<const Dataset> training, std::shared_ptr<const Dataset> validation) const {
+  Task task = Task::of(language_model, CrossEntropy(), [model = language_model] { return model->twin(); });
+  task.training = std::move(training);
+  task.validation = std::move(validation);
+  return task;
+}
+
+int64_t TextModel::choose_length(std::optional<int64_t> length, int64_t usual) const {
+  const int64_t context = language_model->context();
+  require(length.value_or(usual) <= context, "--seq-len {} is past the model's context of {}. Give {} or less",
+          length.value_or(usual), context, context);
+  return length.value_or(usual);
+}
+
+std::shared_ptr<const Dataset> TextModel::make_dataset(const JobState& job, const data::Data& data,
+                                                       std::optional<int64_t> length, Tail tail) const {
+  const int64_t usual = std::holds_alternative<data::Records>(data) ? language_model->context() : usual_stream_length();
+  return data::make_text_dataset(data, choose_length(length, usual), language_model->vocabulary(), tail, job.host(),
+                                 job.log());
+}
+
+}  // namespace fsdp::trainer

@@ -1,0 +1,63 @@
+// Reads what runs and checkpoints say of themselves.
+#include "fsdp/tools.h"
+#include "trainer/run_folder.h"
+#include "trainer/run_state.h"
+#include "trainer/tools/find_checkpoint.h"
+
+namespace fsdp {
+namespace {
+
+std::vector<CheckpointContents::Array> list_section(const Manifest& manifest, std::string_view section) {
+  std::vector<CheckpointContents::Array> arrays;
+  for (const Manifest::Array& array : manifest.arrays) {
+    if (!array.names.front().starts_with(section)) continue;
+    arrays.push_back({array.names, array.dtype, array.shape});
+    for (std::string& name : arrays.back().names) name.erase(0, name.starts_with(section) ? section.size() : 0);
+  }
+  return arrays;
+}
+
+}  // namespace
+
+std::optional<SavedRun> read_saved_run(const Path& out) {
+  const CheckpointSeries series = trainer::RunFolder::checkpoints(out);
+  const std::vector<int64_t> steps = series.steps();
+  if (const auto record = trainer::RunRecord::read(out); record && record->recipe) {
+    return SavedRun{.origin = out / trainer::RunRecord::kFile,
+                    .arguments = record->recipe->options,
+                    .ranks = record->recipe->ranks,
+                    .settings = record->recipe->free,
+                    .has_saved = !steps.empty() || !record->model_files.empty()};
+  }
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+    try {
+      return SavedRun{.origin = "the checkpoint",
+                      .settings = trainer::RunState::options_in(Checkpoint::read_extra(series.committed(*step))),
+                      .has_saved = true};
+    } catch (const DamagedCheckpoint&) {
+      continue;  // Resuming will pass over it too, and say why.
+    }
+  }
+  return std::nullopt;
+}
+
+CheckpointContents inspect_checkpoint(const Path& folder) {
+  const Path found = trainer::find_checkpoint(folder);
+  const Manifest manifest = Manifest::read(found);
+  CheckpointContents contents{found, manifest.step, Manifest::kVersion, list_section(manifest, kModelSection),
+                              list_section(manifest, kOptimizerSection)};
+  bool sound = true;
+  for (int part = 0; part < std::ssize(manifest.parts); ++part) {
+    contents.parts.push_back({part_name(part), manifest.parts[part].bytes});
+    try {
+      verify_part(found, manifest, part);
+    } catch (const DamagedCheckpoint& damage) {
+      contents.parts.back().damage = damage.what();
+      sound = false;
+    }
+  }
+  if (sound) contents.extra = Checkpoint::read_extra(found);
+  return contents;
+}
+
+}  // namespace fsdp

@@ -1,0 +1,130 @@
+#include "trainer/training_run.h"
+
+#include <array>
+#include <cmath>
+
+#include "fsdp/core/format.h"
+#include "runtime/check.h"
+
+namespace fsdp::trainer {
+
+TrainingRun::TrainingRun(nn::JobContext& context, DeclaredModel& declared, TrainOptions options)
+    : context_(context),
+      job_(JobAccess::state(context.job())),
+      declared_(declared),
+      options_(std::move(options)),
+      writer_(job_, options_) {}
+
+TrainResult TrainingRun::run() {
+  const std::string model = RunFolder::model(options_.out);
+  if (!prepare()) {
+    job_.log().info("the run had finished already. The model is in " + model);
+    return {settings_.steps, true};
+  }
+  const StopSignals signals(options_.handle_signals);
+  job_.host().barrier("the run is recorded");
+  announce();
+
+  Progress progress(job_.log(), task_.training->target_noun(), steps_done_ + 1, settings_.steps);
+  const int signal = train(signals, progress);
+  const bool finished = steps_done_ == settings_.steps;
+  if (finished) {
+    writer_.export_model(loop_->position());
+    job_.log().info(
+        fmt::format("finished in {}. The model is in {}", format_duration(progress.elapsed_seconds()), model));
+  } else {
+    writer_.require_saved();
+    const std::string advice =
+        options_.arguments.empty() ? "resume it" : fmt::format("fsdp train --out {} --resume", options_.out.string());
+    job_.log().info(fmt::format("stopped at step {}, which is saved in {}. To go on: {}", steps_done_,
+                                RunFolder::checkpoints(options_.out).committed(steps_done_).string(), advice));
+  }
+  if (tracer_) finish_trace();  // It comes last, so that its failure loses nothing.
+  return {steps_done_, finished, finished ? 0 : signal};
+}
+
+/// Returns the signal that stopped the run, or 0.
+int TrainingRun::train(const StopSignals& signals, Progress& progress) {
+  const int64_t last = last_step(options_, settings_.steps);
+  buffers_.emplace(job_.engine());
+  int signal = 0;
+  while (signal == 0 && steps_done_ < last) {
+    StepMetrics metrics = take_step(steps_done_ + 1);
+    ++steps_done_;
+    if (tracer_) tracer_->after_step();
+    validate(metrics);
+    writer_.add_metrics(metrics);
+    progress.report(metrics);
+    if (options_.on_step) options_.on_step(metrics);
+    writer_.poll();
+    if (!std::isfinite(metrics.loss)) continue;  // fp16 may yet recover, but this must not displace a checkpoint.
+
+    // Signals and clocks differ between the ranks, which must all save or none.
+    std::array<int64_t, 2> reasons{signals.received(), writer_.save_is_overdue() ? 1 : 0};
+    job_.host()
+        .all_reduce(Tensor::borrow(reasons), Reduction::kMax, job_.engine().groups().label("whether to save"))
+        .wait();
+    signal = static_cast<int>(reasons[0]);
+    const bool due = reasons[1] != 0 || (options_.save_every > 0 && steps_done_ % options_.save_every == 0);
+    if (steps_done_ == last ? writer_.saves_last_step() : signal != 0 || due) {
+      writer_.save(steps_done_, loop_->position(), signal != 0 || steps_done_ == last);
+    }
+  }
+  return signal;
+}
+
+/// A step that diverges or meets bad data is undone, so that the one before it can be saved.
+StepMetrics TrainingRun::take_step(int64_t number) {
+  const Position before = loop_->position();
+  const auto undo = [&] {
+    job_.engine().zero_grad();
+    loop_->restore(before);
+    buffers_->restore();
+  };
+  buffers_->take();
+  try {
+    StepMetrics metrics = loop_->step(number);
+    if (number == last_step(options_, settings_.steps) && !std::isfinite(metrics.loss)) {
+      throw Diverged(
+          fmt::format("training diverged: at its last step, {}, the loss is NaN or infinite. Lower --lr, or use "
+                      "bf16, which has fp32's range",
+                      number));
+    }
+    return metrics;
+  } catch (const Diverged& error) {
+    if (number == 1) throw;
+    undo();
+    writer_.save_diverged(steps_done_, before, error);
+  } catch (const BadData& error) {
+    if (number == 1) throw;
+    undo();
+    writer_.save_and_fail(steps_done_, before, error);
+  }
+}
+
+/// Training is not lost to a fault in the validation data.
+void TrainingRun::validate(StepMetrics& metrics) {
+  const bool due =
+      steps_done_ == settings_.steps || (options_.eval_every > 0 && steps_done_ % options_.eval_every == 0);
+  if (!due || !task_.validation || !std::isfinite(metrics.loss)) return;
+  try {
+    metrics.validation = evaluate(context_, task_.objective, *task_.validation,
+                                  task_.micro_batch_to_validate(*task_.validation, settings_.micro_batch));
+    metrics.peak_bytes = peak_bytes_of_any_rank(job_.engine());
+  } catch (const BadData& error) {
+    writer_.add_metrics(metrics);
+    writer_.save_and_fail(steps_done_, loop_->position(), error);
+  } catch (const Diverged& error) {
+    writer_.add_metrics(metrics);
+    writer_.save_diverged(steps_done_, loop_->position(), error);
+  }
+}
+
+void TrainingRun::finish_trace() {
+  const Profile profile = tracer_->finish();
+  if (profile.steps == 0) return;
+  for (const std::string& line : profile.describe()) job_.log().info(line);
+  job_.log().info(fmt::format("the timeline is in {}, which Perfetto opens", options_.trace.string()));
+}
+
+}  // namespace fsdp::trainer

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "trainer/buffer_backup.h"
+#include "trainer/declared_model.h"
+#include "trainer/plan/dry_run.h"
+#include "trainer/progress.h"
+#include "trainer/run_writer.h"
+#include "trainer/stop_signals.h"
+#include "trainer/tracer.h"
+
+namespace fsdp::trainer {
+
+/// One job of a run, from its options to its last checkpoint or its model. Its calls are collective.
+class TrainingRun {
+ public:
+  /// The context and the model must outlive it.
+  TrainingRun(nn::JobContext& context, DeclaredModel& declared, TrainOptions options);
+
+  TrainResult run();
+
+  /// Returns the task after run(), with its model sharded and holding the trained weights.
+  const Task& trained_task();
+  int64_t micro_batch() const { return settings_.micro_batch; }
+
+ private:
+  // training_run_start.cpp has these.
+  bool prepare();
+  void choose_settings_and_plan(const std::optional<RunState>& saved);
+  void check_same_run(const RunFolder& folder, const std::optional<RunState>& saved);
+  bool starting_weights_are_gone(const RunFolder& folder) const;
+  bool has_finished(const RunFolder& folder) const;
+  void announce() const;
+
+  int train(const StopSignals& signals, Progress& progress);
+  StepMetrics take_step(int64_t number);
+  void validate(StepMetrics& metrics);
+  void finish_trace();
+
+  nn::JobContext& context_;
+  JobState& job_;
+  DeclaredModel& declared_;
+  TrainOptions options_;  // prepare() settles its parameter dtype.
+  RunWriter writer_;
+  std::optional<Checkpoint> checkpoint_;  // It is kept until it is loaded.
+  Task task_;
+  TrainSettings settings_;
+  MemoryPlan plan_;
+  RunState state_;  // It is complete on rank 0 only.
+  int64_t keep_ = 0;
+  std::optional<TrainingLoop> loop_;
+  std::optional<BufferBackup> buffers_;
+  std::optional<Tracer> tracer_;
+  int64_t steps_done_ = 0;
+};
+
+}  // namespace fsdp::trainer

@@ -1,0 +1,151 @@
+// What a job does before its first step. All that can be refused is, before anything in --out changes, but for what
+// finding a checkpoint takes.
+#include <algorithm>
+
+#include "fsdp/core/format.h"
+#include "runtime/arithmetic.h"
+#include "runtime/check.h"
+#include "trainer/describe_run.h"
+#include "trainer/plan/start.h"
+#include "trainer/settings.h"
+#include "trainer/training_run.h"
+
+namespace fsdp::trainer {
+
+/// Returns false if the run has finished already.
+bool TrainingRun::prepare() {
+  require(!options_.out.empty(), "the run has no folder. Give --out");
+  require(options_.trace.empty() || !RunFolder::uses(options_.out, options_.trace),
+          "--trace {} is where the run writes something else. Give another name", options_.trace.string());
+  std::optional<RunState> saved;
+  if (options_.resume) {
+    writer_.claim_folder();
+    checkpoint_ = writer_.open_newest_checkpoint();
+  }
+  if (checkpoint_) {
+    saved = RunState::read(*checkpoint_);
+    steps_done_ = checkpoint_->step();
+    options_.param_dtype = options_.param_dtype.value_or(saved->param_dtype);
+    options_.warmup = options_.warmup.value_or(saved->warmup_steps);
+    options_.keep = options_.keep.value_or(saved->keep);
+    if (options_.optimizer.lr() == kAutoLr) options_.optimizer.set_lr(saved->lr);
+  }
+  options_.param_dtype = choose_param_dtype(options_.param_dtype, least_gpu_share(job_), job_.log());
+  task_ = declared_.open_for_training(job_, options_, saved ? &*saved : nullptr);
+  choose_settings_and_plan(saved);
+
+  if (job_.topology().rank == 0) state_ = describe_run(job_, options_, declared_, task_, settings_, keep_);
+  if (saved) state_.sampling = saved->sampling;
+  const RunFolder* earlier = writer_.folder();
+  if (earlier != nullptr) check_same_run(*earlier, saved);
+  if (job_.engine().any_rank(earlier != nullptr && has_finished(*earlier))) {
+    if (earlier != nullptr) earlier->restore_model_files(state_.files, options_.exported.dtype);
+    return false;
+  }
+
+  declared_.require_same_on_all_ranks(job_);
+  if (!saved) declared_.load_weights();
+  shard_model(task_, context_, plan_.strategy, options_);
+  loop_.emplace(context_, task_, settings_);
+  if (saved) {
+    std::exchange(checkpoint_, std::nullopt)->load(job_.engine(), &job_.optimizer());
+    loop_->restore(saved->position);
+  }
+  job_.freeze_groups();
+  job_.host().barrier("ready to train");
+  if (!options_.resume) writer_.claim_folder();
+  if (!options_.trace.empty()) tracer_.emplace(job_.device().timeline(), job_.host(), options_.trace);
+
+  Recipe recipe{options_.arguments, state_.fixed, state_.free, job_.topology().size};
+  // A name in the Hugging Face cache may come to mean a newer snapshot, so the folder is kept instead.
+  if (const Path& folder = declared_.source.folder; !folder.empty()) recipe.options["--model"] = {absolute(folder)};
+  writer_.begin({state_, std::move(recipe), steps_done_, settings_.steps, keep_, plan_.peak_bytes()});
+  return true;
+}
+
+void TrainingRun::choose_settings_and_plan(const std::optional<RunState>& saved) {
+  constexpr int64_t kDefaultKeep = 2;
+  const int ranks = job_.topology().size;
+  keep_ = options_.keep.value_or(kDefaultKeep);
+  settings_ = choose_settings(options_, task_, declared_.starting_weights(), ranks, steps_done_,
+                              saved ? saved->position.samples : 0);
+  if (saved && saved->sampling == Sampling::kVersion1) settings_.last_batch.reset();
+  // The default follows the number of ranks, and the bits of the result follow it. With batch norm they follow the
+  // samples of all ranks in one pass instead, which the default keeps as they were.
+  const bool keeps_micro_batch = saved && !options_.micro_batch && !task_.mixes_samples();
+  if (keeps_micro_batch) settings_.micro_batch = std::min(saved->micro_batch, ceil_div(settings_.global_batch, ranks));
+  plan_ = start_by_plan(job_, {.options = options_,
+                               .settings = settings_,
+                               .task = task_,
+                               .job = job_.as_dry_job(),
+                               .keeps_micro_batch = keeps_micro_batch});
+  settings_.micro_batch = plan_.strategy.micro_batch;
+}
+
+/// Throws if resuming would go on with, or replace the model of, a run that was made from something else.
+void TrainingRun::check_same_run(const RunFolder& folder, const std::optional<RunState>& saved) {
+  if (!saved && !folder.has_any_weights()) return;  // There is nothing to lose.
+  const std::optional<Recipe>& recipe = folder.record().recipe;
+  if (saved || recipe) {
+    const RunState earlier = saved ? *saved : RunState{.fixed = recipe->fixed, .free = recipe->free};
+    if (starting_weights_are_gone(folder) && earlier.fixed.contains(kStartingWeights)) {
+      state_.fixed[kStartingWeights] = earlier.fixed.at(kStartingWeights);
+    }
+    state_.check_continues(earlier, job_.log());
+  }
+  require(saved || (recipe && has_finished(folder)),
+          "{0} holds a finished model but no checkpoint to go on from. To train it further, give --model {1} and "
+          "another --out. To start again, give --overwrite in place of --resume. fsdp export {0} converts it",
+          options_.out.string(), RunFolder::model(options_.out).string());
+}
+
+/// Whether --model is still the run's own folder for it, but its weights were deleted, or replaced by the run itself.
+bool TrainingRun::starting_weights_are_gone(const RunFolder& folder) const {
+  const std::optional<Recipe>& recipe = folder.record().recipe;
+  if (!recipe || !recipe->options.contains("--model")) return false;
+  const auto is_source = [&](const Path& model) {
+    std::error_code absent;
+    return std::filesystem::equivalent(model, declared_.source.folder, absent);
+  };
+  return std::ranges::any_of(recipe->options.at("--model"), is_source) &&
+         (declared_.source.weights.empty() || is_source(RunFolder::model(options_.out)));
+}
+
+/// A job that is queued once too often leaves the model alone.
+bool TrainingRun::has_finished(const RunFolder& folder) const {
+  return folder.record().model_stamp == model_stamp(settings_.steps, options_.exported) && folder.has_weights();
+}
+
+void TrainingRun::announce() const {
+  const std::string origin = steps_done_ > 0 ? fmt::format("resumed from step {}", steps_done_)
+                             : declared_.starting_weights() == StartingWeights::kRandom ? "random"
+                                                                                        : "loaded";
+  const Logger& log = job_.log();
+  const int64_t samples_at_end = loop_->position().samples +
+                                 (settings_.steps - steps_done_ - 1) * settings_.global_batch +
+                                 settings_.last_batch.value_or(settings_.global_batch);
+  log.info(fmt::format("training {} ({} parameters, {}) with {}", declared_.name,
+                       format_count(static_cast<double>(count_parameters(task_.model()))), origin, job_.describe()));
+  log.info(fmt::format("{} of {} in micro-batches of {}: {:.3g} epochs over {}", counted(settings_.steps, "step"),
+                       counted(settings_.global_batch, "sample"), settings_.micro_batch,
+                       static_cast<double>(samples_at_end) / static_cast<double>(task_.training->size()),
+                       task_.training->describe()));
+  log.info(describe_schedule(settings_.schedule, options_, declared_.starting_weights()));
+  warn_of_idle_ranks(settings_.global_batch, settings_.micro_batch, job_.topology().size, log);
+  if (settings_.schedule.warmup_steps > settings_.steps)
+    log.warn("the run ends during --warmup, so it never reaches --lr");
+}
+
+/// A run that had finished already has not sharded its model. A checkpoint has the master weights, so it is preferred.
+const Task& TrainingRun::trained_task() {
+  if (task_.model().sharded()) return task_;
+  shard_model(task_, context_, plan_.strategy, options_);
+  if (checkpoint_ && checkpoint_->step() == settings_.steps) {
+    checkpoint_->load(job_.engine(), nullptr);
+  } else {
+    context_.job().import_weights(RunFolder::model(options_.out));
+  }
+  return task_;
+}
+
+}  // namespace fsdp::trainer
