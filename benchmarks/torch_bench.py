@@ -33,7 +33,7 @@ class Workload:
     for_gpu: bool = False  # It then computes in bf16, and keeps its blocks gathered through a step.
 
 
-# These are the workloads of trainer/commands/workloads.cpp, but for the last.
+# These are the workloads of trainer/tools/workloads.cpp, but for the last.
 WORKLOADS = {
     "mlp": Workload("mlp", 32, 32),
     "gpt-mini": Workload("gpt-mini", 4, 4, 256),
