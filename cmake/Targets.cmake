@@ -28,7 +28,10 @@ function(fsdp_configure target)
 endfunction()
 
 # Compiles a target's files several at a time, unless CMAKE_UNITY_BUILD is set. Most of a file's time goes to headers.
+# The files after EXCEPT are compiled singly. GCC insists on that if a class has a member of a type private to the file.
 function(fsdp_compile_in_batches target files)
+  cmake_parse_arguments(PARSE_ARGV 2 ARG "" "" EXCEPT)
+  set_property(SOURCE ${ARG_EXCEPT} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
   if(NOT DEFINED CMAKE_UNITY_BUILD)
     set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${files})
     # A batch names its files by their full paths, which would keep ccache from serving one clone from another's.

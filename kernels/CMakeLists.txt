@@ -12,9 +12,8 @@ fsdp_export_only(fsdp_onednn_module ${PROJECT_SOURCE_DIR}/cmake/module.map)
 set_target_properties(fsdp_onednn_module PROPERTIES OUTPUT_NAME fsdp_onednn)
 fsdp_install_module(fsdp_onednn_module core)
 
-# Writes generated/BATCH.cpp, which compiles the CPU kernels of the operations in `line`.
-function(fsdp_write_cpu_batch batch line)
-  string(REPLACE " " ";" operations ${line})
+# Writes generated/BATCH.cpp, which compiles the CPU kernels of `operations`.
+function(fsdp_write_cpu_batch batch operations)
   set(includes "")
   set(additions "")
   foreach(operation IN LISTS operations)
@@ -32,9 +31,13 @@ function(fsdp_write_cpu_batch batch line)
   configure_file(cpu/batch.cpp.in ${FSDP_GENERATED_INCLUDE_DIR}/generated/${batch}.cpp @ONLY)
 endfunction()
 
-foreach(line IN LISTS FSDP_OPERATION_BATCHES)
-  list(LENGTH cpu_loaders index)
-  fsdp_write_cpu_batch(cpu_batch_${index} ${line})
+# The CPU kernels of a few operations are compiled together, because parsing Highway costs more than a small one does.
+set(operations_per_batch 4)
+list(LENGTH FSDP_OPERATIONS count)
+math(EXPR last "${count} - 1")
+foreach(index RANGE 0 ${last} ${operations_per_batch})
+  list(SUBLIST FSDP_OPERATIONS ${index} ${operations_per_batch} operations)
+  fsdp_write_cpu_batch(cpu_batch_${index} "${operations}")
   list(APPEND cpu_batches ${FSDP_GENERATED_INCLUDE_DIR}/generated/cpu_batch_${index}.cpp)
   list(APPEND cpu_loaders load_cpu_batch_${index})
 endforeach()
@@ -44,10 +47,9 @@ fsdp_operation_files(host_sources *.cpp)
 list(FILTER host_sources EXCLUDE REGEX "/(checks|(cuda|cudnn_|no_cudnn_|onednn_)[^/]*)\\.cpp$")
 fsdp_add_layer(kernels
   dry_backend.cpp operands.cpp cpu/backend.cpp cpu/context.cpp cuda/workspace.cpp ${host_sources} ${cpu_batches})
-fsdp_compile_in_batches(fsdp_kernels 24)
+fsdp_compile_in_batches(fsdp_kernels 24 EXCEPT ${cpu_batches})
 target_include_directories(fsdp_kernels PRIVATE ${FSDP_GENERATED_INCLUDE_DIR})
 target_link_libraries(fsdp_kernels PUBLIC fsdp::runtime PRIVATE fsdp::onednn hwy::hwy OpenMP::OpenMP_CXX)
-set_source_files_properties(${cpu_batches} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # A sanitizer's build is tested where it is made, so it needs only that processor's instruction set.
 if(FSDP_SANITIZE)

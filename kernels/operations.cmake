@@ -1,14 +1,6 @@
-# The operations, each of which is a folder here. docs/extending.md says what its files are.
-#
-# The CPU kernels of one line are compiled together, because parsing Highway costs more than a small operation does.
-set(FSDP_OPERATION_BATCHES
-  "elementwise embedding losses optimizers sum_rows sums"
-  "attention layer_norm matmul rms_norm rope"
-  "axis map"
-  "batch_norm convolution distributions pooling")
-
-string(REPLACE " " ";" FSDP_OPERATIONS "${FSDP_OPERATION_BATCHES}")
-list(SORT FSDP_OPERATIONS)
+# An operation is a folder here that has a calls.h. docs/extending.md says what its other files are.
+file(GLOB FSDP_OPERATIONS CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_LIST_DIR} ${CMAKE_CURRENT_LIST_DIR}/*/calls.h)
+list(TRANSFORM FSDP_OPERATIONS REPLACE /calls.h "")
 
 # Sets `result` to the files in the operations' folders that match any of the patterns.
 function(fsdp_operation_files result)

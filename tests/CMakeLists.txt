@@ -6,6 +6,7 @@ add_subdirectory(layering)
 function(fsdp_add_test_library name)
   add_library(${name} STATIC ${ARGN})
   fsdp_configure(${name})
+  fsdp_compile_in_batches(${name} 8)
   target_link_libraries(${name} PUBLIC GTest::gtest fmt::fmt)
 endfunction()
 

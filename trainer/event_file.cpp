@@ -43,7 +43,7 @@ std::string varint(uint64_t number) {
 std::string sized(std::string_view bytes) { return varint(bytes.size()).append(bytes); }
 
 /// CRC-32C, scrambled as the format asks.
-std::string checksum(std::string_view bytes) {
+std::string masked_crc(std::string_view bytes) {
   uint32_t crc = ~0U;
   for (const char byte : bytes) {
     crc ^= static_cast<unsigned char>(byte);
@@ -54,7 +54,7 @@ std::string checksum(std::string_view bytes) {
 
 std::string frame(std::string_view event) {
   const std::string length = fixed<uint64_t>(event.size());
-  return (length + checksum(length)).append(event) + checksum(event);
+  return (length + masked_crc(length)).append(event) + masked_crc(event);
 }
 
 double unix_seconds() {

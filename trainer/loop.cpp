@@ -70,13 +70,16 @@ int64_t peak_bytes_of_any_rank(Engine& engine) {
   return peak[0];
 }
 
+data::SampleOrder order_samples(const Task& task, const TrainSettings& settings) {
+  return {task.training->size(), settings.shuffle ? std::optional(derive_key(settings.seed, "shuffle")) : std::nullopt};
+}
+
 TrainingLoop::TrainingLoop(nn::JobContext& context, Task task, TrainSettings settings)
     : context_(context),
       job_(JobAccess::state(context.job())),
       task_(std::move(task)),
       settings_(std::move(settings)),
-      order_(task_.training->size(),
-             settings_.shuffle ? std::optional(derive_key(settings_.seed, "shuffle")) : std::nullopt) {
+      order_(order_samples(task_, settings_)) {
   const int ranks = job_.topology().size;
   add_groups_by_decay(job_, settings_.rule);
   task_.check_last_pass(settings_.global_batch, ranks, settings_.micro_batch);

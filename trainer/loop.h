@@ -30,6 +30,8 @@ struct Position {
   std::optional<LossScaler::State> loss_scale;
 };
 
+data::SampleOrder order_samples(const Task& task, const TrainSettings& settings);
+
 /// Takes steps, with gradient accumulation. Micro-batch j of a step goes to rank j mod W, gradients are summed in that
 /// order, and the loss is divided by the step's count of targets. No number depends on W, so neither does any bit of
 /// the result.

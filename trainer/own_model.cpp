@@ -4,6 +4,7 @@
 #include "nn/module_access.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
+#include "sharding/job_handle.h"
 #include "trainer/describe_run.h"
 
 namespace fsdp::trainer {
@@ -19,6 +20,25 @@ std::optional<uint64_t> hash_of_pretrained(const nn::Module& model) {
       hash = derive_key(hash.value_or(0), values->files_hash);
   }
   return hash;
+}
+
+/// Returns the number and the hash of a sample, or nothing if it is damaged, which the first step will report.
+std::optional<std::string> describe_sample(nn::Context& context, const Dataset& data, int64_t sample) {
+  uint64_t hash = 0;
+  const auto add = [&](const nn::Variable& x) {
+    if (!x.defined()) return;
+    const std::vector<float> values = x.to_vector();
+    hash = derive_key(hash, checksum(std::as_bytes(std::span(values))));
+  };
+  try {
+    const Batch batch = data.load(context, {.indices = {sample}});
+    add(batch.inputs);
+    add(batch.targets);
+    for (const auto& [name, x] : batch.extra) add(x);
+  } catch (const BadData&) {
+    return std::nullopt;
+  }
+  return fmt::format("sample {} with hash {:016x}", sample, hash);
 }
 
 }  // namespace
@@ -41,6 +61,20 @@ Task OwnModel::open_for_training(const JobState& job, const TrainOptions& /*opti
   return task_;
 }
 
+void OwnModel::compare_sample(nn::JobContext& context, int64_t sample) {
+  sample_ = describe_sample(context, *task_.training, sample);
+  JobState& job = JobAccess::state(context.job());
+  if (job.engine().any_rank(!sample_ || sample_ != describe_sample(context, *task_.training, sample))) {
+    sample_.reset();
+    return;
+  }
+  const std::string of_rank_0 = broadcast_text(job.host(), *sample_, 0, "the first sample");
+  require(!job.engine().any_rank(of_rank_0 != *sample_),
+          "the ranks load different data for sample {}. Give every rank the whole dataset, in the same order: the "
+          "trainer deals the samples out",
+          sample);
+}
+
 StartingWeights OwnModel::starting_weights() const {
   if (!pretrained_) return StartingWeights::kRandom;
   return task_.mixes_samples() ? StartingWeights::kImageModel : StartingWeights::kLanguageModel;
@@ -56,6 +90,8 @@ RunState OwnModel::describe(const Task& task) const {
                 {"model (its shapes)",
                  fmt::format("{} parameters with hash {:08x}", count_parameters(model()), shapes >> 32)},
                 {kStartingWeights, pretrained_ ? fmt::format("hash {:016x}", *pretrained_) : kRandomWeights}}};
+  const bool only_size_known = state.fixed.at("data") == task.training->Dataset::fingerprint();
+  if (only_size_known && sample_) state.fixed["data (the first that it trains on)"] = *sample_;
   if (const auto* stack = dynamic_cast<const models::Stack*>(&model())) state.files = stack->files;
   return state;
 }

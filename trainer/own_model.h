@@ -16,10 +16,12 @@ class OwnModel final : public DeclaredModel {
   nn::Module& model() const override { return task_.model(); }
   StartingWeights starting_weights() const override;
   RunState describe(const Task& task) const override;
+  void compare_sample(nn::JobContext& context, int64_t sample) override;
 
  private:
   Task task_;
   std::optional<uint64_t> pretrained_;  // A hash of the files that the weights come from, unless they are random.
+  std::optional<std::string> sample_;   // What compare_sample() has loaded, unless that differs from call to call.
 };
 
 }  // namespace fsdp::trainer

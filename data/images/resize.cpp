@@ -13,8 +13,8 @@ namespace fsdp::data {
 namespace {
 
 /// Holds, for one side, the pixels that an output can depend on, and where among them the output starts and ends.
-struct TimedSpan {
-  TimedSpan(int64_t size, int64_t scaled_size, int64_t part_first, int64_t part_count)
+struct Extent {
+  Extent(int64_t size, int64_t scaled_size, int64_t part_first, int64_t part_count)
       : outputs(static_cast<int>(part_count)) {
     const double step = static_cast<double>(size) / static_cast<double>(scaled_size);
     const double start = static_cast<double>(part_first) * step;
@@ -31,8 +31,8 @@ struct TimedSpan {
   double from = 0, to = 0;  // These are fractions of those pixels.
 };
 
-bool resample(const std::byte* input, int input_row_bytes, std::byte* output, int channels, const TimedSpan& y,
-              const TimedSpan& x, stbir_filter filter) {
+bool resample(const std::byte* input, int input_row_bytes, std::byte* output, int channels, const Extent& y,
+              const Extent& x, stbir_filter filter) {
 #if __has_include(<stb/stb_image_resize2.h>)
   STBIR_RESIZE job;
   stbir_resize_init(&job, input, x.inputs, y.inputs, input_row_bytes, output, x.outputs, y.outputs, 0,
@@ -60,8 +60,8 @@ Image resize_part(const Image& image, int64_t height, int64_t width, const Recta
     const int64_t count = to.width * to.channels;
     for (int64_t y = 0; y < to.height; ++y) std::copy_n(pixel(part.top + y, part.left), count, &pixels[y * count]);
   } else {
-    const TimedSpan y(from.height, height, part.top, part.height);
-    const TimedSpan x(from.width, width, part.left, part.width);
+    const Extent y(from.height, height, part.top, part.height);
+    const Extent x(from.width, width, part.left, part.width);
     if (!resample(pixel(y.first, x.first), static_cast<int>(row_bytes), pixels.data(), static_cast<int>(to.channels), y,
                   x, bicubic ? STBIR_FILTER_CATMULLROM : STBIR_FILTER_TRIANGLE)) {
       throw std::bad_alloc();

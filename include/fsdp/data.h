@@ -75,7 +75,8 @@ class Dataset {
   virtual std::string target_noun() const { return "targets"; }
   /// Describes the samples, as in "47 samples of up to 17 tokens".
   virtual std::string describe() const;
-  /// Tells this data from other data, so that a run is not resumed on the wrong one. By default it is the size alone.
+  /// Tells this data from other data, so that a run is not resumed on the wrong one. By default the trainer goes by
+  /// the size and the run's first sample, so it does not notice an edit to another one.
   virtual std::string fingerprint() const;
 };
 

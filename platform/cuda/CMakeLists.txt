@@ -6,6 +6,7 @@ list(TRANSFORM runtime_sources PREPEND ${PROJECT_SOURCE_DIR}/runtime/cuda/)
 list(TRANSFORM nccl_sources PREPEND ${PROJECT_SOURCE_DIR}/collectives/nccl/)
 add_library(fsdp_cuda_host STATIC ${runtime_sources} ${nccl_sources})
 fsdp_configure(fsdp_cuda_host)
+fsdp_compile_in_batches(fsdp_cuda_host 16 EXCEPT ${PROJECT_SOURCE_DIR}/runtime/cuda/gpu_clock.cpp)
 target_link_libraries(fsdp_cuda_host PUBLIC fsdp::collectives fsdp_cuda_headers ${CMAKE_DL_LIBS} PRIVATE fmt::fmt)
 
 fsdp_add_cuda_plugin(fsdp_cuda)

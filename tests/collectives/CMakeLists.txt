@@ -4,6 +4,7 @@ include(Mpirun)
 add_library(collectives_checks OBJECT
   data.cpp groups_test.cpp large_test.cpp movement_test.cpp reduction_test.cpp)
 fsdp_configure(collectives_checks)
+fsdp_compile_in_batches(collectives_checks 8)
 target_compile_options(collectives_checks PRIVATE -O1)
 # Making and comparing values is most of the work, and no two threads share them.
 set_source_files_properties(data.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=thread")
@@ -15,6 +16,7 @@ fsdp_add_suite(collectives
 
 add_executable(collectives_mpi_test mpi_job_test.cpp mpi_jobs.cpp)
 fsdp_configure(collectives_mpi_test)
+fsdp_compile_in_batches(collectives_mpi_test 8)
 target_compile_options(collectives_mpi_test PRIVATE -O1)
 target_link_libraries(collectives_mpi_test PRIVATE collectives_checks fsdp::mpi MPI::MPI_CXX)
 

@@ -5,6 +5,7 @@ add_library(fsdp_emulator SHARED
   cuda_runtime.cpp fiber.cpp grid.cpp machine.cpp memory.cpp nccl.cpp nccl_call.cpp nccl_network.cpp scheduler.cpp
   shared_memory.cpp ${FSDP_EMULATOR_LIBRARY_SOURCES})
 fsdp_configure(fsdp_emulator)
+fsdp_compile_in_batches(fsdp_emulator 16 EXCEPT grid.cpp nccl.cpp)
 target_compile_options(fsdp_emulator PRIVATE -ftls-model=initial-exec)
 target_link_libraries(fsdp_emulator PUBLIC fsdp_cuda_headers PRIVATE fmt::fmt Threads::Threads)
 target_link_options(fsdp_emulator PRIVATE LINKER:-Bsymbolic-functions)

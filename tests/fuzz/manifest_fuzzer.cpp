@@ -15,11 +15,11 @@ void fsdp::test::fuzz(std::string_view input) {
   const Manifest manifest = Manifest::parse(json.dump(), "the input");
   for (const Manifest::Array& array : manifest.arrays) {
     int64_t numel = 0;
-    for (const Manifest::TimedSpan& span : array.spans) {
-      insist(span.part >= 0 && span.part < std::ssize(manifest.parts) && span.numel >= 0, "spans lie in parts");
-      numel += span.numel;
+    for (const Manifest::Range& range : array.ranges) {
+      insist(range.part >= 0 && range.part < std::ssize(manifest.parts) && range.numel >= 0, "ranges lie in parts");
+      numel += range.numel;
     }
-    insist(numel == array.shape.numel(), "spans cover their array");
+    insist(numel == array.shape.numel(), "ranges cover their array");
   }
   insist(Manifest::parse(manifest.text(), "its copy").text() == manifest.text(), "a manifest reads back as written");
 }

@@ -2,7 +2,7 @@
 #include "tests/fuzz/harness.h"
 
 void fsdp::test::fuzz(std::string_view input) {
-  const auto stream = data::TokenStream::parse(trainer::SharedBytes::open(file_with(input)), "input");
+  const auto stream = data::TokenStream::parse(data::SharedBytes::open(file_with(input)), "input");
   insist(stream.size() > 0 && 2 * stream.size() <= std::ssize(input), "tokens lie in the file");
   std::vector<int32_t> tokens(stream.size());
   stream.read(0, tokens, 50'000);

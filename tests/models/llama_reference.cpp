@@ -9,7 +9,9 @@ namespace {
 
 using Row = std::vector<double>;
 
-double dot(const double* a, const double* b, int64_t count) { return std::inner_product(a, a + count, b, 0.0); }
+double inner_product(const double* a, const double* b, int64_t count) {
+  return std::inner_product(a, a + count, b, 0.0);
+}
 
 /// One position at a time, with the keys and values of those before.
 class Decoder {
@@ -33,12 +35,12 @@ class Decoder {
   Row project(const std::string& name, const Row& x, bool bias) const {
     const Row& weight = weights_.at(name + ".weight");
     Row y = bias ? weights_.at(name + ".bias") : Row(weight.size() / x.size());
-    for (size_t i = 0; i < y.size(); ++i) y[i] += dot(&weight[i * x.size()], x.data(), std::ssize(x));
+    for (size_t i = 0; i < y.size(); ++i) y[i] += inner_product(&weight[i * x.size()], x.data(), std::ssize(x));
     return y;
   }
 
   Row normalize(const std::string& name, Row x) const {
-    const double mean_square = dot(x.data(), x.data(), options_.width) / static_cast<double>(options_.width);
+    const double mean_square = inner_product(x.data(), x.data(), options_.width) / static_cast<double>(options_.width);
     const Row& weight = weights_.at(name + ".weight");
     for (size_t i = 0; i < x.size(); ++i) x[i] *= weight[i] / std::sqrt(mean_square + options_.norm_epsilon);
     return x;
@@ -69,7 +71,7 @@ class Decoder {
       const int64_t shared = head * options_.key_value_heads / options_.heads * size;
       Row odds;
       for (const Row& key : keys_[layer])
-        odds.push_back(std::exp(dot(&query[head * size], &key[shared], size) / std::sqrt(size)));
+        odds.push_back(std::exp(inner_product(&query[head * size], &key[shared], size) / std::sqrt(size)));
       const double total = std::accumulate(odds.begin(), odds.end(), 0.0);
       for (size_t seen = 0; seen <= position; ++seen) {
         for (int64_t i = 0; i < size; ++i)

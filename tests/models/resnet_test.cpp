@@ -1,6 +1,9 @@
+#include <nlohmann/json.hpp>
+
 #include <cmath>
 
 #include "fsdp/models.h"
+#include "io/json.h"
 #include "nn/fully_shard.h"
 #include "sharding/weights_writer.h"
 #include "tests/support/jobs.h"

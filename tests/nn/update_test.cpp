@@ -387,7 +387,7 @@ MemoryUse memory_after_steps(Backend& backend, Communicator& ranks, Offload offl
     optimizer.step(1);
     optimizer.zero_grad();
   }
-  return MemoryUse::of(engine);
+  return memory_use_of(engine);
 }
 
 TEST(UserRule, TakesOnEveryRankTheMemoryThatADryRunPlans) {
@@ -418,8 +418,8 @@ TEST(HostUserRule, NeedsTemporariesOfAChunkHoweverLargeTheParameter) {
     engine.reduce(UnitId{0});
     engine.finish_backward();
     optimizer.step(1);
-    EXPECT_EQ(MemoryUse::of(engine).device.optimizer, 4 * numel);
-    return MemoryUse::of(engine).device.activations;
+    EXPECT_EQ(memory_use_of(engine).device.optimizer, 4 * numel);
+    return memory_use_of(engine).device.activations;
   };
   EXPECT_EQ(temporaries(1 << 30), temporaries(1 << 23));
   EXPECT_LT(temporaries(1 << 23), 160 << 20);

@@ -13,3 +13,7 @@ add_test(NAME package.ExportsWhatTheHeadersDeclareAndNothingElse
   COMMAND ${CMAKE_COMMAND} -DSCRIPT=${PROJECT_SOURCE_DIR}/package/exports.cmake -DWORK=${CMAKE_CURRENT_BINARY_DIR}
     -P ${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake)
 set_tests_properties(package.ExportsWhatTheHeadersDeclareAndNothingElse PROPERTIES LABELS package TIMEOUT 60)
+
+add_test(NAME package.TheGuidesQuoteCodeThatIsCompiled
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/quotes_test.cmake)
+set_tests_properties(package.TheGuidesQuoteCodeThatIsCompiled PROPERTIES LABELS package TIMEOUT 60)

@@ -118,6 +118,10 @@ TEST(OwnModel, ResumesOnOtherRanksWithOtherSettingsToTheSameBytes) {
   EXPECT_FALSE(train<Layers>(3, data, options).finished);
   options.stop_after.reset();
   EXPECT_TRUE(test::fails_with([&] { train<Layers>(2, measurements(24), options); }, {"another run", "24 samples"}));
+  Measurements as_many = data;
+  for (Measurements::Row& row : as_many.rows) row.value += 1;
+  EXPECT_TRUE(
+      test::fails_with([&] { train<Layers>(2, as_many, options); }, {"another run", "first that it trains on"}));
   EXPECT_TRUE(test::fails_with([&] { train<Plane>(2, data, options); }, {"another run", "shapes"}));
   options.recompute = true;
   EXPECT_TRUE(train<Layers>(2, data, options).finished);
@@ -214,6 +218,12 @@ TEST(TrainerMisuse, IsRefusedBeforeAnythingIsWritten) {
     Trainer(job, fresh, data, WeightedHuber(), {.out = out.path(), .steps = 1 + job.rank()}).run();
   };
   EXPECT_TRUE(test::fails_with([&] { test::run_jobs(2, disagree); }, {"--steps 1", "--steps 2"}));
+  const auto split_the_data = [&](Job& job) {
+    Measurements own = data;
+    for (Measurements::Row& row : own.rows) row.first += static_cast<float>(job.rank());
+    Trainer(job, fresh, own, WeightedHuber(), {.out = out.path()}).run();
+  };
+  EXPECT_TRUE(test::fails_with([&] { test::run_jobs(3, split_the_data); }, {"different data", "whole dataset"}));
   const auto forget_to_sum = [&](Job& job) {
     const auto unsummed = [](const auto& model, const Batch& batch) { return square(model(batch.inputs)); };
     Trainer(job, fresh, data, unsummed, {.out = out.path()}).run();
