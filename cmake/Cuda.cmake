@@ -87,6 +87,6 @@ function(fsdp_add_cuda_plugin target)
   target_compile_definitions(${target} PRIVATE FSDP_VERSION="${PROJECT_VERSION}")
   set_source_files_properties(${PROJECT_SOURCE_DIR}/kernels/cuda/backend.cpp PROPERTIES
     INCLUDE_DIRECTORIES ${FSDP_GENERATED_INCLUDE_DIR})
-  target_link_libraries(${target} PRIVATE fsdp_cuda_host fmt::fmt)
+  target_link_libraries(${target} PRIVATE fsdp_nccl fmt::fmt)
   fsdp_export_only(${target} ${PROJECT_SOURCE_DIR}/cmake/module.map)
 endfunction()

@@ -1,13 +1,17 @@
-# The part of the plug-in that needs no nvcc, compiled once for the real one and the emulated one.
+# The parts of the plug-in that need no nvcc are compiled once for the real one and the emulated one.
 set(runtime_sources check.cpp context.cpp cuda_device.cpp cuda_stream.cpp gpu_clock.cpp nvtx.cpp uploader.cpp)
 set(nccl_sources handle.cpp nccl_communicator.cpp operations.cpp single_rank_communicator.cpp
   staged_communicator.cpp watchdog.cpp)
 list(TRANSFORM runtime_sources PREPEND ${PROJECT_SOURCE_DIR}/runtime/cuda/)
 list(TRANSFORM nccl_sources PREPEND ${PROJECT_SOURCE_DIR}/collectives/nccl/)
-add_library(fsdp_cuda_host STATIC ${runtime_sources} ${nccl_sources})
-fsdp_configure(fsdp_cuda_host)
-fsdp_compile_in_batches(fsdp_cuda_host 16 EXCEPT ${PROJECT_SOURCE_DIR}/runtime/cuda/gpu_clock.cpp)
-target_link_libraries(fsdp_cuda_host PUBLIC fsdp::collectives fsdp_cuda_headers ${CMAKE_DL_LIBS} PRIVATE fmt::fmt)
+add_library(fsdp_cuda_runtime STATIC ${runtime_sources})
+fsdp_configure(fsdp_cuda_runtime)
+fsdp_compile_in_batches(fsdp_cuda_runtime 16 EXCEPT ${PROJECT_SOURCE_DIR}/runtime/cuda/gpu_clock.cpp)
+target_link_libraries(fsdp_cuda_runtime PUBLIC fsdp::collectives fsdp_cuda_headers ${CMAKE_DL_LIBS} PRIVATE fmt::fmt)
+add_library(fsdp_nccl STATIC ${nccl_sources})
+fsdp_configure(fsdp_nccl)
+fsdp_compile_in_batches(fsdp_nccl 16)
+target_link_libraries(fsdp_nccl PUBLIC fsdp_cuda_runtime PRIVATE fmt::fmt)
 
 fsdp_add_cuda_plugin(fsdp_cuda)
 fsdp_configure_nvcc(fsdp_cuda)

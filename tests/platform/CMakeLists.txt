@@ -20,7 +20,7 @@ set_target_properties(test_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 LIBRA
 fsdp_add_suite(platform
   SOURCES command_test.cpp cuda_device_test.cpp cuda_kernels_test.cpp emulator_test.cpp nccl_stand_in_test.cpp
           nccl_test.cpp ordering_test.cpp planner_test.cpp platform_test.cpp single_rank_test.cpp training_test.cpp
-  LINK fsdp::trainer fsdp_cuda_host test_command test_probes test_ranks)
+  LINK fsdp::trainer fsdp_cuda_runtime test_command test_probes test_ranks)
 target_compile_definitions(platform_test PRIVATE
   FSDP_EMULATED_PLUGIN="$<TARGET_FILE:fsdp_cuda_emulated>"
   FSDP_STORED_RUNS="${CMAKE_CURRENT_SOURCE_DIR}/stored"
