@@ -18,8 +18,8 @@ test_packages=(libgtest-dev libbenchmark-dev 'iproute2?')
 
 # The scripts launch only this project's own programs, on this machine, with more ranks than it may have cores.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_mpi_yield_when_idle=1
-# They need no network, and Open MPI complains about interfaces that it cannot pair.
-export OMPI_MCA_btl=${OMPI_MCA_btl:-self,vader}
+# They need no network. Open MPI would complain about interfaces that it cannot pair, and probe for fast ones at length.
+export OMPI_MCA_btl=${OMPI_MCA_btl:-self,vader} OMPI_MCA_pml=${OMPI_MCA_pml:-ob1}
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -131,8 +131,8 @@ build() {
   cmake --build --preset "$1" --parallel "$jobs"
 }
 
-# run_ctest TEST_PRESET
-run_ctest() { ctest --preset "$1" --parallel "$(count_jobs)" --progress; }
+# run_ctest TEST_PRESET. Many tests wait for a launcher or a timeout, so twice as many run as there are cores.
+run_ctest() { ctest --preset "$1" --parallel $((2 * $(count_jobs))) --progress; }
 
 make_venv() {
   local folder=$1

@@ -19,7 +19,6 @@ namespace fsdp::kernels::cuda {
 namespace {
 
 static_assert(kHeadPadding == kWidth<__half>);
-constexpr int kCount = kWidth<float>;
 
 using call::KeyRange;
 using call::Role;
@@ -68,7 +67,7 @@ FSDP_KERNEL split_heads(void* padded, call::In x, Layout layout) {
 }
 
 FSDP_KERNEL join_heads(call::Out y, const void* padded, Layout layout) {
-  const Place at = place_in_matrix(layout.size, kCount);
+  const Place at = place_in_matrix(layout.size, kFloatWidth);
   if (at.row >= layout.rows()) return;
   const Place to = layout.given(at);
   store(y, to.offset, to.left, widen(load(static_cast<const float*>(padded) + at.offset, at.left)));
@@ -109,13 +108,14 @@ struct Tile {
 };
 
 /// Makes the scores before the visible ones minus infinity, as RowShare has made those after them.
-FSDP_DEVICE Floats<kCount> hide_before(KeyRange visible, int64_t column, const Pack<float>& scores) {
-  return generate<kCount>([&](int i) { return column + i < visible.begin ? -INFINITY : scores[i]; });
+FSDP_DEVICE Floats<kFloatWidth> hide_before(KeyRange visible, int64_t column, const Pack<float>& scores) {
+  return generate<kFloatWidth>([&](int i) { return column + i < visible.begin ? -INFINITY : scores[i]; });
 }
 
-FSDP_DEVICE Floats<kCount> dropout_factors(const DropoutMask& mask, int64_t row, int64_t column) {
-  if (mask.probability == 0) return generate<kCount>([](int) { return 1.0f; });
-  return generate<kCount>([&](int i) { return math::dropout_factor(mask, row, static_cast<uint32_t>(column + i)); });
+FSDP_DEVICE Floats<kFloatWidth> dropout_factors(const DropoutMask& mask, int64_t row, int64_t column) {
+  if (mask.probability == 0) return generate<kFloatWidth>([](int) { return 1.0f; });
+  return generate<kFloatWidth>(
+      [&](int i) { return math::dropout_factor(mask, row, static_cast<uint32_t>(column + i)); });
 }
 
 /// Writes the probabilities after dropout, with zeros for the masked keys.
@@ -128,16 +128,16 @@ FSDP_KERNEL softmax(call::Out probabilities, call::In scores, call::Attention c,
 
   float peak = -FLT_MAX;
   const auto raise = [&](int64_t column, const Pack<float>& raw) {
-    const Floats<kCount> s = hide_before(visible, column, raw);
-    unroll<kCount>([&](int i) { peak = fmaxf(peak, s[i]); });
+    const Floats<kFloatWidth> s = hide_before(visible, column, raw);
+    unroll<kFloatWidth>([&](int i) { peak = fmaxf(peak, s[i]); });
   };
   for_each_pack(visible.end, raise, share);
   peak = team_reduce(peak, Max{});
 
   float sum = 0;
   const auto add = [&](int64_t column, const Pack<float>& raw) {
-    const Floats<kCount> s = hide_before(visible, column, raw);
-    unroll<kCount>([&](int i) { sum += __expf(s[i] - peak); });
+    const Floats<kFloatWidth> s = hide_before(visible, column, raw);
+    unroll<kFloatWidth>([&](int i) { sum += __expf(s[i] - peak); });
   };
   for_each_pack(visible.end, add, share);
   sum = team_reduce(sum, Sum{});
@@ -145,10 +145,10 @@ FSDP_KERNEL softmax(call::Out probabilities, call::In scores, call::Attention c,
 
   const float inverse = visible.end > 0 ? 1 / sum : 0;
   const auto write = [&](int64_t column, const Pack<float>& raw) {
-    const Floats<kCount> s = hide_before(visible, column, raw);
-    const Floats<kCount> kept = dropout_factors(c.in.dropout, row, tile.keys.begin + column);
+    const Floats<kFloatWidth> s = hide_before(visible, column, raw);
+    const Floats<kFloatWidth> kept = dropout_factors(c.in.dropout, row, tile.keys.begin + column);
     const auto probability = [&](int i) { return __expf(s[i] - peak) * inverse * kept[i]; };
-    store(probabilities, start + column, tile.columns() - column, generate<kCount>(probability));
+    store(probabilities, start + column, tile.columns() - column, generate<kFloatWidth>(probability));
   };
   for_each_pack(tile.columns(), write, share);
 }
@@ -181,13 +181,13 @@ FSDP_KERNEL softmax_backward(ScoreGradients io, call::AttentionBackward c, Tile 
   expected = team_reduce(expected, Sum{});
 
   const auto write = [&](int64_t column, const Pack<float>& raw, const Pack<float>& g) {
-    const Floats<kCount> s = hide_before(visible, column, raw);
-    const Floats<kCount> kept = dropout_factors(c.in.dropout, row, tile.keys.begin + column);
-    const Floats<kCount> p = generate<kCount>([&](int i) { return __expf(s[i] - log_sum_exp); });
+    const Floats<kFloatWidth> s = hide_before(visible, column, raw);
+    const Floats<kFloatWidth> kept = dropout_factors(c.in.dropout, row, tile.keys.begin + column);
+    const Floats<kFloatWidth> p = generate<kFloatWidth>([&](int i) { return __expf(s[i] - log_sum_exp); });
     const int64_t left = tile.columns() - column;
-    store(as<T>(io.probabilities) + start + column, left, generate<kCount>([&](int i) { return p[i] * kept[i]; }));
+    store(as<T>(io.probabilities) + start + column, left, generate<kFloatWidth>([&](int i) { return p[i] * kept[i]; }));
     store(as<T>(io.dscores) + start + column, left,
-          generate<kCount>([&](int i) { return p[i] * fmaf(g[i], kept[i], -expected); }));
+          generate<kFloatWidth>([&](int i) { return p[i] * fmaf(g[i], kept[i], -expected); }));
   };
   for_each_pack(tile.columns(), write, scores, gradients);
 }

@@ -18,6 +18,7 @@ namespace fsdp::kernels::cuda {
 /// A pack holds this many elements.
 template <class T>
 inline constexpr int kWidth = kAccessBytes / sizeof(T);
+inline constexpr int kFloatWidth = kWidth<float>;
 
 template <size_t kCount>
 using Floats = std::array<float, kCount>;

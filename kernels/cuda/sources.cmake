@@ -1,7 +1,27 @@
 include(${PROJECT_SOURCE_DIR}/kernels/operations.cmake)
 
+# Sets `result` to generated files that each include a few of the given .cu files. nvcc spends longer on CUDA's headers
+# than on most kernels, and CMake batches CUDA sources by itself only from version 3.31.
+function(fsdp_write_cuda_batches result)
+  set(files_per_batch 6)
+  math(EXPR last "${ARGC} - 2")
+  foreach(index RANGE 0 ${last} ${files_per_batch})
+    list(SUBLIST ARGN ${index} ${files_per_batch} files)
+    list(JOIN files "\"\n#include \"" files)
+    set(batch ${PROJECT_BINARY_DIR}/kernels/Unity/cuda_batch_${index}.cu)
+    file(CONFIGURE OUTPUT ${batch} CONTENT "#include \"${files}\"\n" @ONLY)
+    list(APPEND batches ${batch})
+  endforeach()
+  set(${result} ${batches} PARENT_SCOPE)
+endfunction()
+
 # These are compiled twice: by nvcc, and by the host compiler for the emulated GPU.
-fsdp_operation_files(FSDP_CUDA_KERNEL_SOURCES cuda*.cu cuda*.cpp)
+fsdp_operation_files(cuda_kernels cuda*.cu)
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  fsdp_write_cuda_batches(cuda_kernels ${cuda_kernels})
+endif()
+fsdp_operation_files(FSDP_CUDA_KERNEL_SOURCES cuda*.cpp)
+list(APPEND FSDP_CUDA_KERNEL_SOURCES ${cuda_kernels})
 list(APPEND FSDP_CUDA_KERNEL_SOURCES ${CMAKE_CURRENT_LIST_DIR}/backend.cpp ${CMAKE_CURRENT_LIST_DIR}/blas.cpp)
 list(TRANSFORM FSDP_OPERATIONS PREPEND load_ OUTPUT_VARIABLE cuda_loaders)
 fsdp_list_functions(cuda_loaders.h kernels/cuda/run.h fsdp::kernels::cuda Loader kLoaders "${cuda_loaders}")

@@ -8,8 +8,6 @@
 namespace fsdp::kernels::cuda {
 namespace {
 
-constexpr int kCount = kWidth<float>;
-
 FSDP_KERNEL log_softmax(call::LogSoftmax c) {
   const int64_t row = team_row();
   if (row >= c.rows) return;
@@ -19,38 +17,40 @@ FSDP_KERNEL log_softmax(call::LogSoftmax c) {
     const auto shift_and_scale = [&](int64_t column, const Pack<float>& x) {
       const int64_t left = c.columns - column;
       const Pack<float> shift = c.shift != nullptr ? load(c.shift + column, left) : Pack<float>{};
-      body(column, generate<kCount>([&](int i) { return i < left ? x[i] * c.factor - shift[i] : -INFINITY; }));
+      body(column, generate<kFloatWidth>([&](int i) { return i < left ? x[i] * c.factor - shift[i] : -INFINITY; }));
     };
     for_each_pack(c.columns, shift_and_scale, share);
   };
 
   float peak = -INFINITY;
-  for_each_logit([&](int64_t, const Floats<kCount>& x) { unroll<kCount>([&](int i) { peak = fmaxf(peak, x[i]); }); });
+  for_each_logit(
+      [&](int64_t, const Floats<kFloatWidth>& x) { unroll<kFloatWidth>([&](int i) { peak = fmaxf(peak, x[i]); }); });
   peak = team_reduce(peak, Max{});
   float sum = 0;
-  for_each_logit([&](int64_t, const Floats<kCount>& x) { unroll<kCount>([&](int i) { sum += expf(x[i] - peak); }); });
+  for_each_logit(
+      [&](int64_t, const Floats<kFloatWidth>& x) { unroll<kFloatWidth>([&](int i) { sum += expf(x[i] - peak); }); });
   const float log_sum = logf(team_reduce(sum, Sum{}));
-  for_each_logit([&](int64_t column, const Floats<kCount>& x) {
+  for_each_logit([&](int64_t column, const Floats<kFloatWidth>& x) {
     store(c.y + row * c.columns + column, c.columns - column,
-          generate<kCount>([&](int i) { return x[i] - peak - log_sum; }));
+          generate<kFloatWidth>([&](int i) { return x[i] - peak - log_sum; }));
   });
 }
 
 /// Sums of exponentials down a thread's columns, each relative to its largest exponent.
 struct PartialExponentials {
-  static FSDP_DEVICE Floats<kCount> all(float value) {
-    return generate<kCount>([&](int) { return value; });
+  static FSDP_DEVICE Floats<kFloatWidth> all(float value) {
+    return generate<kFloatWidth>([&](int) { return value; });
   }
 
   FSDP_DEVICE void merge(const PartialExponentials& other) {
-    unroll<kCount>([&](int i) {
+    unroll<kFloatWidth>([&](int i) {
       const float highest = fmaxf(peak[i], other.peak[i]);
       sum[i] = fmaf(sum[i], expf(peak[i] - highest), other.sum[i] * expf(other.peak[i] - highest));
       peak[i] = highest;
     });
   }
 
-  Floats<kCount> peak, sum;
+  Floats<kFloatWidth> peak, sum;
 };
 
 /// Writes a row for each band.
@@ -61,11 +61,11 @@ FSDP_KERNEL log_sum_exp_columns(call::LogSumExpColumns c) {
   for_each_row<float>(
       c.rows, c.columns, [&](int64_t row, int64_t left) { return load(c.x + row * c.columns + column, left); },
       [&](int64_t, const Pack<float>& x) {
-        part.merge({generate<kCount>([&](int i) { return x[i] * c.factor; }), Part::all(1)});
+        part.merge({generate<kFloatWidth>([&](int i) { return x[i] * c.factor; }), Part::all(1)});
       });
   if (!merge_down_block(part)) return;
   store(c.y + blockIdx.y * c.columns + column, c.columns - column,
-        generate<kCount>([&](int i) { return part.peak[i] + logf(part.sum[i]); }));
+        generate<kFloatWidth>([&](int i) { return part.peak[i] + logf(part.sum[i]); }));
 }
 
 FSDP_KERNEL soft_cross_entropy(call::SoftCrossEntropy c) {
@@ -73,7 +73,7 @@ FSDP_KERNEL soft_cross_entropy(call::SoftCrossEntropy c) {
   if (row >= c.rows) return;
   float sum = 0;
   const auto add = [&](int64_t, const Pack<float>& log_p, const Pack<float>& log_q) {
-    unroll<kCount>([&](int i) { sum = fmaf(expf(log_q[i]), log_p[i], sum); });
+    unroll<kFloatWidth>([&](int i) { sum = fmaf(expf(log_q[i]), log_p[i], sum); });
   };
   for_each_pack(c.columns, add, RowShare<float>(c.log_p + row * c.columns, c.columns),
                 RowShare<float>(c.log_q + row * c.columns, c.columns));
@@ -82,13 +82,13 @@ FSDP_KERNEL soft_cross_entropy(call::SoftCrossEntropy c) {
 }
 
 FSDP_KERNEL soft_cross_entropy_backward(call::SoftCrossEntropyBackward c) {
-  const int64_t at = thread_index() * kCount;
+  const int64_t at = thread_index() * kFloatWidth;
   if (at >= c.numel) return;
   const Pack<float> log_p = load(c.log_p + at, c.numel - at);
   const Pack<float> log_q = load(c.log_q + at, c.numel - at);
   const float factor = c.factor * *c.dloss;
   const auto dx = [&](int i) { return (expf(log_p[i]) - expf(log_q[i])) * factor; };
-  store(as<float>(c.dx) + at, c.numel - at, generate<kCount>(dx), c.dx.add);
+  store(as<float>(c.dx) + at, c.numel - at, generate<kFloatWidth>(dx), c.dx.add);
 }
 
 }  // namespace

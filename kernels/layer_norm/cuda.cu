@@ -5,19 +5,19 @@
 namespace fsdp::kernels::cuda {
 namespace {
 
-struct Statistics {
+struct RowStatistics {
   FSDP_DEVICE float normalize(float x) const { return (x - mean) * inverse_deviation; }
 
   float mean, inverse_deviation;
 };
 
-FSDP_DEVICE Statistics statistics_of(const call::LayerNormBackward& c, int64_t row) {
+FSDP_DEVICE RowStatistics statistics_of(const call::LayerNormBackward& c, int64_t row) {
   return {c.statistics[2 * row], c.statistics[2 * row + 1]};
 }
 
 /// Takes the variance about the mean, in a second pass over registers, so that a large mean cancels nothing.
 template <class T>
-FSDP_DEVICE Statistics measure(const RowShare<T>& row, float epsilon) {
+FSDP_DEVICE RowStatistics measure(const RowShare<T>& row, float epsilon) {
   const auto count = static_cast<float>(row.columns);
   float sum = 0;
   const auto add = [&](int64_t, const Pack<T>& x) { unroll<kWidth<T>>([&](int i) { sum += x[i]; }); };
@@ -40,7 +40,7 @@ FSDP_KERNEL layer_norm(call::LayerNorm c) {
   const int64_t row = team_row();
   if (row >= c.rows) return;
   const RowShare<T> xs(as<T>(c.x) + row * c.columns, c.columns);
-  const Statistics statistics = measure(xs, c.epsilon);
+  const RowStatistics statistics = measure(xs, c.epsilon);
   if (threadIdx.x == 0) {
     c.statistics[2 * row] = statistics.mean;
     c.statistics[2 * row + 1] = statistics.inverse_deviation;
@@ -63,7 +63,7 @@ FSDP_KERNEL layer_norm_input_gradient(call::LayerNormBackward c) {
   const RowShare<T> xs(as<T>(c.x) + row * c.columns, c.columns);
   const RowShare<T> dys(as<T>(c.dy) + row * c.columns, c.columns);
   const RowShare<T> weights(as<T>(c.weight), c.columns);
-  const Statistics statistics = statistics_of(c, row);
+  const RowStatistics statistics = statistics_of(c, row);
 
   float sum = 0;
   float projection = 0;
@@ -90,7 +90,7 @@ template <class T>
 FSDP_KERNEL layer_norm_parameter_gradients(call::LayerNormBackward c) {
   struct Row {
     Pack<T> x, dy;
-    Statistics statistics;
+    RowStatistics statistics;
   };
   Floats<kWidth<T>> dweight{};
   Floats<kWidth<T>> dbias{};

@@ -11,12 +11,10 @@ namespace fsdp::kernels::math {
 namespace fsdp::kernels::cuda {
 namespace {
 
-constexpr int kCount = kWidth<float>;
-
 /// What both optimizers read and write.
 struct Step {
   FSDP_DEVICE explicit Step(const call::Update& c)
-      : at(thread_index() * kCount),
+      : at(thread_index() * kFloatWidth),
         left(c.numel - at),
         weight(load(c.weight + at, left)),
         unscaled_grad(load(c.grad + at, left)),
@@ -25,7 +23,7 @@ struct Step {
   FSDP_DEVICE bool skipped() const { return left <= 0 || isnan(factor); }
   FSDP_DEVICE float grad(int i) const { return unscaled_grad[i] * factor; }
 
-  FSDP_DEVICE void finish(const call::Update& c, const Floats<kCount>& updated) const {
+  FSDP_DEVICE void finish(const call::Update& c, const Floats<kFloatWidth>& updated) const {
     store(c.weight + at, left, updated);
     if (c.copy.data != nullptr) store(c.copy, at, left, updated);
   }
@@ -37,22 +35,22 @@ struct Step {
 
 FSDP_KERNEL adamw_step(call::AdamWStep c) {
   const Step step(c.update);
-  Floats<kCount> mean = widen(load(c.mean + step.at, step.left));
-  Floats<kCount> variance = widen(load(c.variance + step.at, step.left));
+  Floats<kFloatWidth> mean = widen(load(c.mean + step.at, step.left));
+  Floats<kFloatWidth> variance = widen(load(c.variance + step.at, step.left));
   if (step.skipped()) return;
   const auto updated = [&](int i) { return math::adamw(c, step.weight[i], step.grad(i), mean[i], variance[i]); };
-  step.finish(c.update, generate<kCount>(updated));
+  step.finish(c.update, generate<kFloatWidth>(updated));
   store(c.mean + step.at, step.left, mean);
   store(c.variance + step.at, step.left, variance);
 }
 
 FSDP_KERNEL sgd_step(call::SgdStep c) {
   const Step step(c.update);
-  Floats<kCount> velocity{};
+  Floats<kFloatWidth> velocity{};
   if (c.velocity != nullptr) velocity = widen(load(c.velocity + step.at, step.left));
   if (step.skipped()) return;
   const auto updated = [&](int i) { return math::sgd(c, step.weight[i], step.grad(i), velocity[i]); };
-  step.finish(c.update, generate<kCount>(updated));
+  step.finish(c.update, generate<kFloatWidth>(updated));
   if (c.velocity != nullptr) store(c.velocity + step.at, step.left, velocity);
 }
 

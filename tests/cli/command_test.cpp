@@ -109,7 +109,7 @@ TEST_F(Command, TakesOptionsFromTomlUnlessTheCommandLineHasThem) {
 
   // What the command line makes void in the file is dropped, and a list is replaced.
   ASSERT_TRUE(succeeded(
-      fsdp(kNoLauncher, "train --config run.toml --epochs 0.14 --optimizer sgd --freeze '*.h.1.*' --out sgd")));
+      fsdp(kNoLauncher, "train --config run.toml --epochs 0.138 --optimizer sgd --freeze '*.h.1.*' --out sgd")));
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher,
                              "train --model tiny --data text.txt --no-shuffle --global-batch 5 --lr 0.01 "
                              "--steps 3 --optimizer sgd --freeze '*.h.1.*' --out plain")));

@@ -15,7 +15,9 @@ class EarlierRelease : public CommandTest {
       "--val-fraction 0.2";
 
   EarlierRelease() {
-    std::filesystem::copy(FSDP_STORED_RUNS, folder().path(), std::filesystem::copy_options::recursive);
+    using std::filesystem::copy_options;
+    std::filesystem::copy(FSDP_STORED_RUNS, folder().path(),
+                          copy_options::recursive | copy_options::overwrite_existing);
   }
 
   /// Finishes the run in two jobs, so that the second goes on from a checkpoint of this release. Returns the first.

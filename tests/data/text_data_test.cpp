@@ -299,13 +299,14 @@ TEST_F(HostData, KeysThatSayWhatToLearnAreHonoured) {
         in_turn, in_record)));
   };
   const std::string header = "..im.start..assistant.", end = "..im.end..", learnt_end = "..IM.END..";
-  const std::string both = header + "BAD" + learnt_end + header + "GOOD" + learnt_end + "\n";
+  const std::string zero_byte = ".\n";
+  const std::string both = header + "BAD" + learnt_end + header + "GOOD" + learnt_end + zero_byte;
   for (const char* key : {"", R"(, "weight": 1.0)", R"(, "train": true)", R"(, "masked": false)"})
     EXPECT_EQ(chat(key), both);
   for (const char* key : {R"(, "weight": 0)", R"(, "train": false)", R"(, "masked": true)"}) {
-    EXPECT_EQ(chat(key), fmt::format("{0}bad{1}{0}GOOD{2}\n", header, end, learnt_end)) << key;
+    EXPECT_EQ(chat(key), fmt::format("{0}bad{1}{0}GOOD{2}{3}", header, end, learnt_end, zero_byte)) << key;
   }
-  EXPECT_EQ(chat("", R"(, "weight": 0)"), header + "bad" + end + header + "good" + end + "\n");
+  EXPECT_EQ(chat("", R"(, "weight": 0)"), header + "bad" + end + header + "good" + end + zero_byte);
   EXPECT_EQ(chat("", R"(, "system": "rules")"), "..im.start..system.rules" + end + both);
   EXPECT_EQ(chat("", R"(, "chat_template_kwargs": {"brief": true})"), "brief" + both);
   EXPECT_EQ(chat(R"(, "function_call": null)", R"(, "label": true, "tools": [], "system": "")"), both);

@@ -67,7 +67,7 @@ struct Weight {
 /// All rules share each of two flat parameters. The first `kFirstUnit` weights make up one.
 constexpr size_t kFirstUnit = 8;
 const std::vector<Weight>& weights() {
-  const Init init = Init::normal(1);
+  const Init init = Init::uniform(2);  // A GPU and its host draw these alike. Normal ones round differently.
   static const std::vector<Weight> all{{{"table", {37, 29}, init, true, {"head"}}, kByLion},
                                        {{"scalar", {}, init}, kByLion},
                                        {{"tall", {41, 7}, init}, kByOrthogonal},
@@ -400,7 +400,10 @@ TEST(UserRule, TakesOnEveryRankTheMemoryThatADryRunPlans) {
     run_ranks(3, [&](const Rank& rank) {
       const MemoryUse use = memory_after_steps(rank.backend, rank.communicator, offload);
       EXPECT_EQ(use.device.activations, plan.device.activations);
-      EXPECT_EQ(use.device.total(), plan.device.total());
+      EXPECT_EQ(use.device.total() - use.device.workspaces, plan.device.total() - plan.device.workspaces);
+      // A plan gives each rank a GPU. Ranks that share one reduce through the host, and need no buffers for NCCL.
+      EXPECT_LE(use.device.workspaces, plan.device.workspaces);
+      EXPECT_TRUE(space == Space::kDevice || use.device.workspaces == plan.device.workspaces);
       EXPECT_EQ(use.host.total(), plan.host.total());
       EXPECT_EQ(use.disk.total(), plan.disk.total());
     });
