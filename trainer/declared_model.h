@@ -31,7 +31,7 @@ class DeclaredModel {
   void require_same_on_all_ranks(const JobState& job) const;
   /// Throws unless all ranks load the same for `sample`, and notes that for describe(). Collective. Only a program's
   /// own dataset needs this, since files have been compared when they were opened.
-  virtual void compare_sample(nn::JobContext& /*context*/, int64_t /*sample*/) {}
+  virtual void compare_sample(JobState& /*job*/, int64_t /*sample*/) {}
   /// Makes the source's weights, if it has any, the first values of the model, which is not sharded yet.
   void load_weights(DType rounded_to = DType::kFloat32) const;
 

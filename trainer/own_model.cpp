@@ -1,10 +1,11 @@
 #include "trainer/own_model.h"
 
 #include "collectives/agreement.h"
+#include "kernels/cpu/backend.h"
+#include "nn/context.h"
 #include "nn/module_access.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
-#include "sharding/job_handle.h"
 #include "trainer/describe_run.h"
 
 namespace fsdp::trainer {
@@ -22,8 +23,12 @@ std::optional<uint64_t> hash_of_pretrained(const nn::Module& model) {
   return hash;
 }
 
-/// Returns the number and the hash of a sample, or nothing if it is damaged, which the first step will report.
-std::optional<std::string> describe_sample(nn::Context& context, const Dataset& data, int64_t sample) {
+/// Returns the number and the hash of a sample, or nothing if it is damaged, which the first step will report. It is
+/// loaded on a CPU back end of its own, so the hash is the same for every device, and the job's pools stay as they were
+/// planned.
+std::optional<std::string> describe_sample(const Dataset& data, int64_t sample) {
+  const std::unique_ptr<Backend> cpu = make_cpu_backend();
+  nn::Context context(*cpu);
   uint64_t hash = 0;
   const auto add = [&](const nn::Variable& x) {
     if (!x.defined()) return;
@@ -61,10 +66,9 @@ Task OwnModel::open_for_training(const JobState& job, const TrainOptions& /*opti
   return task_;
 }
 
-void OwnModel::compare_sample(nn::JobContext& context, int64_t sample) {
-  sample_ = describe_sample(context, *task_.training, sample);
-  JobState& job = JobAccess::state(context.job());
-  if (job.engine().any_rank(!sample_ || sample_ != describe_sample(context, *task_.training, sample))) {
+void OwnModel::compare_sample(JobState& job, int64_t sample) {
+  sample_ = describe_sample(*task_.training, sample);
+  if (job.engine().any_rank(!sample_ || sample_ != describe_sample(*task_.training, sample))) {
     sample_.reset();
     return;
   }

@@ -16,7 +16,7 @@ class OwnModel final : public DeclaredModel {
   nn::Module& model() const override { return task_.model(); }
   StartingWeights starting_weights() const override;
   RunState describe(const Task& task) const override;
-  void compare_sample(nn::JobContext& context, int64_t sample) override;
+  void compare_sample(JobState& job, int64_t sample) override;
 
  private:
   Task task_;

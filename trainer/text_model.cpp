@@ -53,9 +53,10 @@ Task TextModel::open_for_training(const JobState& job, const TrainOptions& optio
     std::tie(kept, held_out) =
         data::hold_out(all.data, inputs_.val_fraction, first_version ? std::nullopt : std::optional(options.seed));
   }
-  auto training = make_dataset(job, kept, length, first_version ? Tail::kDropped : Tail::kPadded);
+  const Tail tail = first_version ? Tail::kDropped : Tail::kPadded;
+  auto training = make_dataset(job, kept, length, tail);
   if (!inputs_.val_data.empty()) held_out = open_data(job, inputs_.val_data).data;
-  return task_on(std::move(training), held_out ? make_dataset(job, *held_out, inputs_.seq_len) : nullptr);
+  return task_on(std::move(training), held_out ? make_dataset(job, *held_out, inputs_.seq_len, tail) : nullptr);
 }
 
 Task TextModel::open_for_evaluation(const JobState& job) {

@@ -33,7 +33,7 @@ bool TrainingRun::prepare() {
   options_.param_dtype = choose_param_dtype(options_.param_dtype, least_gpu_share(job_), job_.log());
   task_ = declared_.open_for_training(job_, options_, saved ? &*saved : nullptr);
   choose_settings_and_plan(saved);
-  declared_.compare_sample(context_, order_samples(task_, settings_)[0]);
+  declared_.compare_sample(job_, order_samples(task_, settings_)[0]);
 
   if (job_.topology().rank == 0) state_ = describe_run(job_, options_, declared_, task_, settings_, keep_);
   if (saved) state_.sampling = saved->sampling;
