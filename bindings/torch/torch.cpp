@@ -271,13 +271,14 @@ class detail::Unit {
                        0,
                        {}});
     }
-    const fsdp_unit spec{sizeof spec,
-                         path.empty() ? "root" : path.c_str(),
-                         specs.data(),
-                         static_cast<int32_t>(specs.size()),
-                         static_cast<int32_t>(options.precision.parameters),
-                         static_cast<int32_t>(options.precision.reduce),
-                         options.reshard_after_forward.value_or(!path.empty()) ? 0 : 1};
+    fsdp_unit spec{};
+    spec.size = sizeof spec;
+    spec.name = path.empty() ? "root" : path.c_str();
+    spec.parameters = specs.data();
+    spec.count = static_cast<int32_t>(specs.size());
+    spec.parameter_dtype = static_cast<int32_t>(options.precision.parameters);
+    spec.reduce_dtype = static_cast<int32_t>(options.precision.reduce);
+    spec.keep_gathered = options.reshard_after_forward.value_or(!path.empty()) ? 0 : 1;
     int32_t parameter = 0;
     job.check(fsdp_add_unit(job.handle(), &spec, &id_, &parameter));
     set_weights(job, members);

@@ -85,7 +85,7 @@ void tour() {
   std::vector<float> halved;
   {
     const nn::FullParams full = nn::summon_full_params(model->head);
-    full.set(model->head->weight, full[model->head->weight] * 0.5F);
+    full[model->head->weight].assign(full[model->head->weight] * 0.5F);
     halved = full["head.weight"].to_vector();
   }
   check(std::ranges::equal(job.full_state_dict().at("head.weight").values(), halved), "the edit has been kept");

@@ -29,9 +29,9 @@ struct Samples {
 
 /// A micro-batch on the device, with a row for each sample.
 struct Batch {
-  nn::Variable inputs, targets;
+  nn::Variable inputs{}, targets{};
   /// Whatever else an objective of your own needs, such as a weight for each target.
-  std::map<std::string, nn::Variable> extra;
+  std::map<std::string, nn::Variable> extra{};
 };
 
 /// A dataset throws this when a sample cannot be read. The trainer then saves the last good step before it fails.
@@ -86,7 +86,7 @@ struct TextOptions {
   /// The inputs in a sample. Text is cut into pieces of this length, and a longer record loses its end.
   int64_t seq_len = 1024;
   /// By default each file's contents decide.
-  std::optional<Format> format;
+  std::optional<Format> format{};
 };
 
 /// Opens text, JSON Lines or token files for next-token prediction, as `fsdp train --data` does. Inputs and targets are
@@ -96,7 +96,7 @@ std::unique_ptr<Dataset> open_text(Job& job, const std::vector<std::filesystem::
 
 struct ImageOptions {
   /// Images are scaled and cropped to a square of this side. By default they keep an IDX file's size, or get 224.
-  std::optional<int64_t> size;
+  std::optional<int64_t> size{};
   /// In training, each image is shifted by up to an eighth of its size.
   bool random_crop = false;
   /// In training, half of the images are mirrored.

@@ -63,9 +63,9 @@ struct ModelSource {
 struct WeightOptions {
   /// Turns the name of a file's tensor into the model's, or into nothing if the tensor is to be ignored. A
   /// LanguageModel's default is its parameter_name.
-  std::function<std::optional<std::string>(const std::string& stored)> rename;
+  std::function<std::optional<std::string>(const std::string& stored)> rename{};
   /// These parameters and buffers keep their own initialisation, whatever the files hold.
-  std::set<std::string> left_out;
+  std::set<std::string> left_out{};
   /// With bf16 or fp16, parameters get the values of an export in that dtype. Inference in it then keeps a short
   /// tuning, which rounding to the nearest would undo. Training needs the exact values.
   DType rounded_to = DType::kFloat32;

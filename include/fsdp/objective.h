@@ -29,10 +29,10 @@ struct Loss {
       : sum(std::move(loss_sum)), metrics(std::move(metric_sums)) {}
 
   /// A scalar: the sum of the batch's losses.
-  nn::Variable sum;
+  nn::Variable sum{};
   /// More scalars, which are summed over a step and divided by its count as the loss is. They get no gradient. Every
   /// batch of a step must have the same names.
-  Metrics metrics;
+  Metrics metrics{};
 };
 
 /// Returns a scalar with the number of rows of `logits` whose largest entry is at their target. It waits for the

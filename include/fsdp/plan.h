@@ -12,17 +12,17 @@ namespace fsdp {
 
 /// The machines to plan for. By default they are those of the job.
 struct PlanOptions {
-  std::optional<int> ranks;
+  std::optional<int> ranks{};
   int hosts = 1;
   /// True plans for GPUs even if the job is on the CPU.
   bool gpus = false;
   /// The memory of each GPU, which also implies `gpus`. With 0 it is this machine's GPU's, or an 80 GB H100's.
   int64_t gpu_memory = 0;
   /// The CPU threads of each rank. By default each has its share of a machine like this one.
-  std::optional<int> threads;
+  std::optional<int> threads{};
   /// A rank's FLOP/s in matmuls, and the bytes that it can send in a second, to other hosts if there are any. They
   /// change the estimate of the time alone. By default they are usual ones for the device.
-  std::optional<double> compute_rate, link_rate;
+  std::optional<double> compute_rate{}, link_rate{};
 };
 
 /// The settings that trade memory for time. Only the micro-batch can change a result.

@@ -31,13 +31,13 @@ struct ConnectOptions {
   /// kAuto takes the CPU only if some rank has no GPU. A GPU that cannot be used is an error.
   DeviceChoice device = DeviceChoice::kAuto;
   /// The threads of the CPU's kernels. By default a rank has its share of the host's cores.
-  std::optional<int> threads;
+  std::optional<int> threads{};
   /// The job fails if a rank makes no progress for this long.
   double timeout_seconds = 600;
   /// GPUs then sum in rank order, as the CPU always does.
   bool deterministic = false;
   /// The job fails at once unless all ranks give the same text here, such as the program's options.
-  std::string summary;
+  std::string summary{};
 };
 
 /// This process, as one of the ranks that mpirun or srun has started. It starts and ends MPI, unless the process was

@@ -32,7 +32,7 @@ struct ChatOptions {
   /// Ends the chat with the start of an assistant's turn, so that the model answers.
   bool add_generation_prompt = false;
   /// Some templates print the date, which by default is this process's. Give one to be sure that all ranks agree.
-  std::optional<std::tm> today;
+  std::optional<std::tm> today{};
 };
 
 /// A model's byte-level BPE tokenizer, with its special tokens and its chat template. A model that comes without a

@@ -20,9 +20,9 @@ namespace fsdp {
 // Models and data.
 
 struct EvalOptions {
-  std::optional<int64_t> micro_batch;
+  std::optional<int64_t> micro_batch{};
   /// By default this is bf16 on a GPU that has it, and otherwise fp32.
-  std::optional<DType> param_dtype;
+  std::optional<DType> param_dtype{};
 };
 
 /// Scores every target of `inputs.data`. The inputs have no validation data, dropout or augmentation.
@@ -34,7 +34,7 @@ struct GenerateOptions {
   /// A higher temperature gives more varied text, and 0 takes the likeliest token.
   double temperature = 0.8;
   uint64_t seed = 0;
-  std::optional<DType> param_dtype;
+  std::optional<DType> param_dtype{};
 };
 
 /// Continues a text. Every rank's `write` gets the prompt, once the model is ready, and then each token's bytes.

@@ -21,9 +21,9 @@
 namespace fsdp::libtorch {
 
 struct ShardOptions {
-  Precision precision;
+  Precision precision{};
   /// By default true, except for the root, whose backward begins where its forward ends.
-  std::optional<bool> reshard_after_forward;
+  std::optional<bool> reshard_after_forward{};
   /// Whether floating tensors among the arguments are cast to the parameters' dtype.
   bool cast_inputs = true;
 };

@@ -58,18 +58,18 @@ using Arguments = std::map<std::string, std::vector<std::string>>;
 /// does: `micro_batch` is --micro-batch. All ranks must give the same.
 struct TrainOptions {
   /// The run's folder, which gets metrics.jsonl, tensorboard/, checkpoints/ and model/.
-  std::filesystem::path out;
+  std::filesystem::path out{};
   /// A folder that holds an earlier run is refused, unless this run is to go on with that one or to replace it.
   bool resume = false;
   bool overwrite = false;
 
   /// The length of the run in optimizer steps, or without those in passes over the data.
-  std::optional<int64_t> steps;
+  std::optional<int64_t> steps{};
   double epochs = 1;
   /// The samples in a step, over all ranks. The default is 16.
-  std::optional<int64_t> global_batch;
+  std::optional<int64_t> global_batch{};
   /// The samples in one forward pass on one rank. At a given one, the result has the same bits on any number of ranks.
-  std::optional<int64_t> micro_batch;
+  std::optional<int64_t> micro_batch{};
   /// The seed keys the first weights, the order of the samples and dropout.
   uint64_t seed = 0;
   bool shuffle = true;
@@ -78,23 +78,23 @@ struct TrainOptions {
   UpdateRule optimizer = AdamW{.lr = kAutoLr};
   Schedule schedule = Schedule::kCosine;
   /// The steps of warm-up. By default only pretrained weights get one.
-  std::optional<int64_t> warmup;
+  std::optional<int64_t> warmup{};
   double min_lr = 0;
   /// The limit on the gradients' norm, or 0 for none.
   float clip = 1;
   /// Parameters whose names match one of these globs are not trained.
-  std::vector<std::string> freeze;
+  std::vector<std::string> freeze{};
 
   /// The dtype to gather and compute in, over fp32 master weights. By default it is bf16 on a GPU that has it.
-  std::optional<DType> param_dtype;
+  std::optional<DType> param_dtype{};
   DType reduce_dtype = DType::kFloat32;
   /// The ranks that share one copy of the model, as in hybrid sharding (HSDP). 0 stands for all.
   int shard_size = 0;
   /// The planner chooses those of these four that are left out, and the micro-batch, for the memory that there is.
-  std::optional<bool> reshard, recompute;
-  std::optional<int> prefetch;
-  std::optional<Offload> offload;
-  std::filesystem::path offload_dir;
+  std::optional<bool> reshard{}, recompute{};
+  std::optional<int> prefetch{};
+  std::optional<Offload> offload{};
+  std::filesystem::path offload_dir{};
   /// The most bytes for each rank, or 0 for the device's memory less a reserve.
   int64_t memory_budget = 0;
 
@@ -102,14 +102,14 @@ struct TrainOptions {
   int64_t eval_every = 0;
   int64_t save_every = 0;
   /// The run also saves when this many seconds have passed since its last save. The default is 1800, and 0 is off.
-  std::optional<double> save_interval;
+  std::optional<double> save_interval{};
   /// How many of the newest checkpoints to keep, or 0 for all. The default is 2.
-  std::optional<int64_t> keep;
+  std::optional<int64_t> keep{};
   /// The run saves and stops after this step.
-  std::optional<int64_t> stop_after;
-  ExportOptions exported;
+  std::optional<int64_t> stop_after{};
+  ExportOptions exported{};
   /// If given, this file gets a timeline of all ranks for Perfetto.
-  std::filesystem::path trace;
+  std::filesystem::path trace{};
 
   // The command has no options for the rest.
 
@@ -117,25 +117,25 @@ struct TrainOptions {
   /// back, unless one of those signals has come.
   bool handle_signals = true;
   /// Every rank calls this after every step.
-  std::function<void(const StepMetrics&)> on_step;
+  std::function<void(const StepMetrics&)> on_step{};
   /// These are kept in the run's record, for read_saved_run() to return.
-  Arguments arguments;
+  Arguments arguments{};
 };
 
 /// One of fsdp's own models and its data, by name, as `fsdp train` takes them. The model decides the objective.
 struct Inputs {
   /// A Hugging Face folder, a model in its cache, or a preset.
-  std::string model;
+  std::string model{};
   /// Text, JSON Lines or token files, or for an image model one folder.
-  std::vector<std::filesystem::path> data, val_data;
+  std::vector<std::filesystem::path> data{}, val_data{};
   /// In place of `val_data`, this share of `data` is held out.
   double val_fraction = 0;
-  std::optional<data::Format> format;
+  std::optional<data::Format> format{};
   /// By default this is the length of the longest record, or 1024 for a stream, within the model's context.
-  std::optional<int64_t> seq_len;
+  std::optional<int64_t> seq_len{};
   /// If given, this overrides the model's own probabilities.
-  std::optional<float> dropout;
-  data::ImageOptions images;
+  std::optional<float> dropout{};
+  data::ImageOptions images{};
 };
 
 /// The data to train on, and optionally the data to validate on. Both must outlive the trainer.

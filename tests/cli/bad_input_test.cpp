@@ -1,8 +1,8 @@
 // Each mistake must give one message and a failure, on any number of ranks, and must leave no half-written output.
 #include <nlohmann/json.hpp>
 
-#include "tests/data/token_files.h"
 #include "tests/cli/command.h"
+#include "tests/data/token_files.h"
 
 namespace fsdp::test {
 namespace {

@@ -2,8 +2,8 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
-#include "tests/data/image_files.h"
 #include "tests/cli/command.h"
+#include "tests/data/image_files.h"
 
 namespace fsdp::test {
 namespace {

@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "sharding/checkpoint/series.h"
-#include "tests/data/image_files.h"
 #include "tests/cli/command.h"
+#include "tests/data/image_files.h"
 
 namespace fsdp::test {
 namespace {

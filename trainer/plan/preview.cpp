@@ -1,6 +1,7 @@
 #include "trainer/plan/preview.h"
 
 #include "platform/plugin.h"
+#include "runtime/arithmetic.h"
 #include "runtime/check.h"
 #include "trainer/plan/report.h"
 #include "trainer/plan/search.h"
@@ -39,7 +40,7 @@ Plan estimate(PlannedRun run, const MemoryPlan& chosen, const PlanOptions& machi
   const StepCost cost = estimate_step(run, chosen.strategy);
   const Dataset& data = *run.task.training;
   return {.ranks = run.job.ranks.size,
-          .hosts = one_host ? 1 : machines.hosts,
+          .hosts = std::max(machines.hosts, static_cast<int>(ceil_div(run.job.ranks.size, run.job.ranks.per_host))),
           .on_gpus = run.on_gpu(),
           .parameters = run.parameters(),
           .global_batch = run.settings.global_batch,
@@ -65,7 +66,9 @@ Plan preview_run(const JobState& job, DeclaredModel& declared, TrainOptions opti
           "a plan's GPU memory, threads and rates must be positive. Give such numbers, or leave them out");
   const Space space = machines.gpus || machines.gpu_memory > 0 ? Space::kDevice : job.device().space();
   const int ranks = machines.ranks.value_or(job.topology().size);
-  const DryJob dry = DryJob::on(space, ranks, machines.hosts, machines.threads, job.as_dry_job().ranks.deterministic);
+  const DryJob own = job.as_dry_job();
+  const bool is_own = !machines.ranks && machines.hosts == 1 && !machines.threads && space == own.space;
+  const DryJob dry = is_own ? own : DryJob::on(space, ranks, machines.hosts, machines.threads, own.ranks.deterministic);
   const PlannedMachine machine = space == Space::kDevice
                                      ? choose_gpu_machine(machines.gpu_memory, options.memory_budget, job.log())
                                      : PlannedMachine();

@@ -17,7 +17,7 @@ struct RopeOptions {
 
   double theta = 10000;
   double factor = 1;  // Linear scaling divides the frequencies by it.
-  std::optional<Llama3> llama3;
+  std::optional<Llama3> llama3{};
 };
 
 /// Reads RoPE as transformers 4 or 5 spells it, and refuses a rope_type that it lacks. `context` is the model's.
@@ -37,7 +37,7 @@ struct LlamaOptions {
   int64_t hidden_width = 11008;
   int64_t context = 2048;
   int64_t vocabulary = 32000;
-  RopeOptions rope;
+  RopeOptions rope{};
   float norm_epsilon = 1e-6F;
   float init_deviation = 0.02F;
   float attention_dropout = 0;
@@ -47,7 +47,7 @@ struct LlamaOptions {
   bool output_bias = false;
   bool mlp_bias = false;
   bool tied_head = false;
-  std::optional<int32_t> padding_token;  // Looking this token up gives its embedding no gradient.
+  std::optional<int32_t> padding_token{};  // Looking this token up gives its embedding no gradient.
 };
 
 /// These read a config of the model_type llama or qwen2, and refuse a setting that they could only approximate.

@@ -15,7 +15,7 @@ struct RegNetOptions {
 
   int64_t channels = 3;
   int64_t stem_width = 32;
-  std::vector<Stage> stages;
+  std::vector<Stage> stages{};
   /// The number of channels in a group of the 3x3 convolutions, which divides the width of every stage.
   int64_t group_width = 8;
   /// The width of squeeze-and-excitation, as a part of the block's input. Zero leaves it out, which makes a RegNetX.

@@ -10,7 +10,7 @@ struct LinearOptions {
   bool bias = true;
   WeightLayout layout = WeightLayout::kOutIn;
   /// If given, biases start at zero. Otherwise both are uniform within 1 / sqrt(inputs).
-  std::optional<Init> init;
+  std::optional<Init> init{};
 };
 
 class Linear : public Module {

@@ -54,19 +54,19 @@ class JobContext {
 };
 
 struct ShardOptions {
-  Precision precision;
+  Precision precision{};
   /// True frees the whole parameters after forward (ZeRO-3), and false keeps them until backward (ZeRO-2). By default
   /// it is true, except for the root, whose backward begins where its forward ends.
-  std::optional<bool> reshard_after_forward;
+  std::optional<bool> reshard_after_forward{};
   /// If false, each parameter is sharded, gathered and reduced by itself.
   bool flatten = true;
 
   /// Whether floating arguments, also those in containers, are cast: to `inputs`, or by default to the parameters'
   /// dtype. Under Autocast, that default never widens.
   bool cast_inputs = true;
-  std::optional<DType> inputs;
+  std::optional<DType> inputs{};
   /// If given, floating results are cast to it.
-  std::optional<DType> outputs;
+  std::optional<DType> outputs{};
 };
 
 /// Makes one unit of the parameters and buffers in and below `module` that are not sharded yet, so shard inner modules

@@ -83,12 +83,12 @@ struct AttentionOptions {
   /// A query sees no key that comes after it.
   bool causal = true;
   /// The factor on the scores. The default is 1 / sqrt(head size).
-  std::optional<float> scale;
+  std::optional<float> scale{};
   /// A sliding window: a query sees only the keys that are fewer than this many positions away.
-  std::optional<int64_t> window;
+  std::optional<int64_t> window{};
   /// For records that are packed end to end: int32, [batch, keys]. Each run of equal values is a document, and a query
   /// sees only its own document. With a cache, it covers the cached keys too.
-  Variable documents;
+  Variable documents{};
   /// The probability of dropping each attention weight.
   float dropout = 0;
   /// The keys and values are appended to this cache, and the queries attend to all that it holds. It needs NoGrad.

@@ -24,7 +24,7 @@ struct Conv2dOptions {
   int64_t groups = 1;
   bool bias = true;
   /// If given, biases start at zero. Otherwise both are uniform within 1 / sqrt(inputs to one output), as in PyTorch.
-  std::optional<Init> init;
+  std::optional<Init> init{};
 };
 
 class Conv2d : public Module {
