@@ -214,7 +214,9 @@ bool parse_train_options(OptionParser& parser, const Words& words, TrainCommand&
   StepOptionReader step(parser, inputs, options, "16");
   if (!parse_with_job_options(parser, words, command.job)) return false;
   step.finish();
-  require(!options.resume || !options.overwrite, "--resume and --overwrite contradict each other. Give one of them");
+  require(!options.resume || !options.overwrite,
+          "--resume and --overwrite contradict each other. Give one of them, or undo the one in --config as in "
+          "--resume=false");
   return true;
 }
 

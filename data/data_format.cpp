@@ -107,6 +107,12 @@ Format recognise_text(std::string_view text, const Path& path) {
   constexpr size_t kMostBytesToJudge = size_t{16} << 20;
   const std::string extension = lower_case(path.extension());
   const std::string_view head = trimmed(text.substr(0, kMostBytesToJudge));
+  const Pieces lines = first_lines(head);
+  const bool list_on_each_line = lines.size() > 1 && std::ranges::all_of(lines, starts_array_of_objects);
+  require(!list_on_each_line && !(head.starts_with('[') && starts_array_of_objects(trimmed(head.substr(1)))),
+          "{} has bare lists, and a chat is an object with its list under \"messages\". Convert it with "
+          "jq -c '{{messages: {}}}'. {}",
+          path.string(), list_on_each_line ? "." : ".[]", kOrAsText);
   require(!starts_array_of_objects(head),
           "{} is a JSON array, and JSON Lines has one whole object on each line. Convert it with jq -c '.[]'. {}",
           path.string(), kOrAsText);

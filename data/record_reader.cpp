@@ -13,6 +13,8 @@ namespace {
 
 using Keys = std::initializer_list<const char*>;
 
+constexpr Keys kQuestionKeys{"instruction", "prompt", "question", "input"};
+
 /// A record or a message, which remembers the keys that were taken from it.
 class Fields {
  public:
@@ -86,7 +88,7 @@ std::optional<bool> take_trained(Fields& fields) {
 void refuse_unsupported(const Fields& fields) {
   fields.refuse({"tools", "functions", "tool_calls", "function_call", "tool_call_id", "documents"},
                 "and tools are not supported. Write such chats out as prompts and completions");
-  fields.refuse({"loss_mask", "completion_mask", "assistant_masks", "train_detail"},
+  fields.refuse({"loss_mask", "completion_mask", "assistant_masks", "train_detail", "mask"},
                 "and masks within a text are not supported. Make the part to learn a completion, or remove the key");
 }
 
@@ -100,11 +102,26 @@ void refuse_left_out(const Fields& record, Keys keys, std::string_view text, con
   }
 }
 
+/// Beside a text, a label is usually its class, and an image its source. Beside an answer, they change its meaning.
+void refuse_beside_answer(const Fields& fields) {
+  if (fields.has("label")) {
+    const Json& label = fields["label"];
+    require(label != Json(false) && label != "false" && label != "False" && !(label.is_number() && label <= 0),
+            R"(the "label" of {} marks it as a bad example, which would be learnt like a good one. Remove such )"
+            "records, or the key",
+            fields.name());
+  }
+  fields.refuse({"image", "images", "image_url", "audio", "audios", "video", "videos"},
+                "which a language model cannot see. Remove such records, or the key");
+}
+
 void read_message(Fields fields, std::string_view chat_template, RecordContents& contents) {
   const std::string& role = fields.take_text("role");
   require(role == "system" || role == "user" || role == "assistant",
           "{} has the role {}. Make it system, user or assistant", fields.name(), quote(role));
   refuse_unsupported(fields);
+  refuse_beside_answer(fields);
+  fields.refuse({"refusal"}, R"(which the model would never see. Write it into "content", or remove the key)");
   Message message{{"role", role}, {"content", fields.take_text("content")}};
   const std::optional<bool> trained = take_trained(fields);
   require(role == "assistant" || !trained.value_or(false),
@@ -146,7 +163,7 @@ void read_chat(Fields& record, std::string_view chat_template, RecordContents& c
   const Json& messages = record.take("messages");
   require(messages.is_array() && !messages.empty(), R"("messages" is not a list of messages. Make it one)");
   record.refuse({"chat_template"}, "but the model's own template is used. Put it in the model's folder instead");
-  if (const char* key = record.first_filled({"system", "system_prompt"})) {
+  if (const char* key = record.first_filled({"system", "system_prompt", "system_message"})) {
     const std::string& system = record.take_text(key);
     const Fields first(messages[0], "message 1");
     if (first.has("role") && first["role"] == "system") {
@@ -158,6 +175,16 @@ void read_chat(Fields& record, std::string_view chat_template, RecordContents& c
   }
   for (size_t i = 0; i < messages.size(); ++i) {
     read_message({messages[i], fmt::format("message {}", i + 1)}, chat_template, contents);
+  }
+  std::string said;
+  for (const Message& message : contents.chat) {
+    for (const auto& [key, text] : message) said += text + '\n';
+  }
+  refuse_left_out(record, {"system_prompt", "system_message", "context", "history", "reasoning", "reasoning_content"},
+                  said, "messages");
+  // Many datasets repeat the user's turn under such a key, and not always to the letter.
+  if (std::ranges::none_of(contents.chat, [](const Message& message) { return message.at("role") == "user"; })) {
+    refuse_left_out(record, kQuestionKeys, said, "messages");
   }
   if (contents.chat.back().at("role") != "assistant") {
     record.refuse({"completion", "response", "output", "answer"},
@@ -171,19 +198,24 @@ void read_chat(Fields& record, std::string_view chat_template, RecordContents& c
 void read_completion(Fields& record, RecordContents& contents) {
   contents.prompt = record.take_text("prompt");
   contents.completion = record.take_text("completion");
-  refuse_left_out(record, {"system", "system_prompt", "instruction", "input", "context", "history"}, contents.prompt,
-                  "prompt");
+  refuse_left_out(record, {"system", "system_prompt", "system_message", "instruction", "input", "context", "history"},
+                  contents.prompt, "prompt");
+  refuse_left_out(record, {"reasoning", "reasoning_content"}, contents.completion, "completion");
 }
 
 void read_text_record(Fields& record, RecordContents& contents) {
   contents.completion = record.take_text("text");
-  const bool asks = record.first_filled({"instruction", "prompt", "question", "input"}) != nullptr;
+  const bool asks = record.first_filled(kQuestionKeys) != nullptr;
   constexpr std::string_view kAmbiguous =
       R"(as well as "text", so it is unclear what to learn. To learn answers alone, give "prompt" and "completion", )"
       R"(or "messages". To learn whole texts, keep only "text")";
   if (asks) record.refuse({"output", "response", "answer"}, kAmbiguous);
   record.refuse({"conversations"}, kAmbiguous);
-  refuse_left_out(record, {"system", "system_prompt"}, contents.completion, "text");
+  refuse_left_out(record, kQuestionKeys, contents.completion, "text");
+  refuse_left_out(record, {"system", "system_prompt", "system_message", "output", "response", "answer", "summary"},
+                  contents.completion, "text");
+  if (record.has("target") && record["target"].is_string())
+    refuse_left_out(record, {"target"}, contents.completion, "text");
 }
 
 }  // namespace
@@ -195,10 +227,12 @@ RecordContents read_record(const Json& record, std::string_view chat_template) {
   refuse_unsupported(fields);
   fields.refuse({"chosen", "rejected"},
                 R"(and preferences are not supported. To learn the chosen answer, keep only that, as "completion")");
-  if (fields.has("messages")) {
+  // A table that mixes kinds has empty columns in each row.
+  const bool only_text = fields.filled("text") && fields.first_filled({"messages", "prompt", "completion"}) == nullptr;
+  if (fields.has("messages") && !only_text && (fields.filled("messages") || !fields.filled("completion"))) {
     contents.kind = kChat;
     read_chat(fields, chat_template, contents);
-  } else if (fields.has("completion") || (fields.has("prompt") && !fields.has("text"))) {
+  } else if (!only_text && (fields.has("completion") || (fields.has("prompt") && !fields.has("text")))) {
     contents.kind = kCompletion;
     read_completion(fields, contents);
   } else {
@@ -209,17 +243,10 @@ RecordContents read_record(const Json& record, std::string_view chat_template) {
     read_text_record(fields, contents);
   }
 
-  // Beside a text, a label is usually its class, and an image its source. Beside an answer, they change its meaning.
   const bool answers = contents.kind != kText;
-  require(!fields.has("label") || (fields["label"] != Json(false) && (!answers || fields["label"] != 0)),
-          R"(the record's "label" marks it as a bad example, which would be learnt like a good one. Remove such )"
-          "records, or the key");
+  if (answers || (fields.has("label") && fields["label"] == Json(false))) refuse_beside_answer(fields);
   if (answers || fields.has("input_ids")) {
     fields.refuse({"labels"}, "but the targets are found from the text. Remove the key");
-  }
-  if (answers) {
-    fields.refuse({"image", "images", "audio", "audios", "video", "videos"},
-                  "which a language model cannot see. Remove such records, or the key");
   }
   contents.trained = take_trained(fields).value_or(true);
   for (std::string& key : fields.untaken()) contents.unused.insert(std::move(key));

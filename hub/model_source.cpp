@@ -22,6 +22,11 @@ constexpr int64_t kMaxTokenizerFileBytes = int64_t{256} << 20;
 constexpr const char* kMoreTemplatesFolder = "additional_chat_templates";
 
 std::vector<Path> find_weights(const Path& folder) {
+  require(
+      !present(folder / "adapter_config.json"),
+      "{} has an adapter, which transformers would apply and fsdp would not. Merge it with PEFT's merge_and_unload, "
+      "or move adapter_config.json away",
+      folder.string());
   if (std::vector<Path> files = weight_files_in(folder); !files.empty()) return files;
   // Weights that cannot be read must not be mistaken for none, which would mean training from scratch.
   const std::set<Path> other_formats{".safetensors", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf"};
@@ -89,8 +94,10 @@ ModelSource ModelSource::find(const std::string& name) {
   if (present(folder / kConfigFile)) return {read_config(folder), folder, find_weights(folder)};
   if (find_preset(name)) return preset(name);
   if (!present(folder)) return is_hub_name(name) ? find_in_cache(name) : preset(name);
-  require(!present(folder / "model" / kConfigFile), "{} is a run's folder. Its model is {}", name,
-          (folder / "model").string());
+  require(
+      !present(folder / "model" / kConfigFile),
+      "{} is a run's folder. The last model that was finished there is {}, and fsdp export gives the newest weights",
+      name, (folder / "model").string());
   fail("{} is not a model's folder, since there is no {} in it. Give the folder that has one", name, kConfigFile);
 }
 

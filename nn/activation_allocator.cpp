@@ -9,7 +9,8 @@ namespace fsdp::nn {
 namespace {
 
 std::string explain_drop(int64_t /*offset_bytes*/) {
-  return "an activation was read after its checkpointed module had dropped it. Return it from that module's forward";
+  return "an activation was read after its checkpointed module had dropped it. Return it from that module's forward, "
+         "alone or in a pair, a tuple or a vector: a struct of your own hides it";
 }
 
 }  // namespace

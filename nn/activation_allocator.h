@@ -8,21 +8,22 @@
 
 namespace fsdp::nn {
 
-/// Hands out activations, and lets a stretch of forward give their memory back and get it refilled later.
+/// Hands out activations, and lets a part of forward give their memory back and get it refilled later.
 ///
 /// Backward functions keep tensors, and a tensor keeps its storage but not its address. So dropping an activation is
 /// unbinding its storage, and refilling it is running the same operations again and giving the n-th allocation the
 /// n-th storage of the first run. The graph is never rebuilt.
 class ActivationAllocator {
  public:
-  /// What a stretch has dropped.
+  /// What such a part has dropped.
   struct Dropped {
     std::vector<std::weak_ptr<Storage>> storages;  // By allocation, up to the last that was dropped. Others are null.
     std::vector<Tensor> kept;
     int64_t collective_calls = 0;
   };
 
-  /// Lasts for a stretch. Recordings nest, and what an inner one drops is not the outer one's to refill.
+  /// A recording lasts for one such part. Recordings nest, and what an inner one drops is not the outer one's to
+  /// refill.
   class Recording {
    public:
     explicit Recording(ActivationAllocator& allocator);

@@ -8,7 +8,7 @@
 namespace fsdp::nn {
 
 /// Runs operations in the exact reverse of forward. That order is the same on all ranks even where their graphs differ
-/// inside a unit, and it visits each scope in one stretch.
+/// inside a unit, and it enters each scope only once.
 class BackwardPass {
  public:
   explicit BackwardPass(Context& context) : context_(context) {}

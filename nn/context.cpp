@@ -5,16 +5,20 @@
 
 namespace fsdp::nn {
 
-void Context::seed_dropout(uint64_t key, int64_t first_sample) {
+void Context::seed_dropout(uint64_t key, int64_t first_sample, std::optional<int64_t> samples) {
   mode_.dropout_key = key;
   mode_.first_sample = first_sample;
+  mode_.samples = samples;
   mode_.masks_drawn = 0;
 }
 
-kernels::DropoutMask Context::next_mask(float probability, int64_t rows_per_sample) {
+kernels::DropoutMask Context::next_mask(float probability, int64_t extent, int64_t rows_per_slice) {
   require(probability >= 0 && probability < 1, "dropout needs a probability of at least 0 and below 1, not {}",
           probability);
-  return {probability, derive_key(mode_.dropout_key, mode_.masks_drawn++), mode_.first_sample * rows_per_sample};
+  const uint64_t key = derive_key(mode_.dropout_key, mode_.masks_drawn++);
+  if (mode_.samples.value_or(extent) == extent) return {probability, key, mode_.first_sample * rows_per_slice};
+  // These rows cannot be told apart by sample, so each batch gets a key of its own.
+  return {probability, derive_key(key, static_cast<uint64_t>(mode_.first_sample)), 0};
 }
 
 InScope::~InScope() {

@@ -11,7 +11,7 @@
 
 namespace fsdp::nn {
 
-/// A stretch of forward, such as one call of a sharded module, that backward must announce when it comes through.
+/// A part of forward, such as one call of a sharded module, that backward must announce when it comes through.
 /// Scopes nest, and backward enters and leaves each once.
 class Scope {
  public:
@@ -36,6 +36,7 @@ struct Mode {
   uint64_t dropout_key = 0;
   uint64_t masks_drawn = 0;
   int64_t first_sample = 0;
+  std::optional<int64_t> samples;
 };
 
 class ParkedTensors;
@@ -68,11 +69,10 @@ class Context {
   bool grad_enabled() const { return mode_.grad_enabled; }
   std::optional<DType> autocast() const { return mode_.autocast; }
 
-  /// Keys the dropout of the forward pass that follows. Its batch starts at `first_sample` of all those that share
-  /// `key`, so a sample's masks are the same on whichever rank it lands. Without this call, they just never repeat.
-  void seed_dropout(uint64_t key, int64_t first_sample);
-  /// The mask for the next use of dropout.
-  kernels::DropoutMask next_mask(float probability, int64_t rows_per_sample);
+  /// See JobContext::seed_dropout.
+  void seed_dropout(uint64_t key, int64_t first_sample, std::optional<int64_t> samples = {});
+  /// Returns the mask for the next use of dropout, on a tensor whose dimension 0 has `extent` slices of so many rows.
+  kernels::DropoutMask next_mask(float probability, int64_t extent, int64_t rows_per_slice);
 
   /// The innermost scope that forward is in, or null.
   const std::shared_ptr<Scope>& scope() const { return scope_; }

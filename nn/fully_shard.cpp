@@ -58,11 +58,20 @@ class UnitScope final : public Scope {
       if (call == nullptr) continue;
       for (const UnitId held : call->units_) std::erase(units_, held);
     }
+    for (const UnitId unit : units_) updates_.push_back(engine.updates(unit));
   }
 
   const std::vector<UnitId>& units() const { return units_; }
 
-  void enter_backward() override { leases_.emplace(engine_, units_, Phase::kBackward); }
+  void enter_backward() override {
+    for (size_t i = 0; i < units_.size(); ++i) {
+      require(engine_.updates(units_[i]) == updates_[i],
+              "backward needs the weights that forward used, but a step has updated {} since. Run backward before "
+              "the step, or forward again after it",
+              engine_.label(units_[i]));
+    }
+    leases_.emplace(engine_, units_, Phase::kBackward);
+  }
 
   void leave_backward() override {
     leases_.reset();
@@ -74,6 +83,7 @@ class UnitScope final : public Scope {
  private:
   Engine& engine_;
   std::vector<UnitId> units_;
+  std::vector<int64_t> updates_;  // How often each unit had been updated when forward ran.
   std::optional<Leases> leases_;
 };
 
@@ -263,8 +273,8 @@ JobContext::~JobContext() = default;
 
 Group JobContext::group(int size) { return state_->group(size); }
 
-void JobContext::seed_dropout(uint64_t key, int64_t first_sample) {
-  static_cast<Context&>(*this).seed_dropout(key, first_sample);
+void JobContext::seed_dropout(uint64_t key, int64_t first_sample, std::optional<int64_t> samples) {
+  static_cast<Context&>(*this).seed_dropout(key, first_sample, samples);
 }
 
 JobContext::operator Context&() {

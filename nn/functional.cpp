@@ -36,7 +36,7 @@ Variable activate(const Variable& x, Activation activation) {
 Variable dropout(const Variable& x, float probability) {
   if (probability == 0) return x;
   require(x.shape().dims() >= 2, "dropout needs a batch of features, not shape {}", x.shape());
-  const kernels::DropoutMask mask = x.context().next_mask(probability, x.shape().with(0, 1).rows());
+  const kernels::DropoutMask mask = x.context().next_mask(probability, x.shape()[0], x.shape().with(0, 1).rows());
   Tensor y = empty_like(x);
   kernels::dropout(backend_of(x), y, value_of(x), mask);
   return record(std::move(y), {x},

@@ -38,8 +38,8 @@ struct AttentionResult {
 /// `shape` is the result's, and `keys` is the number that a cache holds.
 AttentionResult attend(Context& context, const kernels::Qkv& qkv, const Shape& shape, const AttentionOptions& options,
                        std::optional<int64_t> keys = {}) {
-  const auto dropout =
-      options.dropout == 0 ? kernels::DropoutMask() : context.next_mask(options.dropout, options.heads * shape[1]);
+  const auto dropout = options.dropout == 0 ? kernels::DropoutMask()
+                                            : context.next_mask(options.dropout, shape[0], options.heads * shape[1]);
   AttentionResult result{.qkv = qkv,
                          .settings = {.dropout = dropout,
                                       .causal = options.causal,

@@ -173,6 +173,9 @@ class Engine {
   /// Runs `update`, which may change shards on the compute stream, when no gather is reading them. Gathered copies
   /// are dropped. With kWritten, the update itself keeps FlatParameter::cast_shard() current.
   void update_shards(const std::function<void()>& update, Casts casts = Casts::kStale);
+  /// The optimizer counts its updates of a unit's parameters here, so that a graph can tell that its weights are gone.
+  void note_update(UnitId unit) { ++at(unit).updates; }
+  int64_t updates(UnitId unit) const { return at(unit).updates; }
 
   // Optimizers, clipping and state dicts use the rest.
   struct Place {
@@ -204,6 +207,7 @@ class Engine {
     bool reshard_after_forward = true;
     bool gathered = false;
     int leases = 0;
+    int64_t updates = 0;
     TrainingState state = TrainingState::kIdle;
   };
 

@@ -34,7 +34,7 @@ FlatParameter::FlatParameter(const Environment& env, std::string label, std::vec
       used_(members_.size()),
       full_(make_unbound(precision.parameters,
                          "was read while it was not gathered. Use it inside a call of its module, as in module(x), "
-                         "or while holding a lease on its unit")),
+                         "or after fsdp_gather. To read it elsewhere, use summon_full_params")),
       full_grad_(
           make_unbound(written_dtype(precision), "had its gradient written after the reduction. Ask for it again")),
       written_(members_.size()) {

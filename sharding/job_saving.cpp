@@ -53,6 +53,12 @@ std::vector<Path> find_weight_files(const Path& path) {
   return files.empty() ? std::vector{path / kWeightsFile} : files;
 }
 
+/// Files without any arrays would take the place of good ones.
+void require_model(JobState& job, std::string_view action) {
+  require(!job.engine().parameters().empty() || !job.engine().buffers().empty(),
+          "the job has no model to {}. Shard one first", action);
+}
+
 }  // namespace
 
 StateDict Job::full_state_dict(StateOf part, GatherTo to) {
@@ -83,6 +89,7 @@ ShardMetadata Job::shard_metadata() const {
 void Job::save(const std::filesystem::path& folder, int64_t step, int64_t keep, std::string_view extra) {
   call_with_values(*handle_, [&](JobState& job) {
     require(step >= 0, "cannot save step {}. Steps count from 0", step);
+    require_model(job, "save");
     const Path path = agreed_path(job, folder, "the folder for checkpoints");
     job.wait_for_save();
     together(job.engine().host(), "look for later steps", [&] {
@@ -116,6 +123,7 @@ std::optional<Job::Saved> Job::load(const std::filesystem::path& folder) {
 void Job::export_weights(const std::filesystem::path& folder, const ExportOptions& options) {
   call_with_values(*handle_, [&](JobState& job) {
     require(is_compute_type(options.dtype), "weights cannot be exported as {}. Give fp32, bf16 or fp16", options.dtype);
+    require_model(job, "export");
     const Path path = agreed_path(job, folder, "the folder to export to");
     together(job.engine().host(), "make a folder", [&] {
       if (rank() == 0) make_folder(path);

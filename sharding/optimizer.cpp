@@ -141,6 +141,7 @@ void Optimizer::update(const Clipping& clipping) {
   for (size_t id = 0; id < progress_.size(); ++id) {
     if (progress_[id].group == kNoGroup) counted_[id] = 0;
     progress_[id].steps += counted_[id];
+    if (counted_[id] != 0) engine_.note_update(engine_.unit_of(static_cast<ParameterId>(id)));
   }
   // Off the device, the next forward pass can start on the first flat parameters while the rest are being updated.
   const auto update_all = [&] {

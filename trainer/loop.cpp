@@ -43,7 +43,11 @@ Batch load_or_complain(nn::JobContext& context, const Dataset& data, const Sampl
   const Span span(device.timeline(), device.compute(), "batch", {Activity::kData});
   try {
     return data.load(context, samples);
-  } catch (const BadData& error) {
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const PeerError&) {
+    throw;
+  } catch (const std::exception& error) {
     if (!data.may_fail()) fail("{}", error.what());  // The other ranks will not ask, so this one must end the job.
     if (!complaint) complaint = error.what();
     return data.load(context, {});
@@ -78,6 +82,7 @@ TrainingLoop::TrainingLoop(nn::JobContext& context, Task task, TrainSettings set
     : context_(context),
       job_(JobAccess::state(context.job())),
       task_(std::move(task)),
+      modes_(task_.model()),
       settings_(std::move(settings)),
       order_(order_samples(task_, settings_)) {
   const int ranks = job_.topology().size;
@@ -132,16 +137,17 @@ void TrainingLoop::update(StepMetrics& metrics, int64_t count) {
                 round % rounds);
   };
 
-  task_.model().train();
+  modes_.restore();
   LossTotals totals(engine);
   for (int64_t round = 0; round < rounds; ++round) {
     const Samples samples = samples_in(round);
     data.prefetch(samples_in(round + 1));
     engine.set_sync(round + 1 < rounds ? Sync::kShardGroup : Sync::kAll);
-    context_.seed_dropout(dropout_key, samples.position - samples_taken_);
+    context_.seed_dropout(dropout_key, samples.position - samples_taken_, samples.size());
     const Loss loss = task_.objective.loss(load_together(context_, data, samples));
-    totals.add(loss);
-    loss.sum.backward(static_cast<float>(scale / static_cast<double>(metrics.targets)));
+    totals.add(loss, samples);
+    // An empty batch only keeps this rank in step. A term that it has all the same, such as a penalty, must not count.
+    loss.sum.backward(samples.size() == 0 ? 0 : static_cast<float>(scale / static_cast<double>(metrics.targets)));
   }
   totals.reduce();
   optimizer.set_lr(metrics.lr);
@@ -170,13 +176,16 @@ Evaluation evaluate(nn::JobContext& context, const detail::BoundObjective& objec
   };
 
   const nn::NoGrad no_grad(context);
+  const TrainingModes modes(*objective.model);
   objective.model->eval();
   LossTotals totals(engine);
   std::optional<std::string> complaint;
   for (int64_t round = 0; round < ceil_div(data.size(), engine.host().size() * micro_batch); ++round) {
     data.prefetch(samples_in(round + 1));
-    totals.add(objective.loss(load_or_complain(context, data, samples_in(round), complaint)));
+    const Samples samples = samples_in(round);
+    totals.add(objective.loss(load_or_complain(context, data, samples, complaint)), samples);
   }
+  modes.restore();
   throw_first_complaint(engine, complaint, "evaluated");
   totals.reduce();
   const double loss = totals.mean_loss(targets);

@@ -7,6 +7,7 @@
 #include "nn/fully_shard.h"
 #include "trainer/schedule.h"
 #include "trainer/task.h"
+#include "trainer/training_modes.h"
 
 namespace fsdp::trainer {
 
@@ -56,6 +57,7 @@ class TrainingLoop {
   nn::JobContext& context_;
   JobState& job_;
   Task task_;
+  TrainingModes modes_;
   TrainSettings settings_;
   data::SampleOrder order_;
   std::optional<LossScaler> scaler_;

@@ -27,7 +27,12 @@ void check_metric_name(const std::string& name) {
 
 LossTotals::LossTotals(Engine& engine) : engine_(engine), loss_(kernels::make_exact_total(engine.backend())) {}
 
-void LossTotals::add(const Loss& loss) {
+void LossTotals::add(const Loss& loss, const Samples& samples) {
+  const auto add = [&](const Tensor& total, const nn::Variable& term, std::string_view name) {
+    require(term.defined() && term.shape().numel() == 1 && is_compute_type(term.dtype()),
+            "the objective's {} is not a floating scalar. Return its sum over the batch, as nn::sum gives it", name);
+    if (samples.size() > 0) kernels::add_exactly(engine_.backend(), total, value_of(term));
+  };
   add(loss_, loss.sum, "loss");
   if (batches_++ == 0) {
     for (const auto& [name, term] : loss.metrics) {
@@ -39,12 +44,6 @@ void LossTotals::add(const Loss& loss) {
   require(std::ranges::equal(metrics_, loss.metrics, same_name),
           "the objective's metrics differ between batches. Return the same ones for all, even for an empty batch");
   for (const auto& [name, term] : loss.metrics) add(metrics_.at(name), term, name);
-}
-
-void LossTotals::add(const Tensor& total, const nn::Variable& term, std::string_view name) const {
-  require(term.defined() && term.shape().numel() == 1 && is_compute_type(term.dtype()),
-          "the objective's {} is not a floating scalar. Return its sum over the batch, as nn::sum gives it", name);
-  kernels::add_exactly(engine_.backend(), total, value_of(term));
 }
 
 void LossTotals::reduce() {

@@ -11,7 +11,8 @@ class LossTotals {
  public:
   explicit LossTotals(Engine& engine);
 
-  void add(const Loss& loss);
+  /// A batch of no samples adds nothing, but must have the same metrics.
+  void add(const Loss& loss, const Samples& samples);
   /// Enqueues the sums over all ranks. Collective.
   void reduce();
 
@@ -20,7 +21,6 @@ class LossTotals {
   std::map<std::string, double> mean_metrics(int64_t count) const;
 
  private:
-  void add(const Tensor& total, const nn::Variable& term, std::string_view name) const;
   double mean(const Tensor& total, int64_t count) const;
 
   Engine& engine_;

@@ -40,7 +40,7 @@ std::optional<std::string> describe_sample(const Dataset& data, int64_t sample) 
     add(batch.inputs);
     add(batch.targets);
     for (const auto& [name, x] : batch.extra) add(x);
-  } catch (const BadData&) {
+  } catch (const std::exception&) {
     return std::nullopt;
   }
   return fmt::format("sample {} with hash {:016x}", sample, hash);

@@ -40,6 +40,10 @@ bool can_set_room_aside(const Path& file) {
   return !unsupported;
 }
 
+bool holds_weights(const Path& folder) {
+  return std::ranges::any_of(list_model_files(folder), [](const auto& file) { return names_weights(file.first); });
+}
+
 [[noreturn]] void refuse_stranger(const Path& path, std::string_view what = "something") {
   fail("{} is in the way, and is not {} that a run wrote here. Move it, or choose another --out", path.string(), what);
 }
@@ -91,6 +95,10 @@ RunFolder::~RunFolder() {
 /// A folder without a record may still hold a run, so what has one of a run's names is judged by its contents.
 void RunFolder::refuse_strangers() const {
   const bool holds_run = holds_run_metrics(metrics_path()) || holds_run_metrics(old_metrics());
+  // Whatever is given such a folder later would take the model at its top, and not the one that was trained.
+  require(holds_run || !present(path_ / models::kConfigFile) || !holds_weights(path_),
+          "--out {} is a model's folder, and a run's folder has its model in model/. Choose another --out",
+          path_.string());
   for (const Path& lines : {metrics_path(), old_metrics()}) {
     if (!present(lines) || holds_run_metrics(lines)) continue;
     if (!fs::is_regular_file(lines) || !fs::is_empty(lines)) refuse_stranger(lines);
@@ -117,9 +125,7 @@ bool RunFolder::has_model() const {
   return std::ranges::any_of(record_.model_files, [&](const auto& file) { return present(model() / file.first); });
 }
 
-bool RunFolder::has_any_weights() const {
-  return std::ranges::any_of(list_model_files(model()), [](const auto& file) { return names_weights(file.first); });
-}
+bool RunFolder::has_any_weights() const { return holds_weights(model()); }
 
 void RunFolder::check_model_names(const ModelFiles& files) const {
   if (!present(model())) return;
@@ -130,6 +136,12 @@ void RunFolder::check_model_names(const ModelFiles& files) const {
   for (const auto& file : files) require_own(file.first);
   for (const auto& entry : fs::directory_iterator(model())) {
     if (const std::string name = entry.path().filename(); names_weights(name)) require_own(name);
+  }
+  if (overwrites_) return;
+  for (const auto& [name, bytes] : record_.model_files) {
+    require(!record_.was_edited(path_, name),
+            "{} has been changed since the run wrote it, and the run would replace it. Move it away, or remove it",
+            (model() / name).string());
   }
 }
 
@@ -227,7 +239,10 @@ RunRecord RunFolder::taken_over() const {
   record.recipe = recipe_;
   record.model_stamp.clear();
   record.overwriting = false;
-  if (overwrites_) record.stale_steps = checkpoints(path_).steps();
+  if (overwrites_) {
+    record.stale_steps = checkpoints(path_).steps();
+    record.model_contents.clear();  // The earlier model is to be replaced, edits and all.
+  }
   return record;
 }
 
@@ -250,9 +265,12 @@ void RunFolder::commit_model(const std::string& stamp) {
   sync();
   RunRecord record = taken_over();
   record.model_files.clear();
+  record.model_contents.clear();
   for (const auto& entry : fs::recursive_directory_iterator(partial_model())) {
     if (!entry.is_regular_file()) continue;
-    record.model_files[entry.path().lexically_relative(partial_model())] = static_cast<int64_t>(entry.file_size());
+    const std::string name = entry.path().lexically_relative(partial_model());
+    record.model_files[name] = static_cast<int64_t>(entry.file_size());
+    record.model_contents[name] = identify_contents(entry.path());
   }
   for (const auto& [name, bytes] : record_.model_files) {
     if (!record.model_files.contains(name)) record.stale_model_files.push_back(name);

@@ -41,7 +41,7 @@ class RunFolder {
   /// Whether the folder is still that of an earlier run, which this one is to overwrite.
   bool overwrites() const { return overwrites_; }
 
-  /// Throws if a model with these files would replace a file that no run wrote.
+  /// Throws if a model with these files would replace a file that no run wrote, or one that has been edited since.
   void check_model_names(const ModelFiles& files) const;
   /// Takes room for the model and holds it until begin_model(), so that a disk which fills up cannot cost the model.
   void claim_room(int64_t model_bytes, int64_t max_file_bytes);

@@ -9,6 +9,7 @@
 
 #include "io/json.h"
 #include "runtime/check.h"
+#include "runtime/hash.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -55,6 +56,7 @@ RunRecord parse_record(const Json& json) {
     json.at("ranks").get_to(recipe.ranks);
   }
   json.at("model_files").get_to(record.model_files);
+  if (json.contains("model_contents")) json.at("model_contents").get_to(record.model_contents);
   json.at("model_stamp").get_to(record.model_stamp);
   const Json& pending = json.at("pending");
   pending.at("overwrite").get_to(record.overwriting);
@@ -69,6 +71,12 @@ RunRecord parse_record(const Json& json) {
 }
 
 }  // namespace
+
+std::string identify_contents(const Path& path) {
+  constexpr int64_t kMaxReadBytes = int64_t{4} << 30;
+  const File file(path, File::Mode::kRead);
+  return file.size() > kMaxReadBytes ? fingerprint(file.map().bytes()) : fmt::format("{:016x}", checksum(file));
+}
 
 bool names_weights(const std::string& name) { return matches_any(kWeightNames, name); }
 
@@ -119,6 +127,7 @@ RunRecord RunRecord::read_or_infer(const Path& run) {
 void RunRecord::write(const Path& run) const {
   Json json{{"format", kRecordFormat}, {"version", kRecordVersion}, {"model_stamp", model_stamp}};
   json["model_files"] = model_files;
+  json["model_contents"] = model_contents;
   if (recipe) {
     json["options"] = recipe->options;
     json["made_from"] = recipe->fixed;
@@ -144,6 +153,12 @@ bool RunRecord::has_weights(const Path& run) const {
     any = true;
   }
   return any;
+}
+
+bool RunRecord::was_edited(const Path& run, const std::string& name) const {
+  const auto written = model_contents.find(name);
+  const Path path = run / "model" / name;
+  return written != model_contents.end() && present(path) && identify_contents(path) != written->second;
 }
 
 std::optional<int64_t> RunRecord::finished_step() const {

@@ -32,12 +32,16 @@ struct RunRecord {
 
   /// Whether all the weights that the run wrote are still in its model/.
   bool has_weights(const Path& run) const;
+  /// Whether a file in model/ is one that the run wrote, but has other contents now.
+  bool was_edited(const Path& run, const std::string& name) const;
   /// The step that model/ is the result of, if the run has not gone on since.
   std::optional<int64_t> finished_step() const;
 
   std::optional<Recipe> recipe;
   /// The size of each file that a run wrote in model/, by its path within that folder.
   std::map<std::string, int64_t> model_files;
+  /// What identify_contents() gave for those files when they were written. An inferred record has none.
+  std::map<std::string, std::string> model_contents;
   /// The step, dtype and file size of model/, starting with "step N". It is empty once the run goes on.
   std::string model_stamp;
   /// A job with --overwrite has set this run's metrics aside, but has not yet committed anything in its place.
@@ -49,6 +53,9 @@ struct RunRecord {
   std::vector<std::string> stale_model_files;
   std::vector<int64_t> stale_steps;
 };
+
+/// Returns a checksum of a file, or past 4 GiB a fingerprint.
+std::string identify_contents(const Path& path);
 
 /// Whether a file in a model's folder holds weights or is their index.
 bool names_weights(const std::string& name);

@@ -9,11 +9,13 @@
 
 namespace fsdp::trainer {
 
+/// The setting under which a run records what it validates on.
+inline constexpr const char* kValidationData = "val-data (its contents)";
+
 /// The rules by which data is divided into samples and steps. A run keeps those that it began with.
 enum class Sampling : uint8_t {
   /// Holds out the last records or images, drops the end of a stream, fills up the last step of --epochs, and leaves
-  /// out
-  /// WebP and BMP files.
+  /// out WebP and BMP files.
   kVersion1 = 1,
   kVersion2 = 2,
 };

@@ -12,7 +12,7 @@
 namespace fsdp::trainer {
 namespace {
 
-constexpr std::array kStopSignals{SIGTERM, SIGINT, SIGHUP, SIGUSR1};
+constexpr std::array kStopSignals{SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU};
 
 // Signal handlers can reach nothing but globals, and belong to the process, whose threads may each be a rank.
 std::atomic<int> received_signal = 0;

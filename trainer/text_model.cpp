@@ -55,7 +55,11 @@ Task TextModel::open_for_training(const JobState& job, const TrainOptions& optio
   }
   const Tail tail = first_version ? Tail::kDropped : Tail::kPadded;
   auto training = make_dataset(job, kept, length, tail);
-  if (!inputs_.val_data.empty()) held_out = open_data(job, inputs_.val_data).data;
+  if (!inputs_.val_data.empty()) {
+    const data::OpenedData validation = open_data(job, inputs_.val_data);
+    held_out = validation.data;
+    val_data_identity_ = validation.identity;
+  }
   return task_on(std::move(training), held_out ? make_dataset(job, *held_out, inputs_.seq_len, tail) : nullptr);
 }
 
@@ -77,6 +81,7 @@ RunState TextModel::describe(const Task& task) const {
                            {"seq-len", std::to_string(resumed_length_.value_or(task.training->max_length()))}},
                  .free = {{"dropout", inputs_.dropout ? fmt::format("{}", *inputs_.dropout) : "the model's"}},
                  .files = text.files()};
+  if (!val_data_identity_.empty()) state.free[kValidationData] = val_data_identity_;
   state.files[models::kConfigFile] = language_model->files.at(models::kConfigFile);
   return state;
 }

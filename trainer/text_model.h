@@ -36,6 +36,7 @@ class TextModel final : public DeclaredModel {
 
   Inputs inputs_;
   std::string data_identity_, data_formats_;  // Those of the training data, on rank 0.
+  std::string val_data_identity_;
   std::optional<int64_t> resumed_length_;
   std::optional<std::tm> today_;  // What chat templates print. The first open_data() sets it, unless a saved run has.
 };

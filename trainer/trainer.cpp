@@ -29,7 +29,7 @@ struct Trainer::State {
 
   const trainer::Task& trained_task() {
     require(returned, "the trainer has no trained model until run() has returned. Call that first");
-    return run->trained_task();
+    return run->task();
   }
 
   nn::JobContext context;

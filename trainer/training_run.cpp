@@ -7,6 +7,16 @@
 #include "runtime/check.h"
 
 namespace fsdp::trainer {
+namespace {
+
+std::string as_shell_word(const std::string& text) {
+  if (text.find_first_of(" \t\n!\"#$&'()*;<>?[\\]`{|}~") == std::string::npos) return text;
+  std::string word = "'";
+  for (const char letter : text) word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  return word + "'";
+}
+
+}  // namespace
 
 TrainingRun::TrainingRun(nn::JobContext& context, DeclaredModel& declared, TrainOptions options)
     : context_(context),
@@ -34,8 +44,9 @@ TrainResult TrainingRun::run() {
         fmt::format("finished in {}. The model is in {}", format_duration(progress.elapsed_seconds()), model));
   } else {
     writer_.require_saved();
-    const std::string advice =
-        options_.arguments.empty() ? "resume it" : fmt::format("fsdp train --out {} --resume", options_.out.string());
+    const std::string advice = options_.arguments.empty()
+                                   ? "resume it"
+                                   : fmt::format("fsdp train --out {} --resume", as_shell_word(options_.out));
     job_.log().info(fmt::format("stopped at step {}, which is saved in {}. To go on: {}", steps_done_,
                                 RunFolder::checkpoints(options_.out).committed(steps_done_).string(), advice));
   }
@@ -55,15 +66,24 @@ int TrainingRun::train(const StopSignals& signals, Progress& progress) {
     validate(metrics);
     writer_.add_metrics(metrics);
     progress.report(metrics);
-    if (options_.on_step) options_.on_step(metrics);
+    const std::exception_ptr failure = call_on_step(metrics);
     writer_.poll();
-    if (!std::isfinite(metrics.loss)) continue;  // fp16 may yet recover, but this must not displace a checkpoint.
+    if (!std::isfinite(metrics.loss)) {  // fp16 may yet recover, but this must not displace a checkpoint.
+      if (failure) std::rethrow_exception(failure);
+      continue;
+    }
 
     // Signals and clocks differ between the ranks, which must all save or none.
-    std::array<int64_t, 2> reasons{signals.received(), writer_.save_is_overdue() ? 1 : 0};
+    std::array<int64_t, 3> reasons{signals.received(), writer_.save_is_overdue() ? 1 : 0, failure ? 1 : 0};
     job_.host()
         .all_reduce(Tensor::borrow(reasons), Reduction::kMax, job_.engine().groups().label("whether to save"))
         .wait();
+    if (reasons[2] != 0) {
+      writer_.save(steps_done_, loop_->position(), true);
+      writer_.require_saved();
+      if (failure) std::rethrow_exception(failure);
+      throw PeerError(fmt::format("on_step has failed on another rank. Step {} is saved", steps_done_));
+    }
     signal = static_cast<int>(reasons[0]);
     const bool due = reasons[1] != 0 || (options_.save_every > 0 && steps_done_ % options_.save_every == 0);
     if (steps_done_ == last ? writer_.saves_last_step() : signal != 0 || due) {
@@ -71,6 +91,18 @@ int TrainingRun::train(const StopSignals& signals, Progress& progress) {
     }
   }
   return signal;
+}
+
+/// Returns what the program's callback has thrown, if anything, so that the step can be saved first.
+std::exception_ptr TrainingRun::call_on_step(const StepMetrics& metrics) const {
+  try {
+    if (options_.on_step) options_.on_step(metrics);
+  } catch (const PeerError&) {
+    throw;
+  } catch (...) {
+    return std::current_exception();
+  }
+  return nullptr;
 }
 
 /// A step that diverges or meets bad data is undone, so that the one before it can be saved.

@@ -18,8 +18,8 @@ class TrainingRun {
 
   TrainResult run();
 
-  /// Returns the task after run(), with its model sharded and holding the trained weights.
-  const Task& trained_task();
+  /// After run(), the task's model is sharded and holds the trained weights.
+  const Task& task() const { return task_; }
   int64_t micro_batch() const { return settings_.micro_batch; }
 
  private:
@@ -29,11 +29,13 @@ class TrainingRun {
   void check_same_run(const RunFolder& folder, const std::optional<RunState>& saved);
   bool starting_weights_are_gone(const RunFolder& folder) const;
   bool has_finished(const RunFolder& folder) const;
+  void load_finished_model();
   void announce() const;
 
   int train(const StopSignals& signals, Progress& progress);
   StepMetrics take_step(int64_t number);
   void validate(StepMetrics& metrics);
+  std::exception_ptr call_on_step(const StepMetrics& metrics) const;
   void finish_trace();
 
   nn::JobContext& context_;

@@ -41,6 +41,7 @@ bool TrainingRun::prepare() {
   if (earlier != nullptr) check_same_run(*earlier, saved);
   if (job_.engine().any_rank(earlier != nullptr && has_finished(*earlier))) {
     if (earlier != nullptr) earlier->restore_model_files(state_.files, options_.exported.dtype);
+    load_finished_model();
     return false;
   }
 
@@ -137,16 +138,14 @@ void TrainingRun::announce() const {
     log.warn("the run ends during --warmup, so it never reaches --lr");
 }
 
-/// A run that had finished already has not sharded its model. A checkpoint has the master weights, so it is preferred.
-const Task& TrainingRun::trained_task() {
-  if (task_.model().sharded()) return task_;
+/// The program may go on to evaluate or export the model. A checkpoint has the master weights, so it is preferred.
+void TrainingRun::load_finished_model() {
   shard_model(task_, context_, plan_.strategy, options_);
   if (checkpoint_ && checkpoint_->step() == settings_.steps) {
     checkpoint_->load(job_.engine(), nullptr);
   } else {
     context_.job().import_weights(RunFolder::model(options_.out));
   }
-  return task_;
 }
 
 }  // namespace fsdp::trainer

@@ -34,7 +34,8 @@ struct Batch {
   std::map<std::string, nn::Variable> extra{};
 };
 
-/// A dataset throws this when a sample cannot be read. The trainer then saves the last good step before it fails.
+/// A dataset throws this, or any other std::exception, when a sample cannot be read. The trainer then saves the last
+/// good step before it fails.
 class BadData : public Error {
  public:
   using Error::Error;

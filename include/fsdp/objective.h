@@ -9,7 +9,7 @@
 //
 //     int64_t count(const fsdp::Dataset& data, int64_t sample) const;
 //
-// A batch may have no rows, and the objective must call the model on it all the same.
+// A batch may have no rows, and the objective must call the model on it all the same. Its result is then ignored.
 #pragma once
 
 #include <functional>
@@ -70,6 +70,9 @@ struct BoundObjective {
   std::function<int64_t(const Dataset&, int64_t sample)> count;
 };
 
+template <class Objective>
+concept NamesCount = std::is_member_function_pointer_v<decltype(&Objective::count)>;
+
 template <class M, class Objective>
 BoundObjective bind_objective(const nn::Handle<M>& model, const Objective& objective) {
   return {model.shared(), [model, objective](const Batch& batch) { return Loss(objective(model, batch)); },
@@ -77,6 +80,8 @@ BoundObjective bind_objective(const nn::Handle<M>& model, const Objective& objec
             if constexpr (requires { objective.count(data, sample); }) {
               return objective.count(data, sample);
             } else {
+              static_assert(!NamesCount<Objective>,
+                            "declare the objective's count as int64_t count(const fsdp::Dataset&, int64_t) const");
               return data.count_targets(sample);
             }
           }};

@@ -68,7 +68,8 @@ struct TrainOptions {
   double epochs = 1;
   /// The samples in a step, over all ranks. The default is 16.
   std::optional<int64_t> global_batch{};
-  /// The samples in one forward pass on one rank. At a given one, the result has the same bits on any number of ranks.
+  /// The samples in one forward pass on one rank. At a given one, the result has the same bits on any number of ranks,
+  /// unless the model has batch norm or calls a unit twice.
   std::optional<int64_t> micro_batch{};
   /// The seed keys the first weights, the order of the samples and dropout.
   uint64_t seed = 0;
@@ -113,10 +114,10 @@ struct TrainOptions {
 
   // The command has no options for the rest.
 
-  /// While it trains, the run catches SIGTERM, SIGINT, SIGHUP and SIGUSR1, to save and stop. It then puts your handlers
-  /// back, unless one of those signals has come.
+  /// While it trains, the run catches SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2 and SIGXCPU, to save and stop. It then
+  /// puts your handlers back, unless one of those signals has come.
   bool handle_signals = true;
-  /// Every rank calls this after every step.
+  /// Every rank calls this after every step. If it throws on any rank, the run saves that step before run() throws.
   std::function<void(const StepMetrics&)> on_step{};
   /// These are kept in the run's record, for read_saved_run() to return.
   Arguments arguments{};
@@ -164,7 +165,7 @@ class Trainer {
  public:
   /// `make_model` returns an nn::Handle to a new model that is not sharded. The planner calls it again for each of its
   /// dry runs. A models::Stack says what its units are. In any other module, each numbered child is a unit, as those of
-  /// add_modules are, and the root has the rest.
+  /// add_modules are, and the root has the rest. A module that `make_model` has put in eval() stays so.
   template <class MakeModel, class Objective>
   Trainer(Job& job, MakeModel make_model, Datasets data, Objective objective, TrainOptions options)
       : Trainer(

@@ -85,7 +85,11 @@ TEST_F(EarlyEnd, SignalsAndFullDisksAtRandomMomentsLoseNothing) { survive_random
 TEST_F(SlowEarlyEnd, TwoHundredSignalsAndFullDisksAtRandomMomentsLoseNothing) { survive_random_ends(200); }
 
 TEST_F(EarlyEnd, ATerminationSignalToAnyRankSavesAndStopsWithItsStatus) {
-  for (const auto& [signal, ranks] : {std::pair(SIGTERM, 2), {SIGINT, kNoLauncher}, {SIGHUP, kNoLauncher}}) {
+  for (const auto& [signal, ranks] : {std::pair(SIGTERM, 2),
+                                      {SIGINT, kNoLauncher},
+                                      {SIGHUP, kNoLauncher},
+                                      {SIGUSR2, kNoLauncher},
+                                      {SIGXCPU, kNoLauncher}}) {
     fs::remove_all(folder() / "run");
     RunningJob job(folder().path(), ranks, endless(), "env --default-signal=HUP");
     ASSERT_TRUE(job.await("tokens/s")) << job.wait().log;

@@ -151,6 +151,44 @@ TEST_F(RunsFolder, WhatNoRunWroteIsRefusedIfItHasANameThatARunNeeds) {
   }
 }
 
+TEST_F(RunsFolder, AnEditedFileOfTheModelIsExportedAndIsReplacedOnlyByAnOverwrite) {
+  ASSERT_TRUE(succeeded(train(kNoLauncher, "--save-every 9")));
+  folder().write("run/model/chat_template.jinja", "mine");
+  ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "export run exported")));
+  EXPECT_EQ(contents("exported/chat_template.jinja"), "mine");
+  fs::remove(folder() / "run/model/chat_template.jinja");
+
+  plant({"run/model/model.safetensors"});
+  for (const char* steps : {"", "--steps 5"}) EXPECT_TRUE(failed_once(resume(steps, 2), {"has been changed", "Move"}));
+  expect_intact({"run/model/model.safetensors"});
+  fs::remove(folder() / "run/model/model.safetensors");
+  EXPECT_TRUE(succeeded(resume("--steps 5")));
+
+  plant({"run/model/tokenizer.json"});
+  ASSERT_TRUE(succeeded(train(kNoLauncher, "--overwrite --stop-after 1")));
+  EXPECT_TRUE(succeeded(resume()));
+}
+
+TEST_F(RunsFolder, ItMayNotBeAModelsFolder) {
+  ASSERT_TRUE(succeeded(train(kNoLauncher, "")));
+  EXPECT_TRUE(failed_once(train(kNoLauncher, "--model run/model --out run/model"), {"a model's folder", "--out"}));
+}
+
+TEST_F(RunsFolder, TheStateInWhichAnotherRunDivergedIsNotExported) {
+  ASSERT_TRUE(failed_once(train(kNoLauncher, kDiverge), {"diverged at step 2"}));
+  EXPECT_TRUE(succeeded(fsdp(kNoLauncher, "export run before")));
+  ASSERT_TRUE(succeeded(train(kNoLauncher, "--seed 1")));
+  fs::remove_all(folder() / "run/model");
+  EXPECT_TRUE(failed_once(fsdp(kNoLauncher, "export run after"), {"not a checkpoint"}));
+}
+
+TEST_F(RunsFolder, ResumingOnOtherValidationDataIsAnnounced) {
+  folder().write("valid.txt", "the quick brown fox");
+  ASSERT_TRUE(succeeded(train(kNoLauncher, "--val-data valid.txt --stop-after 1")));
+  folder().write("valid.txt", "a lazy dog");
+  EXPECT_TRUE(logged(resume(), {"warning", "--val-data (its contents)", "finished in"}));
+}
+
 TEST_F(RunsFolder, ItMayNotLieInACheckpoint) {
   ASSERT_TRUE(succeeded(train(kNoLauncher, "--stop-after 1")));
   EXPECT_TRUE(failed_once(train(kNoLauncher, "--out run/checkpoints/step-1/next"), {"within the checkpoint"}));

@@ -269,6 +269,8 @@ TEST_F(HostData, TablesAndArraysAreRefusedUnlessTheFormatIsGiven) {
       {"id\ttext\n1\tsome words\n", "is a table"},
       {"en,fr\n\"yes,\nyes\",oui\nno,non\n", "is a table"},
       {"[\n  {\n    \"text\": \"a\"\n  }\n]", "JSON array"},
+      {"[{\"role\": \"user\"}]\n[{\"role\": \"user\"}]\n", "{messages: .}"},
+      {"[\n  [\n    {\"role\": \"user\"}\n  ]\n]", "{messages: .[]}"},
       {"{'text': 'a'}\n", "not valid JSON"}};
   for (const auto& each : cases) {
     format.reset();
@@ -323,10 +325,24 @@ TEST_F(HostData, KeysThatCannotBeHonouredAreRefused) {
       {R"({"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": {"tools": [1]}})", "'tools'"},
       {R"({"prompt": "a", "completion": "b", "label": false})", "bad example"},
       {R"({"prompt": "a", "completion": "b", "system": "c"})", "never see"},
+      {R"({"prompt": "a", "completion": "b", "label": -1})", "bad example"},
+      {R"({"prompt": "a", "completion": "b", "reasoning": "c"})", "never see"},
+      {R"({"prompt": "a", "completion": "b", "image_url": "c"})", "cannot see"},
+      {R"({"prompt": "a", "text": "b"})", "never see"},
+      {R"({"text": "a", "response": "b"})", "never see"},
+      {R"({"text": "a", "target": "b"})", "never see"},
+      {R"({"messages": [{"role": "assistant", "content": "x"}], "prompt": "Q"})", "never see"},
+      {R"({"messages": [{"role": "user", "content": "x"}], "context": "C"})", "never see"},
+      {R"({"messages": [{"role": "user", "content": "x"}], "system": "S", "system_prompt": "T"})", "never see"},
+      {R"({"messages": [{"role": "assistant", "content": "a", "label": false}]})", "bad example"},
+      {R"({"messages": [{"role": "assistant", "content": "a", "mask": true}]})", "masks"},
+      {R"({"messages": [{"role": "assistant", "content": "", "refusal": "no"}]})", "never see"},
+      {R"({"messages": [{"role": "user", "content": "a", "images": ["b"]}]})", "cannot see"},
       {R"({"prompt": "a", "chosen": "b", "rejected": "c"})", "preferences"},
       {R"({"instruction": "a", "input": "", "output": "b", "text": "a b"})", "unclear what to learn"}};
   for (const auto& each : cases) EXPECT_TRUE(test::fails_with([&] { records(each.first); }, {"line 1", each.second}));
   EXPECT_EQ(show(records(R"({"text": "review", "label": 0})")), "rEVIEW.\n");
+  EXPECT_EQ(show(records(R"({"text": "review", "prompt": "", "completion": "", "messages": []})")), "rEVIEW.\n");
 }
 
 TEST_F(HostData, SpecialTokensThatTheDataHasAreNotDoubled) {

@@ -127,6 +127,8 @@ TEST_F(HostModelFolder, WeightsThatCannotBeReadAreNotMistakenForNone) {
   write_config();
   folder().write("pytorch_model.bin", "");
   EXPECT_TRUE(refused_with({"pytorch_model.bin", "model.safetensors"}));
+  folder().write("adapter_config.json", "{}");
+  EXPECT_TRUE(refused_with({"has an adapter", "merge_and_unload"}));
   std::filesystem::create_symlink(folder() / "lost blob", folder() / "model.safetensors");
   EXPECT_TRUE(refused_with({"model.safetensors", "No such file"}));
 }

@@ -8,7 +8,7 @@ namespace fsdp::test {
 namespace {
 
 /// Makes each row `times` as long, by repeating it.
-Values stretch(const Values& matrix, int64_t columns, int64_t times) {
+Values widen(const Values& matrix, int64_t columns, int64_t times) {
   return tabulate(std::ssize(matrix) * times,
                   [&](int64_t i) { return matrix[i / (columns * times) * columns + i % columns]; });
 }
@@ -20,9 +20,9 @@ TEST_P(Kernel, LayerNormOfALongRowRepeatsThatOfItsPeriod) {
   const std::array period{read(random({kRows, kPeriod})), read(random({kRows, kPeriod})), read(random({kPeriod}))};
   const auto results = [&](int64_t times, DType type) {
     const Shape shape{kRows, kPeriod * times};
-    const Tensor x = tensor(stretch(period[0], kPeriod, times), shape, type);
-    const Tensor dy = tensor(stretch(period[1], kPeriod, times), shape, type);
-    const Tensor weight = tensor(stretch(period[2], kPeriod, times), {shape.columns()}, type);
+    const Tensor x = tensor(widen(period[0], kPeriod, times), shape, type);
+    const Tensor dy = tensor(widen(period[1], kPeriod, times), shape, type);
+    const Tensor weight = tensor(widen(period[2], kPeriod, times), {shape.columns()}, type);
     const Tensor statistics = blank({kRows, 2}, kFp32);
     std::array out{blank(shape, type), blank(shape, type), blank(weight.shape(), type), blank(weight.shape(), type)};
     kernels::layer_norm(backend(), out[0], statistics, x, weight, weight, 1e-5f);
@@ -34,7 +34,7 @@ TEST_P(Kernel, LayerNormOfALongRowRepeatsThatOfItsPeriod) {
     const auto actual = results(times, dtype());
     for (size_t i = 0; i < actual.size(); ++i) {
       // Both sides carry a handful of fp32 roundings of up to 5e-7.
-      EXPECT_TRUE(holds(actual[i], stretch(read(expected[i]), kPeriod, times), 8e-6)) << "result " << i;
+      EXPECT_TRUE(holds(actual[i], widen(read(expected[i]), kPeriod, times), 8e-6)) << "result " << i;
     }
   }
 }

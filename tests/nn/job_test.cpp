@@ -1,5 +1,6 @@
 // What a program sees of a job whose ranks are threads.
 #include <array>
+#include <set>
 
 #include "fsdp/nn.h"
 #include "tests/support/jobs.h"
@@ -102,6 +103,47 @@ TEST(Job, TakesOtherEngineOptionsUntilItsFirstUnit) {
   const float expected = first_loss(7, {});
   EXPECT_EQ(first_loss(1, 7), expected);
   EXPECT_NE(first_loss(1, {}), expected);
+}
+
+TEST(Job, BackwardIsRefusedThroughWeightsThatAStepHasUpdatedSinceForward) {
+  run_jobs(2, [](Job& job) {
+    nn::JobContext context(job);
+    const auto generator = nn::make<nn::Linear>(3, 3), critic = nn::make<nn::Linear>(3, 1);
+    const auto both = nn::make<nn::Sequential>(generator, critic);
+    nn::auto_wrap(both, context, nn::by_type<nn::Linear>());
+    job.add_optimizer(Sgd{.lr = 0.1});
+    const nn::Variable fake = generator(nn::Variable(context, random_floats(3, job.rank()), {1, 3}));
+    const nn::Variable stale = nn::sum(critic(nn::detach(fake)));
+    nn::sum(critic(nn::detach(fake))).backward();
+    job.step();
+    job.zero_grad();
+    EXPECT_TRUE(fails_with([&] { stale.backward(); }, {"a step has updated", "forward again"}));
+    job.zero_grad();
+    EXPECT_NO_THROW(nn::sum(critic(fake)).backward()) << "the step has left the generator alone";
+  });
+}
+
+TEST(Job, DropoutMasksOfTwoMicroBatchesDoNotOverlapWhenRowsAreTokens) {
+  run_jobs(1, [](Job& job) {
+    nn::JobContext context(job);
+    constexpr int64_t kTokens = 4, kWidth = 64;
+    const nn::Variable ones(context, std::vector<float>(kTokens * kWidth, 1), {kTokens, kWidth});
+    std::set<std::vector<float>> masks;
+    for (int64_t sample = 0; sample < 3; ++sample) {
+      context.seed_dropout(7, sample, 1);
+      const std::vector<float> rows = nn::dropout(ones, 0.5F).to_vector();
+      for (auto row = rows.begin(); row != rows.end(); row += kWidth) masks.emplace(row, row + kWidth);
+    }
+    EXPECT_EQ(masks.size(), 3 * kTokens);
+  });
+}
+
+TEST(Job, WithoutAModelNeitherSavesNorExports) {
+  const ScratchFolder folder;
+  run_jobs(2, [&](Job& job) {
+    EXPECT_TRUE(fails_with([&] { job.save(folder.path(), 1); }, {"no model to save"}));
+    EXPECT_TRUE(fails_with([&] { job.export_weights(folder.path()); }, {"no model to export"}));
+  });
 }
 
 TEST(Job, MisuseIsRefusedAndTheJobGoesOn) {

@@ -55,5 +55,13 @@ TEST(HostMetricsLog, ARunThatGoesOnFromAnEarlierStepHasEachStepOnce) {
   EXPECT_EQ(std::ranges::count(test::file_contents(run / "metrics.jsonl"), '\n'), 2);
 }
 
+TEST(HostMetricsLog, AFileThatHasBeenEditedLosesOnlyTheStepsThatAreUndone) {
+  const test::ScratchFolder run;
+  const std::string kept = "\xEF\xBB\xBF{\"step\":1}\r\n\n# notes\n{\"note\": 9}\n{\"loss\":1,\"step\":2}\n";
+  run.write("metrics.jsonl", kept + "{\"step\":3}\nit spiked here\n{\"step\": 4}\nno line end");
+  record(run.path(), 2, 2, 0);
+  EXPECT_EQ(test::file_contents(run / "metrics.jsonl"), kept + "it spiked here\nno line end\n");
+}
+
 }  // namespace
 }  // namespace fsdp::trainer

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <csignal>
+#include <set>
 
 #include "examples/extending/objective.h"
 #include "fsdp/nn.h"
@@ -139,6 +140,7 @@ TEST(OwnModel, HasItsTrainedWeightsEvenIfTheRunHadFinishedAlready) {
         Trainer trainer(job, nn::make<Layers>, data, WeightedHuber(),
                         {.out = out.path(), .resume = resume, .steps = 3});
         EXPECT_TRUE(trainer.run().finished);
+        EXPECT_EQ(job.full_state_dict().size(), 10);
         const double loss = trainer.evaluate(data).loss;
         if (job.rank() == 0) losses.push_back(loss);
       });
@@ -164,6 +166,75 @@ TEST(OwnModel, IsShardedByItsNumberedModulesAndHoldsWhatItsPlanSays) {
     EXPECT_EQ(job.shard_metadata().shards.size(), 4);
     EXPECT_LE(peak_bytes, plan.peak_bytes());
   });
+}
+
+TEST(OwnModel, KeepsTheModulesThatItHasPutInEvalModeSo) {
+  const Measurements data = measurements(8);
+  const test::ScratchFolder out;
+  const auto make_model = [] {
+    auto model = nn::make<Layers>();
+    model->dropout->eval();
+    return model;
+  };
+  const auto objective = [](const auto& model, const Batch& batch) {
+    EXPECT_FALSE(model->dropout->training());
+    const nn::Variable y = model(batch.inputs);
+    EXPECT_EQ(model->in->training(), y.requires_grad());
+    return sum(square(y));
+  };
+  test::run_jobs(2, [&](Job& job) {
+    Trainer(job, make_model, {data, data}, objective, {.out = out.path(), .steps = 2, .eval_every = 1}).run();
+  });
+}
+
+TEST(OwnObjective, WithAPenaltyGivesTheSameBitsOnRanksThatRunOutOfSamples) {
+  const Measurements data = measurements(6);
+  const auto penalized = [](const nn::Handle<Plane>& model, const Batch& batch) {
+    const nn::Variable error = sum(square(model(batch.inputs) - batch.targets));
+    const nn::Variable& slopes = model->slopes;
+    return error + sum(square(slopes));
+  };
+  std::set<std::pair<double, std::string>> results;
+  for (const int ranks : {1, 2, 5}) {
+    const test::ScratchFolder out;
+    double loss = 0;
+    test::run_jobs(ranks, [&](Job& job) {
+      const auto keep_loss = [&](const StepMetrics& step) {
+        if (job.rank() == 0) loss += step.loss + (step.validation ? step.validation->loss : 0);
+      };
+      Trainer(job, nn::make<Plane>, {data, data}, penalized,
+              {.out = out.path(), .steps = 2, .global_batch = 6, .micro_batch = 2, .on_step = keep_loss})
+          .run();
+    });
+    results.emplace(loss, weights_in(out.path()));
+  }
+  EXPECT_EQ(results.size(), 1);
+}
+
+TEST(OwnCode, ThatThrowsOnOneRankLeavesTheLastStepSaved) {
+  struct Unreadable : Measurements {
+    Batch load(nn::Context& context, const Samples& samples) const override {
+      if (std::ranges::count(samples.indices, 3) > 0 && samples.position > 0) throw std::out_of_range("no row 3");
+      return Measurements::load(context, samples);
+    }
+  } unreadable;
+  const Measurements data = measurements(8);
+  unreadable.rows = data.rows;
+  const test::ScratchFolder out;
+  TrainOptions options{.out = out.path(), .resume = true, .steps = 3, .micro_batch = 1};
+  const auto stop_on_rank_1 = [&](Job& job) {
+    TrainOptions own = options;
+    own.on_step = [&](const StepMetrics& step) {
+      if (step.step == 2 && job.rank() == 1) throw std::domain_error("that is enough");
+    };
+    Trainer(job, nn::make<Plane>, data, WeightedHuber(), own).run();
+  };
+  EXPECT_THROW(test::run_jobs(2, stop_on_rank_1), std::domain_error);
+  EXPECT_TRUE(fs::exists(out / "checkpoints/step-2"));
+  const auto validate = [&](Job& job) {
+    Trainer(job, nn::make<Plane>, {data, unreadable}, WeightedHuber(), options).run();
+  };
+  EXPECT_TRUE(test::fails_with([&] { test::run_jobs(2, validate); }, {"no row 3", "Step 3 is saved"}));
 }
 
 TEST(OwnDataset, ThatMeetsBadDataLeavesTheLastGoodStepSaved) {
@@ -196,7 +267,7 @@ TEST(HostTrainer, SavesOnASignalAndOtherwisePutsTheProgramsHandlersBack) {
   EXPECT_NE(handler_now(), SIG_DFL);
   EXPECT_TRUE(train<Plane>(3, data, options).finished);
   EXPECT_EQ(handler_now(), SIG_DFL);
-  for (const int signal : {SIGINT, SIGHUP, SIGUSR1}) std::signal(signal, SIG_DFL);
+  for (const int signal : {SIGINT, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU}) std::signal(signal, SIG_DFL);
 }
 
 TEST(TrainerMisuse, IsRefusedBeforeAnythingIsWritten) {

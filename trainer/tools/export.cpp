@@ -80,6 +80,14 @@ void copy_tensor(const SafetensorsReader& file, const StoredTensor& tensor, Weig
   });
 }
 
+ModelFiles read_files_beside_weights(const Path& model) {
+  ModelFiles files;
+  for (const auto& [name, bytes] : list_model_files(model)) {
+    if (!names_weights(name)) files[name] = File(model / name, File::Mode::kRead).map().text();
+  }
+  return files;
+}
+
 void export_finished_model(const Path& source, const Path& out, const ExportOptions& options, const Logger& log) {
   std::deque<SafetensorsReader> readers;
   std::vector<TensorInfo> arrays;
@@ -94,10 +102,7 @@ void export_finished_model(const Path& source, const Path& out, const ExportOpti
     }
   }
   require(!readers.empty(), "{} has no weights. fsdp train --resume writes them again", source.string());
-  ModelFiles files;
-  for (const auto& [name, bytes] : list_model_files(source)) {
-    if (!names_weights(name)) files[name] = File(source / name, File::Mode::kRead).map().text();
-  }
+  const ModelFiles files = read_files_beside_weights(source);
 
   const ExportFolder folder(out);
   write_model_files(folder.staging(), with_stop_tokens(files), options.dtype);
@@ -110,10 +115,15 @@ void export_finished_model(const Path& source, const Path& out, const ExportOpti
   log.info(fmt::format("exported {} as {} to {}", source.string(), options.dtype, out.string()));
 }
 
-void export_checkpoint(const Path& source, const Path& out, const ExportOptions& options, const Logger& log) {
+void export_checkpoint(const Path& given, const Path& out, const ExportOptions& options, const Logger& log) {
+  const Path source = find_checkpoint(given);
   const ExportFolder folder(out);
   const Checkpoint checkpoint(source);
-  const ModelFiles files = RunState::files_in(checkpoint.extra());
+  ModelFiles files = RunState::files_in(checkpoint.extra());
+  // A finished run's model/ may have been given a chat template, say, which a run without checkpoints would export.
+  if (RunRecord::read_or_infer(given).finished_step() == checkpoint.step()) {
+    for (auto& [name, contents] : read_files_beside_weights(RunFolder::model(given))) files[name] = std::move(contents);
+  }
   write_model_files(folder.staging(), with_stop_tokens(files), options.dtype);
   checkpoint.export_weights(folder.staging(), options);
   folder.commit();
@@ -132,6 +142,6 @@ void fsdp::export_model(const Path& source, const Path& out, const ExportOptions
   if (const std::optional<Path> model = trainer::find_finished_model(source)) {
     trainer::export_finished_model(*model, out, options, Logger::to(log, 0));
   } else {
-    trainer::export_checkpoint(trainer::find_checkpoint(source), out, options, Logger::to(log, 0));
+    trainer::export_checkpoint(source, out, options, Logger::to(log, 0));
   }
 }

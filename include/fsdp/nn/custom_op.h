@@ -46,7 +46,7 @@ struct Kernel {
   std::string name{};             // Traces and errors show it.
   Variables inputs{};             // At least one must be defined.
   std::vector<Output> outputs{};  // For scratch memory, add an output and ignore it.
-  double flops = 0;               // Count only those of matrix products.
+  double flops = 0;               // Count only those of matmuls.
 };
 
 /// The memory of a kernel's inputs and outputs: dense, row-major, and on a GPU not for the host to touch. The addresses

@@ -20,7 +20,7 @@ class NoGrad {
   bool before_;
 };
 
-/// While it lives, matrix products, convolutions and attention run in `dtype`, and norms, sums and losses in fp32,
+/// While it lives, matmuls, convolutions and attention run in `dtype`, and norms, sums and losses in fp32,
 /// whatever their operands are. Batch norm returns the dtype that it is given. No dtype switches it off.
 class Autocast {
  public:

@@ -40,7 +40,8 @@ class JobContext {
 
   /// Keys the dropout of the forward pass that follows. Its batch starts at `first_sample` of all those that share
   /// `key`, so a sample's masks are the same on whichever rank it lands. Without this call, masks just never repeat.
-  void seed_dropout(uint64_t key, int64_t first_sample = 0);
+  /// Give the batch's `samples` if dropout may meet a tensor whose dimension 0 is not the batch, as in [tokens, width].
+  void seed_dropout(uint64_t key, int64_t first_sample = 0, std::optional<int64_t> samples = {});
 
   operator Context&();  // NOLINT(google-explicit-constructor)
 
