@@ -55,9 +55,8 @@ void OptionParser::flag(const std::string& name, bool& target, const std::string
   });
 }
 
-const OptionParser::Values& OptionParser::not_empty(const std::string& name, const Values& given) {
+void OptionParser::require_not_empty(const std::string& name, const Values& given) {
   require(std::ranges::none_of(given, &std::string::empty), "{} is empty. Give it a value", name);
-  return given;
 }
 
 void OptionParser::pair(const std::string& name, double& first, double& second, const Interval& interval,

@@ -42,13 +42,18 @@ class OptionParser {
   /// A name without dashes is positional.
   template <class Text>
   void text(const std::string& name, const char* value_name, Text& target, const std::string& help) {
-    add(name, value_name, 1, help, [name, &target](const Values& given) { target = not_empty(name, given)[0]; });
+    add(name, value_name, 1, help, [name, &target](const Values& given) {
+      require_not_empty(name, given);
+      target = given[0];
+    });
   }
 
   template <class Text>
   void repeated(const std::string& name, const char* value_name, std::vector<Text>& target, const std::string& help) {
-    add(name, value_name, kAnyCount, help,
-        [name, &target](const Values& given) { target.assign(not_empty(name, given).begin(), given.end()); });
+    add(name, value_name, kAnyCount, help, [name, &target](const Values& given) {
+      require_not_empty(name, given);
+      target.assign(given.begin(), given.end());
+    });
   }
 
   void pair(const std::string& name, double& first, double& second, const Interval& interval, const std::string& help);
@@ -128,7 +133,7 @@ class OptionParser {
     target = static_cast<Target>(value);
   }
 
-  static const Values& not_empty(const std::string& name, const Values& given);
+  static void require_not_empty(const std::string& name, const Values& given);
   static uint64_t parse_whole(const std::string& name, const std::string& value, uint64_t low, uint64_t high);
   static double parse_real(const std::string& name, const std::string& value, const Interval& interval);
 

@@ -133,7 +133,7 @@ Variable map_to_constant(std::string_view name, DType dtype, Function function, 
   return make_variable(op.context, op.compute(dtype, function, term_of(a), term_of(b)));
 }
 
-const Variable& checked_mask(std::string_view name, const Variable& mask) {
+Variable checked_mask(std::string_view name, const Variable& mask) {
   require(mask.defined() && mask.dtype() == DType::kBool,
           "{} needs a mask of bool, but got {}. Make one by a comparison, such as ne(x, 0)", name,
           mask.defined() ? to_string(mask.dtype()) : "an undefined variable");

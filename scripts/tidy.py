@@ -89,14 +89,18 @@ def fingerprint(job: Compilation, tool: str) -> str | None:
     ).hexdigest()
 
 
+def configuration(job: Compilation) -> Path:
+    """That of the files' own folder, which clang-tidy would not find from a batch in the build's."""
+    return next(config for folder in job.files[0].parents if (config := folder / ".clang-tidy").exists())
+
+
 def lint(job: Compilation, tool: str, cache: Path) -> tuple[bool, str | None]:
     """Returns whether the cache answered, and the findings if there are any."""
     key = fingerprint(job, tool)
     cached = key is not None and (cache / key).exists()
     if not cached:
-        result = run(
-            [tool, "--quiet", job.source, "--", *job.flags, "-idirafter", own_headers(job.compiler)], job.directory
-        )
+        flags = [*job.flags, "-idirafter", own_headers(job.compiler)]
+        result = run([tool, "--quiet", f"--config-file={configuration(job)}", job.source, "--", *flags], job.directory)
         if result.returncode != 0:
             return False, result.stdout + result.stderr
     if key is not None:

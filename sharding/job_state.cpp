@@ -11,7 +11,7 @@
 namespace fsdp {
 namespace {
 
-const PlatformOptions& warn_of_pinning(const PlatformOptions& options, const Topology& topology) {
+PlatformOptions warn_of_pinning(const PlatformOptions& options, const Topology& topology) {
   if (options.threads > topology.allowed_cores) {
     options.communication.log.once().warn(
         fmt::format("this rank has {} threads, but may run on {} of the machine's cores, which will be slow. If mpirun "

@@ -31,7 +31,8 @@ void LossTotals::add(const Loss& loss, const Samples& samples) {
   const auto add = [&](const Tensor& total, const nn::Variable& term, std::string_view name) {
     require(term.defined() && term.shape().numel() == 1 && is_compute_type(term.dtype()),
             "the objective's {} is not a floating scalar. Return its sum over the batch, as nn::sum gives it", name);
-    if (samples.size() > 0) kernels::add_exactly(engine_.backend(), total, value_of(term));
+    const nn::Variable wide = nn::cast(term, DType::kFloat32);
+    if (samples.size() > 0) kernels::add_exactly(engine_.backend(), total, value_of(wide));
   };
   add(loss_, loss.sum, "loss");
   if (batches_++ == 0) {

@@ -138,7 +138,7 @@ struct BenchResult {
 
 /// Times `options.steps` steps of a workload on random data, by default 10, after two to warm up. `inputs.model` may
 /// replace its language model. It reads no data, and of the files that the options name it writes only the trace.
-BenchResult bench(Job& job, std::string_view workload, const Inputs& inputs = {}, const TrainOptions& options = {});
+BenchResult bench(Job& job, std::string_view workload_name, const Inputs& inputs = {}, const TrainOptions& given = {});
 
 /// Compares each kernel, and with two ranks or more each collective, with the CPU's in fp32, on `rows` tokens, and
 /// times it over `repeats` runs. `report` hears of each result as soon as it is known.

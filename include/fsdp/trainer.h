@@ -169,7 +169,11 @@ class Trainer {
   template <class MakeModel, class Objective>
   Trainer(Job& job, MakeModel make_model, Datasets data, Objective objective, TrainOptions options)
       : Trainer(
-            job, [=] { return detail::bind_objective(make_model(), objective); }, data, std::move(options)) {}
+            job,
+            [make = std::move(make_model), loss = std::move(objective)] {
+              return detail::bind_objective(make(), loss);
+            },
+            data, std::move(options)) {}
   Trainer(Job& job, Inputs inputs, TrainOptions options);
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;

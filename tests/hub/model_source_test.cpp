@@ -129,6 +129,7 @@ TEST_F(HostModelFolder, WeightsThatCannotBeReadAreNotMistakenForNone) {
   EXPECT_TRUE(refused_with({"pytorch_model.bin", "model.safetensors"}));
   folder().write("adapter_config.json", "{}");
   EXPECT_TRUE(refused_with({"has an adapter", "merge_and_unload"}));
+  std::filesystem::remove(folder() / "adapter_config.json");
   std::filesystem::create_symlink(folder() / "lost blob", folder() / "model.safetensors");
   EXPECT_TRUE(refused_with({"model.safetensors", "No such file"}));
 }

@@ -92,7 +92,7 @@ TEST_F(CustomOp, MistakesNameTheOperationAndARemedy) {
   const auto run = [&](const std::function<Variable()>& forward, const Variables& gradients) {
     nn::sum(nn::custom_op("mine", {x}, forward, [=](const Variable& /*dy*/) { return gradients; })).backward();
   };
-  const auto same = [&] { return x; };
+  const auto same = [&] { return Variable(x); };
   EXPECT_TRUE(fails_with([&] { run(same, {x, x}); }, {"'mine'", "1 input(s)", "2 gradient(s)"}));
   EXPECT_TRUE(fails_with([&] { run(same, {leaf({1})}); }, {"'mine'", "[1] for input 0", "[2]", "sum_to_size"}));
   EXPECT_TRUE(fails_with([&] { run(same, {x > 0}); }, {"'mine'", "bool"}));

@@ -82,11 +82,17 @@ def expected_chat(tokenizer, chat, header, end):
     return {"input_ids": ids, "labels": [t if keep else IGNORED for t, keep in zip(ids, is_target, strict=True)]}
 
 
-def assert_same_chats(folder, tokenizer, tmp_path, llama=False):
+def ended_by_zero_byte(sample):
+    """A model that reads bytes has no token for the end of a turn, so a zero follows its last answer."""
+    length = max(i for i, label in enumerate(sample["labels"]) if label != IGNORED) + 1
+    return {key: [*tokens[:length], 0] for key, tokens in sample.items()}
+
+
+def assert_same_chats(folder, tokenizer, tmp_path, llama=False, end=lambda sample: sample):
     chats = make_chats(300)
     markers = ("assistant<|end_header_id|>\n\n", "<|eot_id|>") if llama else ("<|im_start|>assistant\n", "<|im_end|>")
     found = tokenize(folder, write_records(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats]), ranks=2)
-    assert found == [expected_chat(tokenizer, chat, *markers) for chat in chats]
+    assert found == [end(expected_chat(tokenizer, chat, *markers)) for chat in chats]
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
@@ -122,7 +128,7 @@ def test_a_preset_exports_the_template_and_the_end_of_text_that_it_was_trained_w
     assert tokenize(run.model, data) == tokenize("gpt-nano", data)
     assert tokenize(run.model, data)[1]["input_ids"] == [0xC3, 0xA9, 0]
     assert reference.load(run.model).generation_config.eos_token_id == 0
-    assert_same_chats(run.model, AutoTokenizer.from_pretrained(run.model), tmp_path)
+    assert_same_chats(run.model, AutoTokenizer.from_pretrained(run.model), tmp_path, end=ended_by_zero_byte)
 
 
 def labelled(tokenizer, record, length):

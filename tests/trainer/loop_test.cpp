@@ -23,8 +23,8 @@ constexpr models::Gpt2Options kModel{
 std::vector<int32_t> data() { return test::random_ids(kSamples * kLength + 3, kModel.vocabulary, 1); }
 
 template <class M, class Objective>
-Task task_of(const nn::Handle<M>& model, const Objective& objective, std::shared_ptr<const Dataset> samples) {
-  return {.objective = detail::bind_objective(model, objective), .training = std::move(samples)};
+Task task_of(const nn::Handle<M>& model, const Objective& objective, const std::shared_ptr<const Dataset>& samples) {
+  return {.objective = detail::bind_objective(model, objective), .training = samples};
 }
 
 Evaluation evaluate(nn::JobContext& context, const Task& task, int64_t micro_batch) {

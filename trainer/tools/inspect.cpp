@@ -29,10 +29,10 @@ std::optional<SavedRun> read_saved_run(const Path& out) {
                     .settings = record->recipe->free,
                     .has_saved = !steps.empty() || !record->model_files.empty()};
   }
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+  for (const int64_t step : std::vector(steps.rbegin(), steps.rend())) {
     try {
       return SavedRun{.origin = "the checkpoint",
-                      .settings = trainer::RunState::options_in(Checkpoint::read_extra(series.committed(*step))),
+                      .settings = trainer::RunState::options_in(Checkpoint::read_extra(series.committed(step))),
                       .has_saved = true};
     } catch (const DamagedCheckpoint&) {
       continue;  // Resuming will pass over it too, and say why.
