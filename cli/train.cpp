@@ -58,7 +58,11 @@ TrainCommand as_resumed(const TrainCommand& command, int ranks) {
   // These would be refused for having no effect.
   options.erase(has_value(options, "--optimizer", "sgd") ? "--betas" : "--momentum");
   if (has_value(options, "--schedule", "constant")) options.erase("--min-lr");
-  return parse_train(command.words, options, run->origin);
+  TrainCommand resumed = parse_train(command.words, options, run->origin);
+  const std::filesystem::path start = resumed.inputs.model;
+  require(!command.inputs.model.empty() || !start.is_absolute() || exists(start),
+          "the run started from {}, which is gone. Give --model with that folder's new place", start.string());
+  return resumed;
 }
 
 /// Returns what the next job is to inherit. Its paths are absolute, so that the run resumes from any working folder.

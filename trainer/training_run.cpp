@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "collectives/agreement.h"
 #include "fsdp/core/format.h"
 #include "runtime/check.h"
 
@@ -66,10 +67,10 @@ int TrainingRun::train(const StopSignals& signals, Progress& progress) {
     validate(metrics);
     writer_.add_metrics(metrics);
     progress.report(metrics);
-    const std::exception_ptr failure = call_on_step(metrics);
+    const std::optional<std::string> failure = call_on_step(metrics);
     writer_.poll();
     if (!std::isfinite(metrics.loss)) {  // fp16 may yet recover, but this must not displace a checkpoint.
-      if (failure) std::rethrow_exception(failure);
+      if (failure) throw Error(*failure);
       continue;
     }
 
@@ -79,10 +80,8 @@ int TrainingRun::train(const StopSignals& signals, Progress& progress) {
         .all_reduce(Tensor::borrow(reasons), Reduction::kMax, job_.engine().groups().label("whether to save"))
         .wait();
     if (reasons[2] != 0) {
-      writer_.save(steps_done_, loop_->position(), true);
-      writer_.require_saved();
-      if (failure) std::rethrow_exception(failure);
-      throw PeerError(fmt::format("on_step has failed on another rank. Step {} is saved", steps_done_));
+      const Complaint first = first_complaint(job_.host(), failure, "on_step").value();
+      writer_.save_and_fail(steps_done_, loop_->position(), Error(first.describe()));
     }
     signal = static_cast<int>(reasons[0]);
     const bool due = reasons[1] != 0 || (options_.save_every > 0 && steps_done_ % options_.save_every == 0);
@@ -93,16 +92,16 @@ int TrainingRun::train(const StopSignals& signals, Progress& progress) {
   return signal;
 }
 
-/// Returns what the program's callback has thrown, if anything, so that the step can be saved first.
-std::exception_ptr TrainingRun::call_on_step(const StepMetrics& metrics) const {
+/// Returns the message of what the program's callback has thrown, if anything, so that the step can be saved first.
+std::optional<std::string> TrainingRun::call_on_step(const StepMetrics& metrics) const {
   try {
     if (options_.on_step) options_.on_step(metrics);
   } catch (const PeerError&) {
     throw;
-  } catch (...) {
-    return std::current_exception();
+  } catch (const std::exception& error) {
+    return error.what();
   }
-  return nullptr;
+  return std::nullopt;
 }
 
 /// A step that diverges or meets bad data is undone, so that the one before it can be saved.

@@ -35,7 +35,7 @@ class TrainingRun {
   int train(const StopSignals& signals, Progress& progress);
   StepMetrics take_step(int64_t number);
   void validate(StepMetrics& metrics);
-  std::exception_ptr call_on_step(const StepMetrics& metrics) const;
+  std::optional<std::string> call_on_step(const StepMetrics& metrics) const;
   void finish_trace();
 
   nn::JobContext& context_;

@@ -136,7 +136,7 @@ struct BenchResult {
   double peak_flop_rate = 0;
 };
 
-/// Times `options.steps` steps of a workload on random data, by default 10, after two to warm up. `inputs.model` may
+/// Times `given.steps` steps of a workload on random data, by default 10, after two to warm up. `inputs.model` may
 /// replace its language model. It reads no data, and of the files that the options name it writes only the trace.
 BenchResult bench(Job& job, std::string_view workload_name, const Inputs& inputs = {}, const TrainOptions& given = {});
 

@@ -117,7 +117,8 @@ struct TrainOptions {
   /// While it trains, the run catches SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2 and SIGXCPU, to save and stop. It then
   /// puts your handlers back, unless one of those signals has come.
   bool handle_signals = true;
-  /// Every rank calls this after every step. If it throws on any rank, the run saves that step before run() throws.
+  /// Every rank calls this after every step. If it throws on any rank, the run saves that step, and run() throws an
+  /// Error with its message on all.
   std::function<void(const StepMetrics&)> on_step{};
   /// These are kept in the run's record, for read_saved_run() to return.
   Arguments arguments{};

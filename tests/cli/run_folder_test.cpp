@@ -54,6 +54,7 @@ TEST_F(RunsFolder, ResumingFromOtherWeightsIsRefusedButTheSameOnesMayMoveOrGo) {
   ASSERT_TRUE(succeeded(train(kNoLauncher, "--model first/model --stop-after 1")));
   EXPECT_TRUE(failed_once(resume("--model second/model", 2), {"another run", "its weights"}));
   fs::rename(folder() / "first", folder() / "moved");
+  EXPECT_TRUE(failed_once(resume(), {"first/model", "is gone", "--model"}));
   ASSERT_TRUE(succeeded(resume("--model moved/model --stop-after 2")));
   fs::remove(folder() / "moved/model/model.safetensors");
   ASSERT_TRUE(succeeded(resume()));

@@ -32,11 +32,14 @@ def test_transformers_loads_a_split_export_with_pytorchs_rounding(model, text, t
 def assert_fine_tunes_like_pytorch(name, data, folder):
     source = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*")
     recipe = ADAMW.but(lr=1e-4, min_lr=1e-5, seq_len=24, global_batch=3, micro_batch=2)
+    # The bound on the logits is for these whole samples. The quick tests cover a short last one.
+    tokenizer, prose = PreTrainedTokenizerFast.from_pretrained(source), data.read_text(encoding="utf-8")
+    while len(tokens := tokenizer(prose).input_ids) % recipe.seq_len != 1:
+        prose = prose[:-1]
+    data.write_text(prose, encoding="utf-8")
     command.train(name, data, folder / "run", recipe, ranks=2, timeout_s=900, stop_after=5)
     run = command.train(name, data, folder / "run", recipe, ranks=2, timeout_s=900, resume=True, keep=1)
 
-    prose = data.read_text(encoding="utf-8")
-    tokens = PreTrainedTokenizerFast.from_pretrained(source)(prose).input_ids
     oracle = reference.load(source)
     expected = reference.train(oracle, tokens, recipe)
     assert_same_metrics(run, expected, PUBLISHED_TOLERANCE, PUBLISHED_TOLERANCE)

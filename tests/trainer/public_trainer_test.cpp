@@ -229,7 +229,7 @@ TEST(OwnCode, ThatThrowsOnOneRankLeavesTheLastStepSaved) {
     };
     Trainer(job, nn::make<Plane>, data, WeightedHuber(), own).run();
   };
-  EXPECT_THROW(test::run_jobs(2, stop_on_rank_1), std::domain_error);
+  EXPECT_TRUE(test::fails_with([&] { test::run_jobs(2, stop_on_rank_1); }, {"that is enough", "Step 2 is saved"}));
   EXPECT_TRUE(fs::exists(out / "checkpoints/step-2"));
   const auto validate = [&](Job& job) {
     Trainer(job, nn::make<Plane>, {data, unreadable}, WeightedHuber(), options).run();
