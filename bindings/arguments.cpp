@@ -80,15 +80,20 @@ Shape to_shape(const int64_t* extents, int32_t dims, std::string_view name) {
   }
 }
 
-Tensor borrow(const DLTensor& tensor, std::string_view name) {
-  require(tensor.device.device_type == kDLCPU || tensor.device.device_type == kDLCUDAHost,
-          "the tensor for '{}' is not in host memory. Copy it there, and give kDLCPU as its device", name);
+Tensor borrow(const DLTensor& tensor, std::string_view name, Space space) {
+  if (space == Space::kHost) {
+    require(tensor.device.device_type == kDLCPU || tensor.device.device_type == kDLCUDAHost,
+            "the tensor for '{}' is not in host memory. Copy it there, and give kDLCPU as its device", name);
+  } else {
+    require(tensor.device.device_type == kDLCUDA, "the tensor for '{}' is not on the job's GPU. Copy it there", name);
+  }
   const DType dtype = to_dtype(tensor.dtype, name);
   const Shape shape = to_shape(tensor.shape, tensor.ndim, name);
   require(is_dense(shape, tensor.strides), "the tensor for '{}' is not dense and row-major. Make it contiguous", name);
-  if (shape.numel() == 0) return Tensor::borrow(tensor.data, 0, dtype).reshape(shape);
+  if (shape.numel() == 0) return Tensor::borrow(tensor.data, 0, dtype, space).reshape(shape);
   require_pointer(tensor.data, fmt::format("the data of '{}'", name));
-  return Tensor::borrow(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, shape.numel(), dtype).reshape(shape);
+  return Tensor::borrow(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, shape.numel(), dtype, space)
+      .reshape(shape);
 }
 
 DLDevice to_dlpack(const Device& device, Space space) {

@@ -1,4 +1,4 @@
-// The two ways in which a C function reaches its job. Both turn an exception into a status and a message.
+// The ways in which a C function reaches its job. All turn an exception into a status and a message.
 #pragma once
 
 #include "bindings/arguments.h"
@@ -18,6 +18,24 @@ fsdp_status forward(fsdp_job* job, const Body& body) noexcept {
 template <class Body>
 fsdp_status call(fsdp_job* job, const Body& body) noexcept {
   return forward(job, [&](Job& /*owner*/) { job->call(body); });
+}
+
+/// Likewise, for a function that the job's hooks must hear of `before` it runs.
+template <class Body>
+fsdp_status call_after(void (JobHooks::*before)(), fsdp_job* job, const Body& body) noexcept {
+  return forward(job, [&](Job& /*owner*/) {
+    job->notify(before);
+    job->call(body);
+  });
+}
+
+/// Likewise, for a function that takes a step.
+template <class Body>
+fsdp_status call_step(fsdp_job* job, const Body& body) noexcept {
+  return forward(job, [&](Job& /*owner*/) {
+    job->notify_of_step();
+    job->call(body);
+  });
 }
 
 }  // namespace fsdp::bindings

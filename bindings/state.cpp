@@ -5,6 +5,7 @@
 #include "bindings/calls.h"
 #include "collectives/agreement.h"
 #include "runtime/check.h"
+#include "sharding/flat_parameter.h"
 #include "sharding/slots.h"
 #include "sharding/state_dict.h"
 
@@ -24,7 +25,7 @@ const Slot& find_slot(const std::vector<Slot>& slots, const std::string& name) {
 }  // namespace
 
 fsdp_status fsdp_set_weights(fsdp_job* job, const char* const* names, const DLTensor* values, int32_t count) {
-  return call(job, [&](JobState& state) {
+  const auto scatter = [&](JobState& state) {
     state.require_values();
     state.engine().require_idle("set weights");
     StateDict weights;
@@ -41,11 +42,16 @@ fsdp_status fsdp_set_weights(fsdp_job* job, const char* const* names, const DLTe
       }
     });
     scatter_state_dict(state.engine(), weights, Strictness::kLenient);
+  };
+  return forward(job, [&](Job& /*owner*/) {
+    job->notify(&JobHooks::before_using_state);
+    job->call(scatter);
+    job->notify(&JobHooks::after_setting_state);
   });
 }
 
 fsdp_status fsdp_get_weights(fsdp_job* job, const char* name, const DLTensor* values) {
-  return call(job, [&](JobState& state) {
+  return call_after(&JobHooks::before_using_state, job, [&](JobState& state) {
     state.require_values();
     state.engine().require_idle("get weights");
     Slot slot;
@@ -61,6 +67,53 @@ fsdp_status fsdp_get_weights(fsdp_job* job, const char* name, const DLTensor* va
     broadcast_slot(state.engine(), slot, staging, [&](int64_t first, const Tensor& piece) {
       if (to.defined()) std::memcpy(to.flatten().slice(first, piece.numel()).data(), piece.data(), piece.bytes());
     });
+  });
+}
+
+fsdp_status fsdp_fill_weights(fsdp_job* job, const int32_t* parameters, int32_t count, fsdp_fill_function fill,
+                              void* data) {
+  return call(job, [&](JobState& state) {
+    Engine& engine = state.engine();
+    state.require_values();
+    require_pointer(reinterpret_cast<void*>(fill), "fill");
+    const auto ids = to_ids<ParameterId>(parameters, count, "the array of parameters");
+    std::set<FlatParameter*> changed;
+    for (const ParameterId id : ids) changed.insert(engine.place(id).flat);
+    Staging staging;
+    const auto fill_one = [&](ParameterId id) {
+      const Slot slot = make_slot(engine, id, engine.place(id).flat->shard());
+      const Piece own = slot.held_by(engine.groups().shard_host().rank());
+      staging.for_each_chunk(own, DType::kFloat32, [&](int64_t first, const Tensor& values) {
+        const DLTensor range = to_dlpack(state.device(), values, values.shape());
+        const int32_t result = fill(data, static_cast<int32_t>(id), first, &range);
+        require(result == 0, "your fill of '{}' returned {}", slot.names.front(), result);
+        slot.write(first, values);
+      });
+    };
+    together(engine.host(), "fill weights", [&] {
+      const auto fill_all = [&] {
+        std::ranges::for_each(ids, fill_one);
+        std::ranges::for_each(changed, &FlatParameter::refresh_cast_shard);
+      };
+      engine.update_shards(fill_all, Engine::Casts::kWritten);
+    });
+  });
+}
+
+fsdp_status fsdp_summon(fsdp_job* job, const int32_t* units, int32_t count) {
+  return call(job, [&](JobState& state) {
+    state.engine().require_idle("summon parameters");
+    const auto ids = to_ids<UnitId>(units, count, "the array of units");
+    require(std::set(ids.begin(), ids.end()).size() == ids.size(), "a unit is listed twice. Summon it once");
+    job->summoned.emplace(state.engine(), ids);
+  });
+}
+
+fsdp_status fsdp_end_summon(fsdp_job* job, int32_t write_back) {
+  return call(job, [&](JobState& /*state*/) {
+    require(job->summoned.has_value(), "nothing is summoned. Call fsdp_summon first");
+    if (write_back == 0) job->summoned->discard_edits();
+    job->summoned.reset();
   });
 }
 
@@ -94,4 +147,22 @@ fsdp_status fsdp_export(fsdp_job* job, const char* folder, int32_t dtype) {
 
 fsdp_status fsdp_import(fsdp_job* job, const char* path) {
   return forward(job, [&](Job& owner) { owner.import_weights(to_text(path, "the path to import from")); });
+}
+
+fsdp_status fsdp_import_with(fsdp_job* job, const char* path, const fsdp_import_options* options) {
+  constexpr size_t kFirstSize = offsetof(fsdp_import_options, lenient) + sizeof(int32_t);
+  return forward(job, [&](Job& owner) {
+    const fsdp_import_options given = read_sized(options, kFirstSize, "fsdp_import_options");
+    const auto rename = [&](const std::string& stored) {
+      const char* name = given.rename != nullptr ? given.rename(given.data, stored.c_str()) : stored.c_str();
+      return name != nullptr ? std::optional<std::string>(name) : std::nullopt;
+    };
+    const LoadReport report = owner.import_weights(to_text(path, "the path to import from"),
+                                                   {given.lenient != 0 ? Strictness::kLenient : Strictness::kStrict,
+                                                    given.strip_prefix != nullptr ? given.strip_prefix : "", rename});
+    if (given.report == nullptr) return;
+    for (const std::string& name : report.missing) given.report(given.data, FSDP_MISSING, name.c_str());
+    for (const std::string& name : report.unexpected) given.report(given.data, FSDP_UNEXPECTED, name.c_str());
+    for (const std::string& name : report.other_shape) given.report(given.data, FSDP_OTHER_SHAPE, name.c_str());
+  });
 }

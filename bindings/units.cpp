@@ -11,7 +11,8 @@ namespace {
 
 static_assert(static_cast<int>(Init::Kind::kNormal) == FSDP_NORMAL &&
               static_cast<int>(Init::Kind::kUniform) == FSDP_UNIFORM &&
-              static_cast<int>(Phase::kBackward) == FSDP_BACKWARD);
+              static_cast<int>(Phase::kBackward) == FSDP_BACKWARD &&
+              static_cast<int>(Phase::kRecompute) == FSDP_RECOMPUTE);
 static_assert(static_cast<int>(Sync::kShardGroup) == FSDP_SYNC_SHARD_GROUP &&
               static_cast<int>(Sync::kNone) == FSDP_SYNC_NONE);
 
@@ -40,13 +41,13 @@ fsdp_status fsdp_add_unit(fsdp_job* job, const fsdp_unit* spec, int32_t* unit, i
         .precision = {to_dtype(given.parameter_dtype, "parameter_dtype"), to_dtype(given.reduce_dtype, "reduce_dtype")},
         .reshard_after_forward = given.keep_gathered == 0,
         .flatten = given.unflattened == 0};
-    require(given.reserved == 0, "the reserved field of unit {} is set. Start from zeros", own.name);
     require(state.find_optimizer() == nullptr, "unit {} comes after the optimizer. Add all units first", own.name);
     for (const fsdp_parameter& parameter : to_span(given.parameters, given.count, "the array of parameters")) {
       own.parameters.push_back(to_spec(parameter));
     }
     const int32_t first = count_parameters(state.engine());
     *unit = static_cast<int32_t>(state.engine().add_unit(std::move(own)));
+    if (given.heeds_add != 0) job->units_that_heed_add.insert(UnitId{*unit});
     if (first_parameter != nullptr) *first_parameter = first;
   });
 }
@@ -78,6 +79,10 @@ fsdp_status fsdp_add_buffer(fsdp_job* job, const char* name, const int64_t* shap
   });
 }
 
+fsdp_status fsdp_set_frozen(fsdp_job* job, int32_t parameter, int32_t frozen) {
+  return call(job, [&](JobState& state) { state.set_trainable(ParameterId{parameter}, frozen == 0); });
+}
+
 fsdp_status fsdp_count_parameters(fsdp_job* job, int32_t* count) {
   return call(job, [&](JobState& state) { dereference(count, "count") = count_parameters(state.engine()); });
 }
@@ -91,7 +96,7 @@ fsdp_status fsdp_describe_parameter(fsdp_job* job, int32_t parameter, fsdp_param
 fsdp_status fsdp_gather(fsdp_job* job, int32_t unit, int32_t phase) {
   return call(job, [&](JobState& state) {
     require(state.shares_stream(), "on a GPU, ranks that are threads serve fsdp::nn only. Use processes under mpirun");
-    Lease lease = state.engine().acquire(UnitId{unit}, to_choice<Phase>(phase, FSDP_BACKWARD, "the phase"));
+    Lease lease = state.engine().acquire(UnitId{unit}, to_choice<Phase>(phase, FSDP_RECOMPUTE, "the phase"));
     job->leases[UnitId{unit}].push_back(std::move(lease));
   });
 }
@@ -109,21 +114,29 @@ fsdp_status fsdp_get_parameter(fsdp_job* job, int32_t parameter, DLTensor* value
   return call(job, [&](JobState& state) {
     const ParameterId id{parameter};
     const ParameterSpec& spec = state.engine().spec(id);
+    require_pointer(values, "values");
+    if (job->summoned) {
+      *values = to_dlpack(state.device(), (*job->summoned)[spec.name], spec.shape);
+      return;
+    }
     // A unit that is only prefetched has memory too, but not yet its values.
     const UnitId unit = state.engine().unit_of(id);
     require(!job->leases[unit].empty(), "parameter '{}' is not gathered. Call fsdp_gather on {} first", spec.name,
             state.engine().label(unit));
-    dereference(values, "values") = to_dlpack(state.device(), state.engine().parameter(id), spec.shape);
+    *values = to_dlpack(state.device(), state.engine().parameter(id), spec.shape);
   });
 }
 
 fsdp_status fsdp_get_gradient(fsdp_job* job, int32_t parameter, DLTensor* gradient, int32_t* add) {
   return call(job, [&](JobState& state) {
     require_pointer(gradient, "gradient");
-    require_pointer(add, "add");
-    const kernels::Output output = state.engine().grad(ParameterId{parameter});
-    *gradient = to_dlpack(state.device(), output.tensor, state.engine().spec(ParameterId{parameter}).shape);
-    *add = output.write == kernels::Write::kAdd ? 1 : 0;
+    const ParameterId id{parameter};
+    const kernels::Output output = state.engine().grad(id);
+    const bool fresh = output.write == kernels::Write::kOverwrite;
+    const bool heeded = add != nullptr && job->units_that_heed_add.contains(state.engine().unit_of(id));
+    if (fresh && !heeded) kernels::zero(state.backend(), output.tensor);
+    *gradient = to_dlpack(state.device(), output.tensor, state.engine().spec(id).shape);
+    if (add != nullptr) *add = fresh ? 0 : 1;
   });
 }
 
@@ -141,4 +154,8 @@ fsdp_status fsdp_set_sync(fsdp_job* job, int32_t sync) {
 
 fsdp_status fsdp_set_divide_factors(fsdp_job* job, int32_t unit, float pre, float post) {
   return call(job, [&](JobState& state) { state.engine().set_divide_factors(UnitId{unit}, {pre, post}); });
+}
+
+fsdp_status fsdp_get_version(fsdp_job* job, int32_t unit, int64_t* version) {
+  return call(job, [&](JobState& state) { dereference(version, "version") = state.engine().updates(UnitId{unit}); });
 }

@@ -55,7 +55,7 @@ uint64_t hash_of_files(const std::vector<Path>& paths) {
 template <class T>
 std::vector<double> read_whole(const WeightFiles& files, const nn::Buffer& buffer) {
   std::vector<T> values(buffer.shape().numel());
-  files.read({buffer.name()}, 0, Tensor::borrow(values));
+  files.read({buffer.name()}, 0, Tensor::borrow(values), WeightFiles::Kind::kBuffer);
   return {values.begin(), values.end()};
 }
 

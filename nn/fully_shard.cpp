@@ -1,7 +1,9 @@
 #include "nn/fully_shard.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
+#include <sstream>
 
 #include "fsdp/nn/functional.h"
 #include "nn/group_access.h"
@@ -192,6 +194,13 @@ void refresh_names(const Module& module, const JobContext& context) {
   if (!names.parameters.empty() || !names.buffers.empty()) engine.rename(names);
 }
 
+Variable variable_of(JobContext& context, ParameterId id) {
+  Engine& engine = engine_of(context);
+  const Tensor value = engine.parameter(id);
+  return make_variable(context, value,
+                       engine.spec(id).trainable ? std::make_shared<ParameterNode>(engine, id, value) : nullptr);
+}
+
 UnitId add_unit(const Module& module, JobContext& context, const ShardOptions& options) {
   std::vector<Parameter> parameters = module.parameters(not_sharded);
   std::vector<Buffer> buffers = module.buffers(not_sharded);
@@ -212,9 +221,7 @@ UnitId add_unit(const Module& module, JobContext& context, const ShardOptions& o
 
   for (size_t i = 0; i < parameters.size(); ++i) {
     const ParameterId id = engine.parameters(unit)[i];
-    const Tensor value = engine.parameter(id);
-    auto node = engine.spec(id).trainable ? std::make_shared<ParameterNode>(engine, id, value) : nullptr;
-    ModuleAccess::bind(parameters[i], {&context, unit, id, make_variable(context, value, std::move(node))});
+    ModuleAccess::bind(parameters[i], {&context, unit, id, variable_of(context, id)});
   }
   for (size_t i = 0; i < buffers.size(); ++i) {
     const BufferId id = engine.buffers(unit)[i];
@@ -223,12 +230,44 @@ UnitId add_unit(const Module& module, JobContext& context, const ShardOptions& o
   return unit;
 }
 
+/// Keeps each rank's place in its sequence of dropout masks across a checkpoint.
+class DropoutHooks final : public JobHooks {
+ public:
+  DropoutHooks(Job& job, Mode& mode) : job_(job), mode_(mode) {}
+
+  void on_save(Notes& notes) override {
+    std::vector<double> counts(job_.size());
+    counts[job_.rank()] = static_cast<double>(mode_.masks_drawn);
+    job_.all_reduce(counts);
+    if (std::ranges::max(counts) == 0) return;
+    for (const double count : counts) notes[kNote] += fmt::format("{:.0f} ", count);
+  }
+
+  void on_load(const Notes& notes) override {
+    std::istringstream text(notes.contains(kNote) ? notes.at(kNote) : "");
+    const std::vector<uint64_t> counts(std::istream_iterator<uint64_t>(text), {});
+    mode_.masks_drawn = counts.empty() ? 0 : counts[job_.rank() % counts.size()];
+  }
+
+ private:
+  static constexpr const char* kNote = "dropout_masks";
+
+  Job& job_;
+  Mode& mode_;
+};
+
 }  // namespace
 
 /// It asks the job for the engine each time, since that may be replaced until the first unit is declared.
 class JobContext::State final : public Context {
  public:
-  explicit State(JobState& job) : Context(job.backend()), job_(job) { follow_seed(); }
+  explicit State(Job& job)
+      : Context(JobAccess::state(job).backend()),
+        job_(JobAccess::state(job)),
+        hooks_(std::make_shared<DropoutHooks>(job, mode())) {
+    follow_seed();
+    job.attach(hooks_);
+  }
 
   /// Until the caller says which samples this rank has, its masks should at least differ from the other ranks'.
   void follow_seed() {
@@ -261,11 +300,12 @@ class JobContext::State final : public Context {
 
  private:
   JobState& job_;
+  std::shared_ptr<JobHooks> hooks_;
   std::optional<uint64_t> seed_;
   std::map<int, Group> groups_;
 };
 
-JobContext::JobContext(Job& job) : job_(job), state_(std::make_unique<State>(JobAccess::state(job))) {}
+JobContext::JobContext(Job& job) : job_(job), state_(std::make_unique<State>(job)) {}
 
 JobContext::JobContext(fsdp_job* job) : JobContext(owner_of(job)) {}
 
@@ -296,7 +336,12 @@ void fully_shard(Module& module, JobContext& context, const ShardOptions& option
 void Parameter::drop_gradient() const {
   require(sharded(), "'{}' has no gradient yet. Shard the model first", name());
   const ParameterBinding& binding = *ModuleAccess::binding(*this);
-  engine_of(*binding.context).drop_grad(binding.id);
+  engine_of(*binding.context).drop_grads(std::span(&binding.id, 1));
+}
+
+void rebind_parameter(ParameterBinding& binding, bool trainable) {
+  JobAccess::state(binding.context->job()).set_trainable(binding.id, trainable);
+  binding.variable = variable_of(*binding.context, binding.id);
 }
 
 struct FullParams::State {

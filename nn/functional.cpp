@@ -3,6 +3,7 @@
 #include <array>
 
 #include "nn/autograd.h"
+#include "nn/weighted.h"
 #include "runtime/check.h"
 
 namespace fsdp::nn {
@@ -52,6 +53,7 @@ Variable layer_norm(const Variable& x, const Variable& weight, const Variable& b
                           cast_if_defined(bias, DType::kFloat32)};
     return layer_norm(wide[0], wide[1], wide[2], epsilon);
   }
+  if (narrows(x, weight)) return layer_norm(cast(x, weight.dtype()), weight, bias, epsilon);
   Tensor y = empty_like(x);
   const Tensor statistics = floats(x, {x.shape().rows(), 2});
   kernels::layer_norm(backend_of(x), y, statistics, value_of(x), value_of(weight), value_of(bias), epsilon);

@@ -51,9 +51,9 @@ bool Parameter::trainable() const { return state().trainable; }
 
 bool Parameter::sharded() const { return state().binding.has_value(); }
 
-void Parameter::freeze() const {
-  if (sharded()) fail("'{}' is sharded already. Freeze it before fully_shard", name());
-  state().trainable = false;
+void Parameter::set_trainable(bool trainable) const {
+  if (sharded()) rebind_parameter(*state().binding, trainable);
+  state().trainable = trainable;
 }
 
 Parameter::operator const Variable&() const {

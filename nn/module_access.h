@@ -15,6 +15,9 @@ struct ParameterBinding {
   Variable variable;
 };
 
+/// Freezes or unfreezes a sharded parameter in its job, and gives it a variable to match.
+void rebind_parameter(ParameterBinding& binding, bool trainable);
+
 struct BufferBinding {
   BufferId id;
   Variable variable;

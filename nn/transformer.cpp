@@ -9,6 +9,7 @@
 
 #include "fsdp/nn/functional.h"
 #include "nn/autograd.h"
+#include "nn/weighted.h"
 #include "runtime/check.h"
 
 namespace fsdp::nn {
@@ -82,6 +83,7 @@ Variable rms_norm(const Variable& x, const Variable& weight, float epsilon) {
     const std::array wide{cast(x, DType::kFloat32), cast(weight, DType::kFloat32)};
     return rms_norm(wide[0], wide[1], epsilon);
   }
+  if (narrows(x, weight)) return rms_norm(cast(x, weight.dtype()), weight, epsilon);
   Tensor y = context.empty(x.shape(), x.dtype());
   const Tensor inverse_rms = context.empty({x.shape().rows()}, DType::kFloat32);
   kernels::rms_norm(context.backend(), y, inverse_rms, value_of(x), value_of(weight), epsilon);
@@ -165,6 +167,10 @@ Variable attention(const Variable& q, const Variable& k, const Variable& v, cons
     const Autocast off(context, std::nullopt);
     const std::array narrow{cast(q, *dtype), cast(k, *dtype), cast(v, *dtype)};
     return attention(narrow[0], narrow[1], narrow[2], options);
+  }
+  if (narrows(q, v) && narrows(k, v)) {
+    const std::array narrow{cast(q, v.dtype()), cast(k, v.dtype())};
+    return attention(narrow[0], narrow[1], v, options);
   }
   check_attention_inputs(q, k, v, options.heads);
   KvCache* cache = options.cache;

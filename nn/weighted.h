@@ -19,4 +19,9 @@ struct Weighted {
 /// `x` in `dtype`: a copy that backward makes again, since keeping one of every weight would undo the sharding.
 Tensor passing_cast(Context& context, const Tensor& x, DType dtype);
 
+/// An fp32 buffer widens the activations that it meets. A layer whose weight is in a half type narrows them again.
+inline bool narrows(const Variable& x, const Variable& weight) {
+  return weight.defined() && x.dtype() == DType::kFloat32 && weight.dtype() != DType::kFloat32;
+}
+
 }  // namespace fsdp::nn

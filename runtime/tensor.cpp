@@ -31,8 +31,8 @@ Tensor Tensor::empty(Pool& pool, Stream& stream, const Shape& shape, DType dtype
   return {std::move(storage), shape, dtype};
 }
 
-Tensor Tensor::borrow(const void* data, int64_t numel, DType dtype) {
-  auto storage = std::make_shared<Storage>(Space::kHost, numel * size_of(dtype));
+Tensor Tensor::borrow(const void* data, int64_t numel, DType dtype, Space space) {
+  auto storage = std::make_shared<Storage>(space, numel * size_of(dtype));
   storage->borrow(static_cast<std::byte*>(const_cast<void*>(data)));
   return {std::move(storage), {numel}, dtype};
 }

@@ -43,7 +43,7 @@ class Tensor {
   static Tensor empty(Pool& pool, Stream& stream, const Shape& shape, DType dtype, Fit fit = Fit::kAny);
 
   /// A flat view of host memory that the caller keeps alive.
-  static Tensor borrow(const void* data, int64_t numel, DType dtype);
+  static Tensor borrow(const void* data, int64_t numel, DType dtype, Space space = Space::kHost);
   template <std::ranges::contiguous_range Range>
   static Tensor borrow(Range& values) {
     return borrow(std::data(values), std::ssize(values), dtype_of<std::ranges::range_value_t<Range>>());

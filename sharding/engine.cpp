@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <unordered_map>
 
 #include "runtime/check.h"
 #include "sharding/cleanup.h"
@@ -207,11 +208,19 @@ void Engine::zero_grad() {
   end_backward();
 }
 
-void Engine::drop_grad(ParameterId id) {
-  require_idle("drop a gradient");
-  complete_gradients();
-  const auto [flat, member] = place(id);
-  flat->drop_grad(member);
+void Engine::drop_grads(std::span<const ParameterId> ids) {
+  require_idle("drop gradients");
+  std::unordered_map<const FlatParameter*, std::set<int>> dropped;
+  for (const ParameterId id : ids) dropped[place(id).flat].insert(place(id).index);
+  // A flat parameter that loses all its gradients needs neither a reduction nor a pass over its shard.
+  for (const auto& flat : flat_parameters_) {
+    if (std::ssize(dropped[flat.get()]) == flat->layout().members()) flat->zero_grad();
+  }
+  for (const auto& flat : flat_parameters_) {
+    if (dropped[flat.get()].empty() || !(flat->has_grad() || flat->deferred)) continue;
+    complete_gradients();
+    flat->drop_grads(dropped[flat.get()]);
+  }
 }
 
 void Engine::set_sync(Sync sync) {
@@ -259,6 +268,18 @@ void Engine::require_idle(std::string_view action) const {
   require(!summoned_, "cannot {} while parameters are summoned. End that scope first", action);
   const auto leased = std::ranges::find_if(units_, [](const Unit& unit) { return unit.leases > 0; });
   if (leased != units_.end()) fail("cannot {} while {} is leased. End the lease first", action, leased->label);
+}
+
+const WeightAverage* Engine::average_in_use() const {
+  const auto found = std::ranges::find_if(averages_, &WeightAverage::in_use);
+  return found != averages_.end() ? &*found : nullptr;
+}
+
+void Engine::require_own_weights(std::string_view action) const {
+  if (const WeightAverage* average = average_in_use()) {
+    fail("cannot {} while the model has the average '{}' for weights. End the scope of UseEma first", action,
+         average->name());
+  }
 }
 
 void Engine::update_shards(const std::function<void()>& update, Casts casts) {

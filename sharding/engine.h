@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -11,6 +12,7 @@
 #include "sharding/groups.h"
 #include "sharding/offload.h"
 #include "sharding/spec.h"
+#include "sharding/weight_average.h"
 
 namespace fsdp {
 
@@ -123,6 +125,8 @@ class Engine {
     std::vector<std::pair<BufferId, std::string>> buffers;
   };
   void rename(const Names& names);
+  /// Freezes or unfreezes a parameter. It stays in its flat parameter, which is reduced while any member is trainable.
+  void set_trainable(ParameterId id, bool trainable);
 
   /// Gathers the unit unless it is here already, and starts gathering those expected next. Leases are counted.
   Lease acquire(UnitId unit, Phase phase);
@@ -139,8 +143,8 @@ class Engine {
   void finish_backward();
   /// Forgets all gradients, without touching memory.
   void zero_grad();
-  /// Forgets one parameter's gradient, so that clipping leaves it out and an optimizer leaves it alone.
-  void drop_grad(ParameterId id);
+  /// Forgets some parameters' gradients, so that clipping leaves them out and an optimizer leaves them alone.
+  void drop_grads(std::span<const ParameterId> ids);
 
   /// Sets how far the backward passes from now on reduce their gradients. See also NoSync.
   void set_sync(Sync sync);
@@ -175,7 +179,14 @@ class Engine {
   void update_shards(const std::function<void()>& update, Casts casts = Casts::kStale);
   /// The optimizer counts its updates of a unit's parameters here, so that a graph can tell that its weights are gone.
   void note_update(UnitId unit) { ++at(unit).updates; }
-  int64_t updates(UnitId unit) const { return at(unit).updates; }
+  int64_t updates(UnitId unit) const { return average_in_use() == nullptr ? at(unit).updates : -1; }
+
+  /// The moving averages of the weights. Checkpoints hold them too.
+  std::deque<WeightAverage>& averages() { return averages_; }
+  /// The average that has traded places with the master weights, or null.
+  const WeightAverage* average_in_use() const;
+  /// Throws, naming `action`, if there is one.
+  void require_own_weights(std::string_view action) const;
 
   // Optimizers, clipping and state dicts use the rest.
   struct Place {
@@ -239,6 +250,7 @@ class Engine {
   std::vector<UnitId> owners_;  // Each parameter's unit, indexed by ParameterId like the places.
   std::vector<NamedTensor> buffers_;
   std::unordered_set<std::string> names_;
+  std::deque<WeightAverage> averages_;
 
   AccessOrder order_;
   std::vector<UnitId> prefetched_;

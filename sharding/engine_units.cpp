@@ -20,7 +20,7 @@ void claim(const std::string& name, NameSet& claimed, const NameSet& taken) {
 
 void check_precision(const UnitSpec& spec) {
   const Precision& precision = spec.precision;
-  const DType buffers = precision.buffers.value_or(precision.parameters);
+  const DType buffers = precision.buffers.value_or(DType::kFloat32);
   require(is_compute_type(precision.parameters) && is_compute_type(precision.reduce) && is_compute_type(buffers),
           "unit '{}' asks for {} parameters, {} reductions and {} buffers. Each must be fp32, bf16 or fp16", spec.name,
           precision.parameters, precision.reduce, buffers);
@@ -43,7 +43,7 @@ NamedTensor make_buffer(Backend& backend, const BufferSpec& spec, const Precisio
   require(floating || spec.dtype == DType::kInt32 || spec.dtype == DType::kInt64,
           "buffer '{}' is declared as {}. Declare it as fp32, int32 or int64; the unit's precision narrows the first",
           spec.name, spec.dtype);
-  const DType dtype = floating ? precision.buffers.value_or(precision.parameters) : spec.dtype;
+  const DType dtype = floating ? precision.buffers.value_or(DType::kFloat32) : spec.dtype;
   Tensor values = Tensor::empty(device, spec.shape, dtype, Use::kParameters);
   if (floating) {
     kernels::copy(backend, values, first_values<float>(device, spec));
@@ -77,6 +77,7 @@ std::vector<FlatParameterPlan> plan_flat_parameters(const std::string& label,
 
 UnitId Engine::add_unit(UnitSpec spec) {
   require_idle("add a unit");
+  require(averages_.empty(), "unit {} comes after an average of the weights. Shard the whole model first", spec.name);
   check_precision(spec);
   NameSet claimed;
   for (const ParameterSpec& parameter : spec.parameters) {
@@ -156,6 +157,14 @@ void Engine::rename(const Names& names) {
   for (const auto& [id, given] : names.buffers) buffers_[static_cast<size_t>(id)].name = given;
   others.merge(claimed);
   names_ = std::move(others);
+}
+
+void Engine::set_trainable(ParameterId id, bool trainable) {
+  const auto [flat, member] = place(id);
+  ParameterSpec& changed = flat->member(member).spec;
+  require(trainable == changed.trainable || flat->deferred || !flat->has_unreduced_grads(),
+          "cannot freeze or unfreeze '{}' while its unit has gradients to reduce. Do it between passes", changed.name);
+  changed.trainable = trainable;
 }
 
 const Engine::Unit& Engine::at(UnitId unit) const {

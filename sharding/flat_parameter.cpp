@@ -78,6 +78,10 @@ Tensor FlatParameter::view(const Tensor& flat, int index) const {
   return flat.slice(layout_.offset(index), layout_.numel(index)).reshape(members_[index].spec.shape);
 }
 
+bool FlatParameter::trainable() const {
+  return std::ranges::any_of(members_, [](const Member& each) { return each.spec.trainable; });
+}
+
 bool FlatParameter::tied() const {
   return std::ranges::any_of(members_, [](const Member& each) { return !each.spec.aliases.empty(); });
 }
@@ -196,7 +200,7 @@ void FlatParameter::bind_grad_shard(kernels::Write first_write) {
 }
 
 kernels::Output FlatParameter::grad(int index) {
-  require(trainable(), "parameter '{}' is frozen, so it has no gradient", members_[index].spec.name);
+  require(members_[index].spec.trainable, "parameter '{}' is frozen, so it has no gradient", members_[index].spec.name);
   bind_reduce_buffer();
   const auto write = written_[index] ? kernels::Write::kAdd : kernels::Write::kOverwrite;
   written_[index] = true;
@@ -242,12 +246,13 @@ void FlatParameter::zero_grad() {
   full_grad_.storage().unbind();
 }
 
-void FlatParameter::drop_grad(int index) {
-  used_[index] = false;
-  if (!has_grad()) return;
+void FlatParameter::drop_grads(const std::set<int>& indices) {
+  for (const int index : indices) used_[index] = false;
   env_.offloader.for_each_chunk({{grad_shard_, Access::kUpdate}}, [&](int64_t first, std::span<const Tensor> chunks) {
-    const Piece piece = own_piece(index).within(first, chunks[0].numel());
-    kernels::zero(env_.offloader.updater(), chunks[0].slice(piece.offset, piece.numel));
+    for (const int index : indices) {
+      const Piece piece = own_piece(index).within(first, chunks[0].numel());
+      kernels::zero(env_.offloader.updater(), chunks[0].slice(piece.offset, piece.numel));
+    }
   });
 }
 

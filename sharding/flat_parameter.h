@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,8 +13,8 @@
 
 namespace fsdp {
 
-/// A flat parameter holds parameters of one unit, all trainable or all frozen, end to end. Its gradient has the same
-/// layout.
+/// A flat parameter holds parameters of one unit end to end: those that were declared trainable, or those that were
+/// declared frozen. Its gradient has the same layout.
 ///
 /// A rank keeps only its shard. The whole buffers, of parameters and of gradients, are storages that the flat parameter
 /// keeps for life and binds to pool memory while they are needed. Padding is zero in all of them.
@@ -55,7 +56,8 @@ class FlatParameter {
   Member& member(int index) { return members_[index]; }
   const Member& member(int index) const { return members_[index]; }
   Piece own_piece(int index) const { return layout_.piece(index, env_.groups.gather->rank()); }
-  bool trainable() const { return members_.front().spec.trainable; }
+  /// Whether any member is trainable now.
+  bool trainable() const;
   /// Whether a member has several names, and so gets several gradients in each backward pass.
   bool tied() const;
   /// Whether all ranks' shards lie side by side, so that gathering it moves nothing.
@@ -102,8 +104,8 @@ class FlatParameter {
   ShardArray& grad_shard();
   bool has_grad() const { return sum != Sum::kNothing; }
   void zero_grad();
-  /// Forgets one member's gradient.
-  void drop_grad(int index);
+  /// Forgets these members' gradients, which have been reduced.
+  void drop_grads(const std::set<int>& indices);
 
   // GradientReducer uses these.
   const DType wire_dtype;

@@ -23,6 +23,8 @@ class FullParameters {
   /// Never communicates. An exception that ends the scope discards the edits.
   ~FullParameters();
 
+  void discard_edits() { edits_ = Edits::kDiscard; }
+
   /// On the device, for the compute stream. A tied parameter is there under each of its names.
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
   const Tensor& operator[](const std::string& name) const;

@@ -190,6 +190,11 @@ void Job::check(fsdp_status status) const {
   if (status != FSDP_OK) throw Error(handle_->message());
 }
 
+void Job::attach(std::weak_ptr<JobHooks> hooks) {
+  std::erase_if(handle_->hooks, [](const std::weak_ptr<JobHooks>& each) { return each.expired(); });
+  handle_->hooks.push_back(std::move(hooks));
+}
+
 int Job::rank() const { return handle_->state->topology().rank; }
 
 int Job::size() const { return handle_->state->topology().size; }
@@ -331,6 +336,8 @@ void fsdp_job::finish() {
   }
   if (ranks && state && failure) state->give_up(message());
   leases.clear();
+  if (summoned) summoned->discard_edits();
+  summoned.reset();
   state.reset();
   const Outcome outcome = ranks ? ranks->conclude(failure ? failure : news) : Outcome();
   if (news) std::rethrow_exception(news);

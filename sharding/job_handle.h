@@ -3,8 +3,10 @@
 
 #include <list>
 #include <map>
+#include <set>
 
 #include "fsdp/job.h"
+#include "sharding/full_parameters.h"
 #include "sharding/job_state.h"
 
 struct fsdp_job {  // NOLINT(readability-identifier-naming)
@@ -35,6 +37,18 @@ struct fsdp_job {  // NOLINT(readability-identifier-naming)
     }
   }
 
+  /// Calls a member of the hooks that still live. A call from inside a callback skips them, and is then refused.
+  template <class Hook, class... Arguments>
+  void notify(Hook hook, Arguments&... arguments) {
+    for (const std::weak_ptr<fsdp::JobHooks>& each : std::vector(hooks)) {
+      if (const auto live = each.lock(); live && !busy) ((*live).*hook)(arguments...);
+    }
+  }
+  void notify_of_step() {
+    notify(&fsdp::JobHooks::before_using_gradients);
+    notify(&fsdp::JobHooks::before_step);
+  }
+
   /// These describe the last call. The message lives until the next one.
   fsdp_status status() const noexcept;
   const char* message() const noexcept;
@@ -57,6 +71,7 @@ struct fsdp_job {  // NOLINT(readability-identifier-naming)
   fsdp::Logger log;
   std::optional<fsdp::MpiJob> ranks;      // It is absent unless the job concludes with other processes by itself.
   std::unique_ptr<fsdp::JobState> state;  // It is null if the job could not start.
+  std::vector<std::weak_ptr<fsdp::JobHooks>> hooks;
   std::exception_ptr failure;
   bool drops_information = false;  // The job was given no log, and shows only warnings and errors.
   bool busy = false;
@@ -64,6 +79,8 @@ struct fsdp_job {  // NOLINT(readability-identifier-naming)
 
   // The C interface keeps these for its caller.
   std::map<fsdp::UnitId, std::vector<fsdp::Lease>> leases;
+  std::optional<fsdp::FullParameters> summoned;
+  std::set<fsdp::UnitId> units_that_heed_add;
   std::list<fsdp::Shape> buffer_shapes;
   std::string loaded_extra;
   fsdp::Norm norm = fsdp::Norm::kTwo;

@@ -12,6 +12,7 @@ constexpr const char* kExtraName = "caller";
 
 template <class Body>
 auto call_with_values(fsdp_job& handle, const Body& body) {
+  handle.notify(&JobHooks::before_using_state);
   return handle.call([&](JobState& job) {
     job.require_values();
     return body(job);
@@ -47,12 +48,6 @@ std::optional<Checkpoint> open_checkpoint(JobState& job, const Path& folder) {
   return std::nullopt;
 }
 
-std::vector<Path> find_weight_files(const Path& path) {
-  if (!std::filesystem::is_directory(path)) return {path};
-  std::vector<Path> files = weight_files_in(path);
-  return files.empty() ? std::vector{path / kWeightsFile} : files;
-}
-
 /// Files without any arrays would take the place of good ones.
 void require_model(JobState& job, std::string_view action) {
   require(!job.engine().parameters().empty() || !job.engine().buffers().empty(),
@@ -70,15 +65,21 @@ StateDict Job::sharded_state_dict(StateOf part) const {
 }
 
 LoadReport Job::load_state_dict(const StateDict& state, StateOf part, Strictness strictness) {
-  return call_with_part(*handle_, part, [&](auto& owner) { return fsdp::load_state_dict(owner, state, strictness); });
+  LoadReport report =
+      call_with_part(*handle_, part, [&](auto& owner) { return fsdp::load_state_dict(owner, state, strictness); });
+  handle_->notify(&JobHooks::after_setting_state);
+  return report;
 }
 
 LoadReport Job::scatter_state_dict(const StateDict& state, StateOf part, Strictness strictness) {
-  return call_with_part(*handle_, part,
-                        [&](auto& owner) { return fsdp::scatter_state_dict(owner, state, strictness); });
+  LoadReport report =
+      call_with_part(*handle_, part, [&](auto& owner) { return fsdp::scatter_state_dict(owner, state, strictness); });
+  handle_->notify(&JobHooks::after_setting_state);
+  return report;
 }
 
 StateDict Job::full_gradients(GatherTo to) {
+  handle_->notify(&JobHooks::before_using_gradients);
   return call_with_values(*handle_, [&](JobState& job) { return fsdp::full_gradients(job.engine(), to); });
 }
 
@@ -87,6 +88,9 @@ ShardMetadata Job::shard_metadata() const {
 }
 
 void Job::save(const std::filesystem::path& folder, int64_t step, int64_t keep, std::string_view extra) {
+  ExtraState notes;
+  handle_->notify(&JobHooks::on_save, notes);
+  if (!extra.empty()) notes[kExtraName] = extra;
   call_with_values(*handle_, [&](JobState& job) {
     require(step >= 0, "cannot save step {}. Steps count from 0", step);
     require_model(job, "save");
@@ -98,26 +102,33 @@ void Job::save(const std::filesystem::path& folder, int64_t step, int64_t keep, 
       fail("cannot save step {} in {}, which has step {}. Load that, or remove it, or save to another folder", step,
            path.string(), steps.back());
     });
-    ExtraState state;
-    if (!extra.empty()) state[kExtraName] = extra;
-    job.writer(path, keep).save(step, job.find_optimizer(), std::move(state));
+    job.writer(path, keep).save(step, job.find_optimizer(), std::move(notes));
   });
 }
 
 void Job::wait_for_save() {
-  call_with_values(*handle_, [](JobState& job) { job.wait_for_save(); });
+  handle_->call([](JobState& job) {
+    job.require_values();
+    job.wait_for_save();
+  });
 }
 
 std::optional<Job::Saved> Job::load(const std::filesystem::path& folder) {
-  return call_with_values(*handle_, [&](JobState& job) -> std::optional<Saved> {
+  ExtraState notes;
+  const auto step = call_with_values(*handle_, [&](JobState& job) -> std::optional<int64_t> {
     job.engine().require_idle("load a checkpoint");
     job.wait_for_save();
     const auto checkpoint = open_checkpoint(job, agreed_path(job, folder, "the folder of checkpoints"));
     if (checkpoint) checkpoint->load(job.engine(), job.find_optimizer());
     job.freeze_groups();  // Also without a checkpoint, so that a wrong order shows in the first run.
     if (!checkpoint) return std::nullopt;
-    return Saved{checkpoint->step(), checkpoint->extra()[kExtraName]};
+    notes = checkpoint->extra();
+    return checkpoint->step();
   });
+  if (!step) return std::nullopt;
+  handle_->notify(&JobHooks::after_setting_state);
+  handle_->notify(&JobHooks::on_load, notes);
+  return Saved{*step, notes[kExtraName]};
 }
 
 void Job::export_weights(const std::filesystem::path& folder, const ExportOptions& options) {
@@ -129,17 +140,6 @@ void Job::export_weights(const std::filesystem::path& folder, const ExportOption
       if (rank() == 0) make_folder(path);
     });
     save_weights(job.engine(), path, options);
-  });
-}
-
-void Job::import_weights(const std::filesystem::path& path) {
-  call_with_values(*handle_, [&](JobState& job) {
-    require(!path.empty(), "the path to import from is empty, which this call does not allow");
-    Engine& engine = job.engine();
-    engine.require_idle("import weights");
-    std::optional<WeightFiles> files;
-    together(engine.host(), "open weights", [&] { files.emplace(find_weight_files(path)).verify(engine); });
-    files->load(engine);
   });
 }
 

@@ -89,6 +89,7 @@ void JobState::configure(const EngineOptions& options) {
   require(!engine_ || (engine_->parameters().empty() && engine_->buffers().empty()),
           "the job's options cannot change once a model is sharded. Start from a model that is not sharded yet");
   writer_.reset();
+  callers_ranks_.reset();
   engine_.emplace(backend_, communicator_, options);
   engine_options_ = options;
 }
@@ -99,16 +100,31 @@ Engine& JobState::engine() {
 }
 
 void JobState::add_group(const UpdateRule& rule, const std::optional<std::vector<ParameterId>>& parameters) {
-  require(!groups_frozen_, "the optimizer cannot take a group after a step or a load. Add all groups before those");
+  require(!groups_frozen_,
+          "the optimizer cannot take a group after a step or a load. Add all groups before those, "
+          "also for the parameters that you will unfreeze later");
   engine().require_idle("add a group to the optimizer");
   require(!engine().parameters().empty(), "the optimizer has no parameters to update. Add the units first");
   ParameterGroup group{rule, parameters.value_or(engine().parameters())};
-  if (!parameters) {
-    std::erase_if(group.parameters,
-                  [&](ParameterId id) { return !engine().spec(id).trainable || (optimizer_ && optimizer_->rule(id)); });
-  }
+  if (!parameters && optimizer_)
+    std::erase_if(group.parameters, [&](ParameterId id) { return optimizer_->has_group(id); });
   if (optimizer_) return optimizer_->add_group(group);
   optimizer_.emplace(engine(), std::vector{group});
+}
+
+void JobState::set_trainable(ParameterId id, bool trainable) {
+  engine().set_trainable(id, trainable);
+  if (trainable && optimizer_) optimizer_->make_state(id);
+}
+
+Communicator& JobState::callers_ranks() {
+  if (!callers_ranks_) {
+    engine().host().barrier("the caller's first collective");
+    callers_ranks_ = communicator_.consecutive(communicator_.size());
+    callers_ranks_->report_to(device().timeline(), "caller");
+    callers_ranks_->share_sequence(engine().groups().sequence);
+  }
+  return *callers_ranks_;
 }
 
 Optimizer& JobState::optimizer() {

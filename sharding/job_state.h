@@ -55,16 +55,22 @@ class JobState {
   /// Without a call of configure(), the first call makes the engine with default options, and is collective.
   Engine& engine();
 
-  /// Adds a group to the optimizer. Without a list, it takes all trainable parameters that have no group yet.
+  /// Adds a group to the optimizer. Without a list, it takes all parameters that have no group yet.
   void add_group(const UpdateRule& rule, const std::optional<std::vector<ParameterId>>& parameters);
   /// Returns null until the optimizer has a group.
   Optimizer* find_optimizer() { return optimizer_ ? &*optimizer_ : nullptr; }
   Optimizer& optimizer();
   /// These are Job's calls, but leave the gradients' norm on the device, and do not wait for it.
-  Tensor step(float max_norm, float loss_scale, Norm norm);
+  Tensor step(float max_norm, float loss_scale, Norm norm, std::span<const int> groups = {});
   Tensor clip_grad_norm(float max_norm, float loss_scale, Norm norm);
   /// Records a step or a load, after which the optimizer takes no more groups.
   void freeze_groups() { groups_frozen_ = true; }
+  bool groups_frozen() const { return groups_frozen_; }
+  /// Freezes or unfreezes a parameter, for the engine and for the optimizer.
+  void set_trainable(ParameterId id, bool trainable);
+
+  /// Returns all ranks, for a caller's own collectives between those of the engine. The first call is collective.
+  Communicator& callers_ranks();
 
   /// Returns the writer for these settings, which it makes if they differ from the last call's. Collective.
   CheckpointWriter& writer(const Path& folder, int64_t keep);
@@ -87,6 +93,7 @@ class JobState {
 
   EngineOptions engine_options_;
   std::optional<Engine> engine_;
+  std::unique_ptr<Communicator> callers_ranks_;
   std::optional<Optimizer> optimizer_;
   bool groups_frozen_ = false;
   std::optional<CheckpointWriter> writer_;

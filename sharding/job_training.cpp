@@ -22,17 +22,39 @@ std::optional<std::vector<ParameterId>> choose_parameters(const Engine& engine, 
 }
 
 /// Returns the limit for the norm, once all ranks have agreed on the update. Collective.
-float agree_on_limit(JobState& job, float max_norm, float loss_scale, Norm norm) {
+float agree_on_limit(JobState& job, float max_norm, float loss_scale, Norm norm, std::span<const int> groups = {}) {
   constexpr std::array kNorms{"", " in the 1-norm", " in the infinity norm"};
   const Optimizer* optimizer = job.find_optimizer();
   job.engine().require_idle("clip or step");
-  require_agreement(job.engine().host(), "the update",
-                    fmt::format("max_norm {}{}, loss_scale {}, {}", max_norm, kNorms.at(static_cast<size_t>(norm)),
-                                loss_scale, optimizer != nullptr ? optimizer->describe() : "no optimizer"));
+  std::string update = fmt::format("max_norm {}{}, loss_scale {}, {}", max_norm, kNorms.at(static_cast<size_t>(norm)),
+                                   loss_scale, optimizer != nullptr ? optimizer->describe() : "no optimizer");
+  for (const int group : groups) update += fmt::format(", for group {}", group);
+  require_agreement(job.engine().host(), "the update", update);
   require(max_norm >= 0 && loss_scale > 0 && std::isfinite(loss_scale),
           "max_norm and loss_scale are {} and {}. Give 0 for no limit and 1 for no scale, or positive numbers",
           max_norm, loss_scale);
   return max_norm == 0 ? std::numeric_limits<float>::infinity() : max_norm;
+}
+
+void require_groups_for_all(const Optimizer& optimizer) {
+  const Engine& engine = optimizer.engine();
+  std::vector<ParameterId> left = engine.parameters();
+  std::erase_if(left, [&](ParameterId id) { return optimizer.has_group(id) || !engine.spec(id).trainable; });
+  if (left.empty()) return;
+  fail("no optimizer takes the parameter '{}'{}, so it would never learn. Give it to one, or freeze it",
+       engine.spec(left.front()).name, left.size() > 1 ? fmt::format(" and {} more", left.size() - 1) : "");
+}
+
+/// Warns after a few skipped steps, and then after ten times as many each time. A loss scale that starts too high takes
+/// some twenty steps to come down.
+void warn_of_skipped_steps(const Logger& log, int64_t skipped, float loss_scale) {
+  int64_t threshold = loss_scale == 1 ? 3 : 30;
+  while (threshold < skipped) threshold *= 10;
+  if (skipped != threshold) return;
+  log.warn(
+      fmt::format("{} steps in a row were skipped, since their gradients were NaN or infinite, so the model is not "
+                  "learning. Check the loss and the data, or lower the learning rate",
+                  skipped));
 }
 
 float read_norm(const JobState& job, const Tensor& norm) { return to_host<float>(job.device(), norm).front(); }
@@ -61,10 +83,13 @@ fsdp_parameter describe_for_c(const ParameterSpec& spec) {
           .init_value = spec.init.value};
 }
 
-Tensor JobState::step(float max_norm, float loss_scale, Norm norm) {
+Tensor JobState::step(float max_norm, float loss_scale, Norm norm, std::span<const int> groups) {
   Optimizer& updater = optimizer();
-  Tensor measured = updater.step(agree_on_limit(*this, max_norm, loss_scale, norm), norm, loss_scale);
+  const float limit = agree_on_limit(*this, max_norm, loss_scale, norm, groups);
+  require_groups_for_all(updater);
+  Tensor measured = updater.step(limit, norm, loss_scale, groups);
   freeze_groups();
+  warn_of_skipped_steps(log_, updater.skipped_in_a_row(), loss_scale);
   return measured;
 }
 
@@ -73,6 +98,7 @@ Tensor JobState::clip_grad_norm(float max_norm, float loss_scale, Norm norm) {
 }
 
 void Job::add_optimizer(const UpdateRule& rule, const Filter& filter) {
+  handle_->notify(&JobHooks::before_using_state);
   const auto parameters = choose_parameters(handle_->state->engine(), filter);
   handle_->call([&](JobState& job) { job.add_group(rule, parameters); });
 }
@@ -84,20 +110,33 @@ void Job::set_lr(double lr, int32_t group) {
   });
 }
 
+std::vector<MicroBatch> Job::deal(int64_t count) const {
+  require(count > 0, "a step cannot have {} micro-batches", count);
+  require(sums_gradients(), "dealt micro-batches need the ranks' gradients summed. Give the job .sum_gradients = 1");
+  std::vector<MicroBatch> own;
+  for (int64_t index = rank(); index - rank() < count; index += size()) {
+    own.push_back({index % count, index < count ? 1 / static_cast<float>(count) : 0});
+  }
+  return own;
+}
+
 void Job::set_sync(Sync sync) {
   handle_->call([&](JobState& job) { job.engine().set_sync(sync); });
 }
 
 float Job::step(float max_norm, float loss_scale, Norm norm) {
+  handle_->notify_of_step();
   return handle_->call([&](JobState& job) { return read_norm(job, job.step(max_norm, loss_scale, norm)); });
 }
 
 float Job::clip_grad_norm(float max_norm, float loss_scale, Norm norm) {
+  handle_->notify(&JobHooks::before_using_gradients);
   return handle_->call([&](JobState& job) { return read_norm(job, job.clip_grad_norm(max_norm, loss_scale, norm)); });
 }
 
 void Job::zero_grad() {
   handle_->call([](JobState& job) { job.engine().zero_grad(); });
+  handle_->notify(&JobHooks::after_zero_grad);
 }
 
 NoSync::NoSync(Job& job, Sync sync) : job_(job), before_(JobAccess::state(job).engine().sync_) { job.set_sync(sync); }

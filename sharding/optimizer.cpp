@@ -52,8 +52,8 @@ void Optimizer::add_group(const ParameterGroup& group) {
   }
   progress_ = std::move(progress);
   rules_.push_back(group.rule);
-  for (const auto& flat : engine_.flat_parameters()) {
-    if (flat->trainable()) allocate(*flat);
+  for (const ParameterId id : group.parameters) {
+    if (engine_.spec(id).trainable) make_state(id);
   }
 }
 
@@ -72,23 +72,31 @@ bool Optimizer::is_fused(int group) const { return RuleAccess::kind(rules_[group
 
 Optimizer::~Optimizer() { last_norm_.storage().unbind().fence(norm_arrival_.value_or(Event())); }
 
-void Optimizer::allocate(FlatParameter& flat) {
-  size_t count = 0;
-  for (int member = 0; member < flat.layout().members(); ++member) {
-    if (const UpdateRule* own = rule(flat.member(member).id)) count = std::max(count, own->state_names().size());
-  }
-  state(flat).resize(std::max(count, kFusedStates));
-  for (ShardArray& array : std::span(state(flat)).first(count)) {
-    if (!array.defined())
-      array = engine_.offloader().allocate(flat.layout().shard_numel(), DType::kFloat32, Use::kOptimizer);
+void Optimizer::make_state(ParameterId id) {
+  Progress& progress = progress_.at(static_cast<size_t>(id));
+  if (progress.group == kNoGroup || progress.has_state) return;
+  FlatParameter& flat = *engine_.place(id).flat;
+  const size_t count = rules_[progress.group].state_names().size();
+  State& arrays = state(flat);
+  arrays.resize(std::max({arrays.size(), count, kFusedStates}));
+  for (ShardArray& array : std::span(arrays).first(count)) {
+    if (array.defined()) continue;
+    array = engine_.offloader().allocate(flat.layout().shard_numel(), DType::kFloat32, Use::kOptimizer);
   }
   flat.grad_shard();
+  progress.has_state = true;
+}
+
+void Optimizer::make_state_for(const std::function<bool(const std::string& name)>& holds) {
+  for (const ParameterId id : engine_.parameters()) {
+    const int group = progress_.at(static_cast<size_t>(id)).group;
+    if (group != kNoGroup && holds(engine_.spec(id).name + state_suffix(rules_[group], "step"))) make_state(id);
+  }
 }
 
 const UpdateRule* Optimizer::rule(ParameterId id) const {
-  if (!engine_.spec(id).trainable) return nullptr;
-  const int group = progress_.at(static_cast<size_t>(id)).group;
-  return group == kNoGroup ? nullptr : &rules_[group];
+  const Progress& progress = progress_.at(static_cast<size_t>(id));
+  return progress.has_state ? &rules_[progress.group] : nullptr;
 }
 
 int64_t Optimizer::steps(ParameterId id) {
@@ -114,9 +122,13 @@ void Optimizer::set_lr(size_t group, double lr) {
   rules_[group] = std::move(changed);
 }
 
-Tensor Optimizer::step(float max_norm, Norm kind, float loss_scale) {
+Tensor Optimizer::step(float max_norm, Norm kind, float loss_scale, std::span<const int> groups) {
+  for (const int group : groups) {
+    require(group >= 0 && group < std::ssize(rules_), "the optimizer has {} groups, so no group {}", rules_.size(),
+            group);
+  }
   const Clipping clipping = measure_gradients(engine_, max_norm, kind, loss_scale);
-  update(clipping);
+  update(clipping, groups);
   Stream& compute = engine_.backend().device().compute();
   compute.copy(last_norm_.data(), clipping.norm.data(), last_norm_.bytes());
   norm_arrival_ = compute.record();
@@ -127,19 +139,22 @@ void Optimizer::settle() {
   if (!norm_arrival_) return;
   if (!norm_arrival_->ready()) norm_arrival_->wait();  // Only a host that is a whole step ahead waits here.
   norm_arrival_.reset();
-  if (std::isfinite(last_norm_.values<float>().front())) return;
+  skipped_in_a_row_ = std::isfinite(last_norm_.values<float>().front()) ? 0 : skipped_in_a_row_ + 1;
+  if (skipped_in_a_row_ == 0) return;
   for (size_t id = 0; id < progress_.size(); ++id) progress_[id].steps -= counted_[id];
 }
 
-void Optimizer::update(const Clipping& clipping) {
+void Optimizer::update(const Clipping& clipping, std::span<const int> groups) {
   require(engine_.parameters().size() == progress_.size(),
           "a unit was added after the optimizer was made. Make the optimizer last");
   engine_.require_idle("change parameters");
+  engine_.require_own_weights("take a step");
   engine_.complete_gradients();
   settle();
   counted_ = engine_.agree_on_used();
   for (size_t id = 0; id < progress_.size(); ++id) {
-    if (progress_[id].group == kNoGroup) counted_[id] = 0;
+    const bool chosen = groups.empty() || std::ranges::count(groups, progress_[id].group) > 0;
+    if (!chosen || !progress_[id].has_state) counted_[id] = 0;
     progress_[id].steps += counted_[id];
     if (counted_[id] != 0) engine_.note_update(engine_.unit_of(static_cast<ParameterId>(id)));
   }
@@ -207,7 +222,7 @@ UnfusedUpdate Optimizer::plan_unfused(int group, bool used_only) {
   for (const ParameterId id : engine_.parameters()) {
     const Progress& progress = progress_[static_cast<size_t>(id)];
     const auto [flat, member] = engine_.place(id);
-    if (progress.group != group || !flat->trainable() || (used_only && counted_[static_cast<size_t>(id)] == 0))
+    if (progress.group != group || !progress.has_state || (used_only && counted_[static_cast<size_t>(id)] == 0))
       continue;
     parameters.push_back({flat, member, state(*flat), progress.steps});
   }

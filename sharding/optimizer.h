@@ -21,7 +21,8 @@ struct ParameterGroup {
 class Optimizer {
  public:
   /// Make the optimizer after the last unit is added. It allocates its state and the gradient shards at once, so that a
-  /// run that does not fit fails before its first step. Parameters in no group, and frozen ones, are never updated.
+  /// run that does not fit fails before its first step. A frozen parameter gets its state when it is first
+  /// unfrozen. One that is in no group is never updated.
   Optimizer(Engine& engine, const std::vector<ParameterGroup>& groups);
   /// Puts all parameters in one group.
   Optimizer(Engine& engine, const UpdateRule& rule) : Optimizer(engine, {{rule, engine.parameters()}}) {}
@@ -31,6 +32,11 @@ class Optimizer {
 
   /// Adds a group, before the first step. If the group is refused, nothing has changed.
   void add_group(const ParameterGroup& group);
+  bool has_group(ParameterId id) const { return progress_.at(static_cast<size_t>(id)).group != kNoGroup; }
+  /// Makes the state of a parameter that has been unfrozen, unless it has that already or is in no group.
+  void make_state(ParameterId id);
+  /// Makes the state of the frozen parameters for which a checkpoint `holds` some: they were unfrozen before its save.
+  void make_state_for(const std::function<bool(const std::string& name)>& holds);
   /// The rule of each group.
   const std::vector<UpdateRule>& rules() const { return rules_; }
   /// Describes each group's rule, state and size, for ranks to compare. With different settings, each rank would update
@@ -43,17 +49,19 @@ class Optimizer {
 
   /// Both forms of step() are collective, and leave the gradients as they are. With only AdamW and SGD, neither waits
   /// for the device. An exception in a user's rule aborts the job, since some shards are then a step ahead of others.
-  void step() { update({}); }
+  void step() { update({}, {}); }
   /// Steps as if the gradients had been divided by `loss_scale` and clipped to `max_norm`, which may be infinite.
   /// Returns their norm, an fp32 scalar on the device. If that is not finite, every rank skips the step: weights,
-  /// state and counts stay as they are.
-  Tensor step(float max_norm, Norm kind = Norm::kTwo, float loss_scale = 1);
+  /// state and counts stay as they are. If any `groups` are given, only those are updated.
+  Tensor step(float max_norm, Norm kind = Norm::kTwo, float loss_scale = 1, std::span<const int> groups = {});
+  /// How many steps in a row were skipped before the last one.
+  int64_t skipped_in_a_row() const { return skipped_in_a_row_; }
 
   void zero_grad() { engine_.zero_grad(); }
 
   // State dicts use the rest.
   Engine& engine() const { return engine_; }
-  /// The rule that updates the parameter, or null.
+  /// The rule that keeps state for the parameter, or null.
   const UpdateRule* rule(ParameterId id) const;
   /// How often the parameter has been updated. Waits to hear whether the last step was skipped.
   int64_t steps(ParameterId id);
@@ -69,14 +77,14 @@ class Optimizer {
   struct Progress {
     int group = kNoGroup;
     int64_t steps = 0;
+    bool has_state = false;
     bool operator==(const Progress&) const = default;
   };
 
   /// Neighbours in a shard with equal progress, which one fused kernel updates.
   struct Run;
 
-  void allocate(FlatParameter& flat);
-  void update(const Clipping& clipping);
+  void update(const Clipping& clipping, std::span<const int> groups);
   void settle();
   std::vector<Run> plan_runs(const FlatParameter& flat) const;
   void update_fused(FlatParameter& flat, const Tensor& grad_factor);
@@ -94,6 +102,7 @@ class Optimizer {
   std::vector<uint8_t> counted_;  // Whether the last step counted for each parameter.
   Tensor last_norm_;
   std::optional<Event> norm_arrival_;
+  int64_t skipped_in_a_row_ = 0;
 };
 
 }  // namespace fsdp

@@ -146,6 +146,8 @@ void UnfusedUpdate::update_in_chunks(const Parameter& parameter, float grad_fact
   const Piece own = parameter.flat->own_piece(parameter.member);
   for (int64_t done = 0; done < own.numel; done += chunk_numel_) {
     RuleArguments chunk = allocate({std::min(chunk_numel_, own.numel - done)}, parameter.step);
+    chunk.parameter = parameter.flat->member(parameter.member).id;
+    chunk.first = own.first + done;
     for (const auto& [array, copy] : rule_inputs(parameter, chunk)) load(copy, *array, own.offset + done);
     apply(chunk, grad_factor);
     for (const auto& [array, copy] : rule_outputs(parameter, chunk)) store(*array, own.offset + done, copy);

@@ -66,13 +66,14 @@ void check_rule(const UpdateRule& rule) {
     require_fraction("beta2", adamw->beta2);
     require(adamw->epsilon > 0, "the optimizer's epsilon must be positive, not {}", adamw->epsilon);
   }
-  require(is_plain_name(rule.name()),
-          "an optimizer cannot be named '{}'. Give it an ASCII kName with no space or slash", rule.name());
+  require(is_plain_name(rule.name()), "an optimizer cannot be named '{}'. Give it an ASCII name with no space or slash",
+          rule.name());
   for (const std::string& name : rule.state_names()) {
-    require(is_plain_name(name) && name != "step" && std::ranges::count(rule.state_names(), name) == 1,
-            "{} cannot have state named '{}'. The names in kState must differ from each other and from 'step', and be "
-            "ASCII with no space or slash",
-            rule.name(), name);
+    require(
+        is_plain_name(name) && name != "step" && std::ranges::count(rule.state_names(), name) == 1,
+        "{} cannot have state named '{}'. The names of its state must differ from each other and from 'step', and be "
+        "ASCII with no space or slash",
+        rule.name(), name);
   }
 }
 

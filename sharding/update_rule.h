@@ -6,6 +6,7 @@
 #include "fsdp/core/optimizer.h"
 #include "kernels/backend.h"
 #include "runtime/tensor.h"
+#include "sharding/spec.h"
 
 namespace fsdp {
 
@@ -20,6 +21,9 @@ struct detail::RuleArguments {
   /// Only a fused rule gets these two, which are those of kernels::Update.
   Tensor grad_factor, copy;
   std::span<const std::string> state_names;
+  /// An element-wise rule hears which parameter this is a range of. Made-up values belong to none.
+  std::optional<ParameterId> parameter;
+  int64_t first = 0;
 };
 
 using detail::RuleArguments;
@@ -28,6 +32,17 @@ struct RuleAccess {
   using Kind = UpdateRule::Kind;
 
   static Kind kind(const UpdateRule& rule) { return rule.kind_; }
+
+  /// Makes an element-wise rule that works on tensors, in its member `void update(RuleArguments&) const`.
+  template <class Rule>
+  static UpdateRule on_tensors(Rule rule, std::string name, std::vector<std::string> state_names) {
+    const auto apply = [](const std::any& any, RuleArguments& arguments) {
+      std::any_cast<const Rule&>(any).update(arguments);
+    };
+    UpdateRule made(std::move(rule), std::move(name), Kind::kElementwise, apply);
+    made.state_names_ = std::move(state_names);
+    return made;
+  }
 
   static void apply(const UpdateRule& rule, RuleArguments& arguments) {
     arguments.state_names = rule.state_names();

@@ -18,6 +18,18 @@ namespace {
 constexpr std::string_view kMismatchRemedy = "Check that the weights and the configuration belong to the same model";
 constexpr int64_t kMaxIndexBytes = int64_t{16} << 20;
 
+/// A job keeps masks and other narrow integers as int32.
+bool widens_to(DType stored, DType needed) {
+  return stored == needed || (needed == DType::kInt32 && !is_compute_type(stored) && size_of(stored) < 4);
+}
+
+template <class Stored>
+void read_widened(const SafetensorsReader& file, const StoredTensor& stored, int64_t first, const Tensor& to) {
+  std::vector<Stored> narrow(to.numel());
+  file.read(stored.name, first, Tensor::borrow(narrow.data(), to.numel(), stored.dtype));
+  std::ranges::copy(narrow, to.values<int32_t>().begin());
+}
+
 }  // namespace
 
 std::vector<Path> read_weights_index(const Path& path) {
@@ -82,8 +94,8 @@ void WeightFiles::check_slots(const std::vector<Slot>& slots) const {
     for (const auto& [file, tensor] : copies) {
       require(tensor->shape == slot.shape, "'{}' has shape {} in {}, but the model needs {}. {}", tensor->name,
               tensor->shape, file->path().string(), slot.shape, kMismatchRemedy);
-      require(floating ? is_compute_type(tensor->dtype) : tensor->dtype == slot.dtype, "'{}' is {} in {}. Save {}",
-              tensor->name, tensor->dtype, file->path().string(),
+      require(floating ? is_compute_type(tensor->dtype) : widens_to(tensor->dtype, slot.dtype),
+              "'{}' is {} in {}. Save {}", tensor->name, tensor->dtype, file->path().string(),
               floating ? "the model as fp32, bf16 or fp16" : fmt::format("it as {}", slot.dtype));
       claimed.insert(tensor);
     }
@@ -95,8 +107,28 @@ void WeightFiles::check_slots(const std::vector<Slot>& slots) const {
   }
 }
 
-void WeightFiles::read_entry(const Entry& entry, int64_t first, const Tensor& to) {
+LoadReport WeightFiles::leave_out_misfits(Engine& engine) {
+  LoadReport report;
+  std::map<std::string, Entry> kept;
+  for (const Slot& slot : model_slots(engine)) {
+    const std::vector<Entry> copies = find(slot.names);
+    const bool fits = std::ranges::all_of(copies, [&](const Entry& each) { return each.tensor->shape == slot.shape; });
+    if (!fits) report.other_shape.push_back(slot.names.front());
+    if (copies.empty() && slot.dtype == DType::kFloat32) report.missing.push_back(slot.names.front());
+    if (!fits || copies.empty()) left_out_.insert(slot.names.front());
+    for (const std::string& name : slot.names) {
+      if (auto entry = entries_.extract(name); entry && fits) kept.insert(std::move(entry));
+    }
+  }
+  for (const auto& [name, entry] : std::exchange(entries_, std::move(kept))) report.unexpected.push_back(name);
+  return report;
+}
+
+void WeightFiles::read_entry(const Entry& entry, int64_t first, const Tensor& to, Kind kind) {
   const StoredTensor& stored = *entry.tensor;
+  if (stored.dtype == DType::kInt16) return read_widened<int16_t>(*entry.file, stored, first, to);
+  if (stored.dtype == DType::kInt8) return read_widened<int8_t>(*entry.file, stored, first, to);
+  if (size_of(stored.dtype) == 1) return read_widened<uint8_t>(*entry.file, stored, first, to);
   if (to.dtype() != DType::kFloat32) return entry.file->read(stored.name, first, to);
   const std::span values = to.values<float>();
   if (stored.dtype == DType::kFloat32) {
@@ -106,17 +138,18 @@ void WeightFiles::read_entry(const Entry& entry, int64_t first, const Tensor& to
     entry.file->read(stored.name, first, Tensor::borrow(halves.data(), std::ssize(halves), stored.dtype));
     kernels::cpu::scale_now({values.data()}, {halves.data(), stored.dtype}, std::ssize(values));
   }
-  require(std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
-          "'{}' in {} holds NaN or infinity, so the model is damaged. Fetch it again, or use an earlier one",
-          stored.name, entry.file->path().string());
+  require(
+      std::ranges::all_of(values, [&](float x) { return kind == Kind::kBuffer ? !std::isnan(x) : std::isfinite(x); }),
+      "'{}' in {} holds NaN or infinity, so the model is damaged. Fetch it again, or use an earlier one", stored.name,
+      entry.file->path().string());
 }
 
-void WeightFiles::read(const std::vector<std::string>& names, int64_t first, const Tensor& to) const {
+void WeightFiles::read(const std::vector<std::string>& names, int64_t first, const Tensor& to, Kind kind) const {
   const std::vector<Entry> copies = find(names);
-  read_entry(copies.at(0), first, to);
+  read_entry(copies.at(0), first, to, kind);
   for (const Entry& copy : std::span(copies).subspan(1)) {
     std::vector<float> again(to.numel());
-    read_entry(copy, first, Tensor::borrow(again));
+    read_entry(copy, first, Tensor::borrow(again), kind);
     require(std::ranges::equal(again, to.values<float>()),
             "the model ties '{}' to '{}', but they differ in {}. Untie them in the configuration, or keep one",
             copy.tensor->name, copies.front().tensor->name, copy.file->path().string());
@@ -130,7 +163,7 @@ void WeightFiles::read_own(Engine& engine, bool keep) const {
   for (const Slot& slot : slots) {
     if (!holds(slot.names)) continue;
     const auto take = [&](int64_t first, const Tensor& values) {
-      read(slot.names, first, values);
+      read(slot.names, first, values, slot.layout != nullptr ? Kind::kParameter : Kind::kBuffer);
       if (keep) slot.write(first, values);
     };
     staging.for_each_chunk(slot.held_by(engine.groups().shard_host().rank()), slot.dtype, take);

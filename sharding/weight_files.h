@@ -6,6 +6,7 @@
 #include <set>
 #include <span>
 
+#include "fsdp/core/state_dict.h"
 #include "io/safetensors.h"
 #include "sharding/engine.h"
 
@@ -33,11 +34,16 @@ class WeightFiles {
   /// absent: they are counters, such as batch norm's, which older files lack.
   void check(std::span<const ParameterSpec> parameters, std::span<const BufferSpec> buffers = {}) const;
 
+  /// Forgets the tensors that the model has no place for, and lets it keep the values that the files lack.
+  LoadReport leave_out_misfits(Engine& engine);
+  bool empty() const { return entries_.empty(); }
+
   /// Returns whether the files hold a tensor under any of its `names`.
   bool holds(const std::vector<std::string>& names) const { return !find(names).empty(); }
-  /// Reads such a tensor's elements from `first` on into a flat host tensor. Refuses weights that are not finite, and
-  /// tied ones that are stored twice with different values.
-  void read(const std::vector<std::string>& names, int64_t first, const Tensor& to) const;
+  /// Reads such a tensor's elements from `first` on into a flat host tensor. Refuses NaN, and tied weights that are
+  /// stored twice with different values. Only a buffer, such as an attention mask, may hold an infinity.
+  enum class Kind : uint8_t { kParameter, kBuffer };
+  void read(const std::vector<std::string>& names, int64_t first, const Tensor& to, Kind kind = Kind::kParameter) const;
 
   /// Checks, and then each rank reads the ranges that it owns.
   void load(Engine& engine) const;
@@ -53,7 +59,7 @@ class WeightFiles {
   std::vector<Entry> find(const std::vector<std::string>& names) const;
   void check_slots(const std::vector<Slot>& slots) const;
   void read_own(Engine& engine, bool keep) const;
-  static void read_entry(const Entry& entry, int64_t first, const Tensor& to);
+  static void read_entry(const Entry& entry, int64_t first, const Tensor& to, Kind kind);
 
   std::vector<std::unique_ptr<SafetensorsReader>> files_;
   std::map<std::string, Entry> entries_;

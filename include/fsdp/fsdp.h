@@ -40,7 +40,9 @@ enum fsdp_init { FSDP_CONSTANT = 0, FSDP_NORMAL = 1, FSDP_UNIFORM = 2 };
 enum fsdp_log_level { FSDP_LOG_INFO = 0, FSDP_LOG_WARNING = 1, FSDP_LOG_ERROR = 2 };
 enum fsdp_norm { FSDP_NORM_TWO = 0, FSDP_NORM_ONE = 1, FSDP_NORM_MAX = 2 };
 enum fsdp_offload { FSDP_OFFLOAD_NONE = 0, FSDP_OFFLOAD_HOST = 1, FSDP_OFFLOAD_DISK = 2 };
-enum fsdp_phase { FSDP_FORWARD = 0, FSDP_BACKWARD = 1 };
+/// FSDP_RECOMPUTE is a forward pass that backward runs again, under activation checkpointing.
+enum fsdp_phase { FSDP_FORWARD = 0, FSDP_BACKWARD = 1, FSDP_RECOMPUTE = 2 };
+enum fsdp_misfit { FSDP_MISSING = 0, FSDP_UNEXPECTED = 1, FSDP_OTHER_SHAPE = 2 };
 enum fsdp_prefetch { FSDP_NO_PREFETCH = -1 };
 enum fsdp_sync { FSDP_SYNC_ALL = 0, FSDP_SYNC_SHARD_GROUP = 1, FSDP_SYNC_NONE = 2 };
 
@@ -106,8 +108,46 @@ typedef struct fsdp_unit {
   int32_t reduce_dtype;     // Of gradients, as they travel.
   int32_t keep_gathered;    // From forward until backward (ZeRO-2): one gather less, for memory.
   int32_t unflattened;      // Each parameter is sharded, gathered and reduced by itself.
-  int32_t reserved;
+  int32_t heeds_add;        // You overwrite a gradient unless fsdp_get_gradient sets *add, so it need not be cleared.
 } fsdp_unit;
+
+/// A flat fp32 range of one parameter, as your optimizer sees it. Later releases may add fields at the end.
+typedef struct fsdp_range {
+  int32_t parameter;
+  int64_t first;  // The index of the range's first element in the flattened parameter.
+  int64_t step;   // How often the parameter has been updated, this time included.
+  double lr;
+  DLTensor weights;
+  DLTensor gradients;     // They are unscaled and clipped already.
+  const DLTensor* state;  // There is one for each of the optimizer's state_names.
+} fsdp_range;
+
+/// An element-wise optimizer of your own. Zeros and new fields are as in fsdp_options.
+typedef struct fsdp_optimizer {
+  size_t size;       // sizeof(fsdp_optimizer)
+  const char* name;  // Checkpoints record it, so that no optimizer takes another's state for its own.
+  /// These name the arrays that it keeps for each parameter. They start as zeros, and the job shards, offloads and
+  /// saves them.
+  const char* const* state_names;
+  int32_t state_count;
+  double lr;
+  /// Updates the weights and the state in place, on the job's device and stream. It returns 0 unless it has failed,
+  /// which ends the job, and it makes no call on the job.
+  int32_t (*update)(void* data, const fsdp_range* range);
+  void* data;
+} fsdp_optimizer;
+
+/// Zeros and new fields are as in fsdp_options.
+typedef struct fsdp_import_options {
+  size_t size;               // sizeof(fsdp_import_options)
+  const char* strip_prefix;  // It is taken off the stored names that start with it, as "model." might be.
+  /// Then this turns a stored name into the model's, or into null for a tensor that is to be ignored.
+  const char* (*rename)(void* data, const char* stored);
+  /// Hears each name that a lenient import has left out, with an fsdp_misfit.
+  void (*report)(void* data, int32_t misfit, const char* name);
+  void* data;
+  int32_t lenient;  // Import what fits, and leave the rest of the model as it is.
+} fsdp_import_options;
 
 // Jobs.
 
@@ -145,6 +185,10 @@ fsdp_status fsdp_add_alias(fsdp_job* job, int32_t parameter, const char* name);
 fsdp_status fsdp_add_buffer(fsdp_job* job, const char* name, const int64_t* shape, int32_t ndim, DLDataType dtype,
                             DLTensor* buffer);
 
+/// Freezes or unfreezes a parameter, alike on all ranks and not between a gradient's write and its reduction. A
+/// gradient that it has already stays. The optimizer makes its state when it is first unfrozen.
+fsdp_status fsdp_set_frozen(fsdp_job* job, int32_t parameter, int32_t frozen);
+
 fsdp_status fsdp_count_parameters(fsdp_job* job, int32_t* count);
 /// Its pointers are valid until the model next changes.
 fsdp_status fsdp_describe_parameter(fsdp_job* job, int32_t parameter, fsdp_parameter* description);
@@ -157,8 +201,9 @@ fsdp_status fsdp_gather(fsdp_job* job, int32_t unit, int32_t phase);
 fsdp_status fsdp_release(fsdp_job* job, int32_t unit);
 /// To read until its unit is released. The next gather may put it elsewhere.
 fsdp_status fsdp_get_parameter(fsdp_job* job, int32_t parameter, DLTensor* values);
-/// Where to put the whole gradient, until its unit is reduced. Overwrite it, unless *add is set because this was called
-/// before. It is fp32, or the half type that the unit both gathers and reduces in. Not asking for it means zero.
+/// Where to add the whole gradient, until its unit is reduced. It holds zeros at first, and you may then overwrite it
+/// instead: *add, unless that is null, is set if this was called before. It is fp32, or the half type that the unit
+/// both gathers and reduces in. Not asking for it means zero.
 fsdp_status fsdp_get_gradient(fsdp_job* job, int32_t parameter, DLTensor* gradient, int32_t* add);
 /// Collective. Starts to add all ranks' gradients of the unit to their shards.
 fsdp_status fsdp_reduce(fsdp_job* job, int32_t unit);
@@ -171,15 +216,26 @@ fsdp_status fsdp_finish_pass(fsdp_job* job);
 fsdp_status fsdp_set_sync(fsdp_job* job, int32_t sync);
 /// Collective, between passes. The unit's gradients are from now on divided by `pre`, summed, and divided by `post`.
 fsdp_status fsdp_set_divide_factors(fsdp_job* job, int32_t unit, float pre, float post);
+/// Gives a number that changes when a step updates the unit. Backward needs the same one that forward saw.
+fsdp_status fsdp_get_version(fsdp_job* job, int32_t unit, int64_t* version);
+
+/// Both are collective, and take dense tensors on the job's device, in order with its stream. `label` names the call in
+/// errors. The first fills `all` with each rank's `own` in turn, as SyncBN needs. The second copies rank 0's `values`.
+fsdp_status fsdp_all_gather(fsdp_job* job, const DLTensor* all, const DLTensor* own, const char* label);
+fsdp_status fsdp_broadcast(fsdp_job* job, const DLTensor* values, const char* label);
 
 // Updates. All of these are collective. A parameter that no rank has given a gradient is left as it is.
 
 /// Each adds a group of parameters, with PyTorch's formulas; null stands for all that have no group yet. Add groups
-/// after the last unit, and before the first step or load. They are numbered from 0.
+/// after the last unit, and before the first step or load. They are numbered from 0. A step is refused while a
+/// parameter is neither frozen nor in a group.
 fsdp_status fsdp_add_adamw(fsdp_job* job, const int32_t* parameters, int32_t count, double lr, double beta1,
                            double beta2, double epsilon, double weight_decay);
 fsdp_status fsdp_add_sgd(fsdp_job* job, const int32_t* parameters, int32_t count, double lr, double momentum,
                          double weight_decay);
+/// Likewise for an optimizer of your own. `group` may be null.
+fsdp_status fsdp_add_optimizer(fsdp_job* job, const int32_t* parameters, int32_t count, const fsdp_optimizer* optimizer,
+                               int32_t* group);
 /// Of one group, or with -1 of all.
 fsdp_status fsdp_set_lr(fsdp_job* job, int32_t group, double lr);
 /// Chooses the norm that fsdp_step and fsdp_clip_grad_norm measure and clip. It starts as FSDP_NORM_TWO.
@@ -187,17 +243,21 @@ fsdp_status fsdp_set_norm(fsdp_job* job, int32_t norm);
 /// Steps as if the gradients had been divided by `loss_scale` and clipped to a norm of `max_norm`, where 0 is no
 /// limit. `norm`, unless it is null, gets their norm before clipping. If that is not finite, nothing is updated.
 fsdp_status fsdp_step(fsdp_job* job, float max_norm, float loss_scale, float* norm);
+/// Likewise, but updates only these groups. The norm is still that of all gradients.
+fsdp_status fsdp_step_groups(fsdp_job* job, const int32_t* groups, int32_t count, float max_norm, float loss_scale,
+                             float* norm);
 fsdp_status fsdp_zero_grad(fsdp_job* job);
-/// Forgets one parameter's gradient, so that clipping leaves it out and the next update leaves the parameter alone.
-fsdp_status fsdp_drop_gradient(fsdp_job* job, int32_t parameter);
+/// Forgets these parameters' gradients, so that clipping leaves them out and the next update leaves them alone.
+fsdp_status fsdp_drop_gradients(fsdp_job* job, const int32_t* parameters, int32_t count);
 
-/// For an optimizer of your own: unscales and clips the gradients in place, with the arguments of fsdp_step.
+/// Unscales and clips the gradients in place, with the arguments of fsdp_step.
 fsdp_status fsdp_clip_grad_norm(fsdp_job* job, float max_norm, float loss_scale, float* norm);
 /// Gets a flat fp32 range of a parameter, from its element `first` on, and the gradients of that. They are on the
 /// device, or on the host under FSDP_OFFLOAD_HOST. It returns 0 unless it has failed, and makes no call on the job.
 typedef int32_t (*fsdp_update_function)(void* data, int32_t parameter, int64_t first, const DLTensor* weights,
                                         const DLTensor* gradients);
-/// In place of fsdp_step: calls `update` for this rank's range of each parameter, which is the same at every step.
+/// In place of fsdp_step: calls `update` for this rank's range of each parameter, which is the same at every step. An
+/// update that has state belongs in fsdp_add_optimizer, where the job saves that.
 fsdp_status fsdp_update_shards(fsdp_job* job, fsdp_update_function update, void* data);
 
 // State. All of these are collective, and are for the time between passes. Your tensors are dense and on the host.
@@ -206,6 +266,17 @@ fsdp_status fsdp_update_shards(fsdp_job* job, fsdp_update_function update, void*
 fsdp_status fsdp_set_weights(fsdp_job* job, const char* const* names, const DLTensor* values, int32_t count);
 /// Fills `values`, which is fp32 if it is floating, on each rank where it is not null.
 fsdp_status fsdp_get_weights(fsdp_job* job, const char* name, const DLTensor* values);
+/// Writes a flat fp32 range of a parameter, from its element `first` on. It returns 0 unless it has failed.
+typedef int32_t (*fsdp_fill_function)(void* data, int32_t parameter, int64_t first, const DLTensor* values);
+/// Sets parameters that no rank need hold whole: each rank calls `fill` for its own ranges, a few MiB at a time.
+fsdp_status fsdp_fill_weights(fsdp_job* job, const int32_t* parameters, int32_t count, fsdp_fill_function fill,
+                              void* data);
+
+/// Makes these units' fp32 master weights whole on every rank, for fsdp_get_parameter, until fsdp_end_summon. No pass
+/// or step may run meanwhile.
+fsdp_status fsdp_summon(fsdp_job* job, const int32_t* units, int32_t count);
+/// With `write_back`, each rank keeps its own range of what it has edited, so make the same edits on all ranks.
+fsdp_status fsdp_end_summon(fsdp_job* job, int32_t write_back);
 
 /// Starts to save the weights, the buffers, the optimizer's state and rank 0's `extra` bytes to FOLDER/step-STEP, once
 /// the last save is over. When that is committed, it removes all but the `keep` newest, where 0 keeps all. A
@@ -221,6 +292,8 @@ fsdp_status fsdp_load(fsdp_job* job, const char* folder, int64_t* step, const vo
 fsdp_status fsdp_export(fsdp_job* job, const char* folder, int32_t dtype);
 /// From such a folder, or from one safetensors file. It must hold the model's names and no others.
 fsdp_status fsdp_import(fsdp_job* job, const char* path);
+/// Likewise, with other names or only in part. A lenient import in which nothing fits is refused.
+fsdp_status fsdp_import_with(fsdp_job* job, const char* path, const fsdp_import_options* options);
 
 // NOLINTEND(readability-identifier-naming,modernize-avoid-c-arrays)
 

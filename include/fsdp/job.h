@@ -8,9 +8,14 @@
 //     job.zero_grad();
 #pragma once
 
+#if __cplusplus < 202002L
+#error "The C++ headers of fsdp need C++20. Compile with -std=c++20."
+#endif
+
 #include <exception>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -32,6 +37,33 @@ namespace fsdp {
 struct DryRun {
   int32_t ranks = 1;
   int32_t hosts = 1;
+};
+
+/// Lets what keeps state beside a job, such as a front end or a schedule, follow it. Hooks may make calls on the job.
+class JobHooks {
+ public:
+  /// Named bytes that go into a checkpoint. Rank 0's count.
+  using Notes = std::map<std::string, std::string>;
+
+  virtual ~JobHooks() = default;
+
+  /// The job is about to look at its weights, its buffers or what is frozen. This hook must not communicate.
+  virtual void before_using_state() {}
+  /// A load or an import has set weights or buffers.
+  virtual void after_setting_state() {}
+  /// The job is about to read, clip or apply its gradients.
+  virtual void before_using_gradients() {}
+  virtual void before_step() {}
+  virtual void after_zero_grad() {}
+  virtual void on_save(Notes& /*notes*/) {}
+  virtual void on_load(const Notes& /*notes*/) {}
+};
+
+/// One of this rank's micro-batches. See Job::deal.
+struct MicroBatch {
+  int64_t index;
+  /// Multiply its loss by this. It is 0 where the rank has run out, and repeats a micro-batch to keep in step.
+  float weight;
 };
 
 /// Making a job and ending it are collective, as is every call but those that are const. If an exception ends a job,
@@ -80,10 +112,15 @@ class Job {
   // Training.
 
   /// Adds a group of parameters that AdamW, SGD or a rule of your own updates. Add groups after the last unit, and
-  /// before the first step or load. They are numbered from 0.
+  /// before the first step or load. They are numbered from 0. A step is refused while a parameter is neither frozen nor
+  /// in a group.
   void add_optimizer(const UpdateRule& rule, const Filter& filter = {});
   /// Sets the learning rate of one group, or with -1 of all.
   void set_lr(double lr, int32_t group = -1);
+
+  /// Deals a step's `count` micro-batches to the ranks, and returns this rank's. Their gradients then add up to the
+  /// mean in one fixed order, and so give the same bits on any number of ranks. It needs fsdp_options::sum_gradients.
+  std::vector<MicroBatch> deal(int64_t count) const;
 
   /// Sets how far the backward passes from now on take their gradients. See also NoSync.
   void set_sync(Sync sync);
@@ -122,7 +159,7 @@ class Job {
     export_weights(folder, ExportOptions{.dtype = dtype});
   }
   void export_weights(const std::filesystem::path& folder, const ExportOptions& options);
-  void import_weights(const std::filesystem::path& path);
+  LoadReport import_weights(const std::filesystem::path& path, const ImportOptions& options = {});
 
   /// The most memory that this rank has held so far.
   int64_t peak_bytes() const;
@@ -134,6 +171,8 @@ class Job {
 
   /// Keeps something that uses the job, and lets go of it just before the job ends.
   void keep(std::shared_ptr<void> dependent) { dependents_.push_back(std::move(dependent)); }
+  /// Calls these hooks for as long as they live. Attach the same ones on all ranks.
+  void attach(std::weak_ptr<JobHooks> hooks);
 
  private:
   friend struct JobAccess;
@@ -156,6 +195,38 @@ class NoSync {
  private:
   Job& job_;
   Sync before_;
+};
+
+/// An exponential moving average (EMA) of the weights, which the job shards, offloads and saves. Make it after the
+/// model is sharded, and before the first step or load. Buffers are not averaged. All of its calls are collective.
+class Ema {
+ public:
+  /// Checkpoints know it by `name`, so several averages need a name each.
+  Ema(Job& job, double decay, const std::string& name = "ema");
+
+  /// Moves the average towards the weights by 1 - decay. The first call copies them, as PyTorch's AveragedModel does.
+  void update();
+  void set_decay(double decay);
+
+ private:
+  friend class UseEma;
+
+  Job& job_;
+  double decay_ = 0;
+  size_t index_ = 0;
+};
+
+/// While it lives, the model has the average in place of its weights, to evaluate or to export. Steps, saves and loads
+/// are refused meanwhile. Make it between passes.
+class UseEma {
+ public:
+  explicit UseEma(const Ema& ema);
+  UseEma(const UseEma&) = delete;
+  UseEma& operator=(const UseEma&) = delete;
+  ~UseEma();
+
+ private:
+  Job& job_;
 };
 
 struct LossScaleOptions {

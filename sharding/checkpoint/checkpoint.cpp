@@ -141,14 +141,22 @@ LoadReport Checkpoint::load(Engine& engine, Optimizer* optimizer, Strictness str
   const int rank = engine.groups().shard_host().rank();
   const Section model(*reader_, kModelSection);
   const Section moments(*reader_, kOptimizerSection);
+  const Section averages(*reader_, kAverageSection);
+  engine.require_own_weights("load a checkpoint");
+  if (optimizer != nullptr)
+    optimizer->make_state_for([&](const std::string& name) { return moments.entries().contains(name); });
   std::vector<LoadPlan> plans;
   together(engine.host(), "load a checkpoint", [&] {
+    // A program may leave out an average that the checkpoint has. One that the checkpoint lacks starts afresh.
+    for (WeightAverage& average : engine.averages())
+      plans.emplace_back(average.slots(), averages, Strictness::kLenient, rank).report = {};
     plans.emplace_back(model_slots(engine), model, strictness, rank);
     if (optimizer != nullptr) plans.emplace_back(optimizer_slots(*optimizer), moments, strictness, rank);
   });
 
   LoadReport report;
   engine.update_shards([&] {
+    std::ranges::for_each(engine.averages(), &WeightAverage::reset);
     for (const LoadPlan& plan : plans) {
       plan.load(rank);
       report.missing.insert(report.missing.end(), plan.report.missing.begin(), plan.report.missing.end());

@@ -15,6 +15,7 @@ using ExtraState = std::map<std::string, std::string>;
 /// The sections that start an array's names.
 inline constexpr std::string_view kModelSection = "model/";
 inline constexpr std::string_view kOptimizerSection = "optimizer/";
+inline constexpr std::string_view kAverageSection = "average/";
 inline constexpr std::string_view kExtraSection = "extra/";
 
 /// Throws DamagedCheckpoint unless the part has the size, the checksum and the tensors that the manifest says.

@@ -45,6 +45,7 @@ class CheckpointWriter::Save {
     std::vector<Slot> slots;
     add_section(slots, kModelSection, model_slots(writer.engine_));
     if (optimizer != nullptr) add_section(slots, kOptimizerSection, optimizer_slots(*optimizer));
+    for (WeightAverage& average : writer.engine_.averages()) add_section(slots, kAverageSection, average.slots());
     add_section(slots, kExtraSection, extra_slots(extra_));
     manifest_.step = step;
     manifest_.parts.resize(writer.engine_.groups().shard_host().size());
@@ -175,6 +176,7 @@ CheckpointWriter::~CheckpointWriter() {
 
 void CheckpointWriter::save(int64_t step, Optimizer* optimizer, ExtraState extra) {
   engine_.require_idle("save a checkpoint");
+  engine_.require_own_weights("save a checkpoint");
   wait();
   auto save = std::make_unique<Save>(*this, step, optimizer, std::move(extra));
   int64_t limit_bytes = *options_.snapshot_limit_bytes;

@@ -61,7 +61,10 @@ TEST_F(HostMisuse, NullIsRefused) {
       [&] { return fsdp_count_parameters(job, nullptr); },
       [&] { return fsdp_describe_parameter(job, 0, nullptr); },
       [&] { return fsdp_get_gradient(job, 0, nullptr, &number); },
-      [&] { return fsdp_get_gradient(job, 0, &tensor, nullptr); },
+      [&] { return fsdp_add_optimizer(job, nullptr, 0, nullptr, nullptr); },
+      [&] { return fsdp_fill_weights(job, nullptr, 0, nullptr, nullptr); },
+      [&] { return fsdp_import_with(job, "x", nullptr); },
+      [&] { return fsdp_broadcast(job, nullptr, "x"); },
       [&] { return fsdp_add_sgd(job, nullptr, 2, 1, 0, 0); },
       [&] { return fsdp_update_shards(job, nullptr, nullptr); },
       [&] { return fsdp_set_weights(job, nullptr, &tensor, 1); },
@@ -93,6 +96,7 @@ TEST_F(HostMisuse, CallsOutOfOrderAreRefused) {
   EXPECT_TRUE(refused(fsdp_clip_grad_norm(job, 1, 1, nullptr), {"during backward"}));
 
   toy.job.zero_grad();
+  toy.job.add_optimizer(Sgd{.lr = 0});
   toy.job.step();
   EXPECT_TRUE(refused(fsdp_add_sgd(job, nullptr, 0, 1, 0, 0), {"after a step or a load"}));
   toy.pass(1);
@@ -106,7 +110,7 @@ TEST_F(HostMisuse, CallsOutOfOrderAreRefused) {
 TEST_F(HostMisuse, ValuesOutOfRangeAreRefused) {
   EXPECT_TRUE(refused(fsdp_gather(job, -1, FSDP_FORWARD), {"no unit -1"}));
   EXPECT_TRUE(refused(fsdp_reduce(job, 2), {"no unit 2"}));
-  EXPECT_TRUE(refused(fsdp_gather(job, 0, 2), {"the phase is 2"}));
+  EXPECT_TRUE(refused(fsdp_gather(job, 0, 3), {"the phase is 3"}));
   EXPECT_TRUE(refused(fsdp_get_parameter(job, 4, &tensor), {"no parameter 4"}));
   EXPECT_TRUE(refused(fsdp_get_gradient(job, kFrozen, &tensor, &number), {"'frozen' is frozen"}));
   EXPECT_TRUE(refused(fsdp_add_alias(job, kMatrix, "vector"), {"named 'vector'"}));

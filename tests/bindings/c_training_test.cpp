@@ -84,7 +84,8 @@ TEST(CInterface, DefersReductionsDividesDropsAndMeasuresAsItIsTold) {
   toy.job.check(fsdp_set_norm(toy.handle(), FSDP_NORM_MAX));
   const float largest = norm_after([&] {
     toy.pass(0);
-    toy.job.check(fsdp_drop_gradient(toy.handle(), kVector));
+    const int32_t dropped = kVector;
+    toy.job.check(fsdp_drop_gradients(toy.handle(), &dropped, 1));
   });
   const StateEntry matrix = toy.job.full_gradients().at("matrix");
   EXPECT_EQ(largest, std::abs(std::ranges::max(matrix.values(), {}, [](float x) { return std::abs(x); })));

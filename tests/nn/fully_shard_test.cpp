@@ -167,7 +167,6 @@ TEST(FullyShard, MisuseIsRefusedWithItsRemedy) {
         {"int32 reductions"}));
     fully_shard(net->repeated, context);
     EXPECT_TRUE(fails_with([&] { fully_shard(net->repeated, context); }, {"'repeated'", "already"}));
-    EXPECT_TRUE(fails_with([&] { net->repeated->weight.freeze(); }, {"'repeated.weight'", "before fully_shard"}));
     EXPECT_TRUE(fails_with([&] { net->repeated->forward(x); }, {"'repeated.", "not gathered", "module(x)"}));
   });
 }

@@ -42,8 +42,7 @@ class Reference {
     const Precision& precision = training.shard.precision;
     for (const nn::Buffer& buffer : model_.root->buffers()) {
       ModuleAccess::bind(
-          buffer,
-          {{}, first_value(context_, ModuleAccess::spec(buffer), precision.buffers.value_or(precision.parameters))});
+          buffer, {{}, first_value(context_, ModuleAccess::spec(buffer), precision.buffers.value_or(DType::kFloat32))});
     }
   }
 

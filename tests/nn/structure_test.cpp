@@ -35,16 +35,17 @@ TEST(Precision, InputsParametersBuffersLossesAndReductionsHaveTheDTypesAskedFor)
     std::vector<DType> expected;  // Input, parameter, buffer, loss, reduction.
   };
   const std::vector<Row> rows{{{}, false, {kFp32, kFp32, kFp32, kFp32, kFp32}},
-                              {{kMixed}, false, {kFp16, kFp16, kFp16, kFp16, kFp16}},
-                              {{kMixed}, true, {kFp16, kFp16, kFp16, kFp32, kFp16}},
-                              {{{kFp16, kFp16, kFp32}}, true, {kFp16, kFp16, kFp32, kFp32, kFp16}},
+                              {{kMixed}, false, {kFp16, kFp16, kFp32, kFp32, kFp16}},
+                              {{kMixed}, true, {kFp16, kFp16, kFp32, kFp32, kFp16}},
+                              {{{kFp16, kFp16, kFp16}}, false, {kFp16, kFp16, kFp16, kFp16, kFp16}},
+                              {{{kFp16, kFp16, kFp16}}, true, {kFp16, kFp16, kFp16, kFp32, kFp16}},
                               {{.inputs = kFp16}, true, {kFp16, kFp32, kFp32, kFp32, kFp32}},
-                              {{{kFp16, kFp32}}, false, {kFp16, kFp16, kFp16, kFp16, kFp32}},
-                              {{{kFp16, kFp32}}, true, {kFp16, kFp16, kFp16, kFp32, kFp32}},
+                              {{{kFp16, kFp32, kFp16}}, false, {kFp16, kFp16, kFp16, kFp16, kFp32}},
+                              {{{kFp16, kFp32}}, true, {kFp16, kFp16, kFp32, kFp32, kFp32}},
                               {{{kFp32, DType::kBFloat16}}, false, {kFp32, kFp32, kFp32, kFp32, DType::kBFloat16}},
                               {{{DType::kBFloat16, DType::kBFloat16}},
                                true,
-                               {DType::kBFloat16, DType::kBFloat16, DType::kBFloat16, kFp32, DType::kBFloat16}}};
+                               {DType::kBFloat16, DType::kBFloat16, kFp32, kFp32, DType::kBFloat16}}};
   run_ranks(2, [&](const Rank& rank) {
     for (const Row& row : rows) {
       Spy spy(rank.communicator, rank.device().space());

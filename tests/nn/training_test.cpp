@@ -52,7 +52,7 @@ struct Transformer : Module {
   Variable forward(const Variable& tokens) const {
     Variable x = table(tokens);
     x = x + table(offsets);
-    x = norm(x + shift);
+    x = norm(cast(x + shift, x.dtype()));  // The buffer is fp32, and the reference casts no inputs of inner units.
     for (const auto& layer : layers) x = layer(x);
     return head(x);
   }

@@ -23,7 +23,7 @@ struct Init {
 struct Precision {
   DType parameters = DType::kFloat32;  // As gathered and computed with.
   DType reduce = DType::kFloat32;      // Of gradients, as they travel between ranks.
-  std::optional<DType> buffers{};      // By default that of the parameters.
+  std::optional<DType> buffers{};      // By default fp32: statistics and tables lose too much in a half type.
 };
 
 }  // namespace fsdp

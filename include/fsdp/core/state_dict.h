@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -64,12 +66,22 @@ enum class StateOf : uint8_t {
 
 enum class GatherTo : uint8_t { kAllRanks, kRankZero };
 
-/// Whether a name that only one side has is an error. A different shape always is.
+/// Whether a name that only one side has is an error. In a state dict, a different shape always is.
 enum class Strictness : uint8_t { kStrict, kLenient };
 
 struct LoadReport {
   std::vector<std::string> missing;  // These arrays stay as they were.
   std::vector<std::string> unexpected;
+  std::vector<std::string> other_shape{};  // Only a lenient import passes over these, and they too stay as they were.
+};
+
+struct ImportOptions {
+  /// A lenient import takes what fits, and leaves the rest of the model as it is, as a new head needs.
+  Strictness strictness = Strictness::kStrict;
+  /// It is taken off the stored names that start with it, as "model." might be.
+  std::string strip_prefix{};
+  /// Then this turns a stored name into the model's, or into nothing for a tensor that is to be ignored.
+  std::function<std::optional<std::string>(const std::string& stored)> rename{};
 };
 
 /// Joins the sharded state dicts of a sharding group, in any order, and needs no job. Buffers come from the first. If

@@ -41,8 +41,9 @@ class Parameter {
   bool trainable() const;
   bool sharded() const;
 
-  /// Keeps it from being trained. Call this before it is sharded.
-  void freeze() const;
+  /// These stop and resume its training. Once it is sharded, call them between steps, alike on all ranks.
+  void freeze() const { set_trainable(false); }
+  void unfreeze() const { set_trainable(true); }
   /// Forgets its gradient, so that clipping leaves it out and the next step leaves it alone. Collective.
   void drop_gradient() const;
 
@@ -53,6 +54,7 @@ class Parameter {
   friend struct ModuleAccess;
   struct State;
   State& state() const;
+  void set_trainable(bool trainable) const;
 
   std::shared_ptr<State> state_;
 };
