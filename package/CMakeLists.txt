@@ -44,7 +44,7 @@ endif()
 # The folders are fixed, since the library and the command find their modules by them.
 install(TARGETS fsdp fsdp_torch EXPORT fsdp-targets LIBRARY DESTINATION lib)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ ${PROJECT_BINARY_DIR}/include/ DESTINATION include)
-install(FILES ${PROJECT_SOURCE_DIR}/bindings/torch/torch.cpp DESTINATION share/fsdp)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/bindings/torch/ DESTINATION share/fsdp)
 install(FILES ${PROJECT_SOURCE_DIR}/README.md DESTINATION share/doc/fsdp)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs ${PROJECT_SOURCE_DIR}/examples DESTINATION share/doc/fsdp
   PATTERN .clang-tidy EXCLUDE PATTERN build EXCLUDE)

@@ -1,8 +1,9 @@
 // A LibTorch transformer that learns to continue counting. Without SHARDED, every rank keeps the whole model and
-// all-reduces its gradients. With the arguments 768 14 it has 99 million parameters.
+// all-reduces its gradients. With the arguments 768 14 it has 99 million parameters, and with 2048 20 a billion.
+// Sharded, no rank ever holds the whole of it, and with a folder its weights and state stay on the disk there.
 //
 //     cmake -S . -B build -DTorch_ROOT=LIBTORCH && cmake --build build
-//     mpirun -np 2 build/libtorch_transformer [WIDTH [LAYERS [STEPS]]]
+//     mpirun -np 2 build/libtorch_transformer [WIDTH [LAYERS [STEPS [FOLDER]]]]
 #include <mpi.h>
 #include <sys/resource.h>
 #include <torch/torch.h>
@@ -65,14 +66,18 @@ using Model = fsdp::libtorch::Shardable<ModelImpl>;
 TORCH_MODULE(Model);
 #endif
 
-void train(int rank, int ranks, int64_t width, int64_t layers, int64_t steps) {
+void train(int rank, int ranks, int64_t width, int64_t layers, int64_t steps, [[maybe_unused]] const char* folder) {
   torch::manual_seed(0);
-  Model model(width, layers);
 #ifdef SHARDED
-  fsdp::Job job(MPI_COMM_WORLD);
+  fsdp_options options{};
+  options.offload = folder != nullptr ? FSDP_OFFLOAD_DISK : FSDP_OFFLOAD_NONE;
+  options.offload_folder = folder;
+  fsdp::Job job(MPI_COMM_WORLD, options);
+  Model model = fsdp::libtorch::without_memory([&] { return Model(width, layers); });
   fsdp::libtorch::fully_shard(*model, job);
   job.add_optimizer(fsdp::AdamW{.lr = 1e-3});
 #else
+  Model model(width, layers);
   torch::optim::AdamW optimizer(model->parameters(), 1e-3);
 #endif
 
@@ -122,7 +127,7 @@ int main(int argc, char** argv) {
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   try {
     const auto argument = [&](int index, int64_t absent) { return index < argc ? std::stol(argv[index]) : absent; };
-    train(rank, ranks, argument(1, 64), argument(2, 3), argument(3, 10));
+    train(rank, ranks, argument(1, 64), argument(2, 3), argument(3, 10), argc > 4 ? argv[4] : nullptr);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "rank %d: %s\n", rank, error.what());
     MPI_Abort(MPI_COMM_WORLD, 1);

@@ -1,161 +1,31 @@
-// Shards a LibTorch model. Its forward code and loss.backward() stay as they are:
+// Shards a LibTorch model. Its forward code, loss.backward() and the calls of its optimizer stay as they are:
 //
-//     using Block = fsdp::libtorch::Shardable<BlockImpl>;  // In place of TORCH_MODULE(Block), and likewise for Model.
+//     using Model = fsdp::libtorch::Shardable<ModelImpl>;  // In place of TORCH_MODULE(Model).
 //
-//     fsdp::Job job(MPI_COMM_WORLD);
+//     fsdp::Job job;
 //     Model model;
-//     fsdp::libtorch::fully_shard(*model, job);
-//     job.add_optimizer(fsdp::AdamW{.lr = 1e-3});
+//     fsdp::libtorch::auto_wrap(*model, job, fsdp::libtorch::by_type<BlockImpl>());
+//     fsdp::libtorch::Optimizer<torch::optim::Adam> optimizer(model->parameters(), 1e-3);
 //
 // The rest of the adapter is a source file, which the target fsdp::torch compiles against your LibTorch.
+// docs/embedding.md says what becomes of each habit of a LibTorch program.
 #pragma once
 
 #include <ATen/dlpack.h>
+#include <torch/nn/cloneable.h>
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
+#include <torch/optim/optimizer.h>
 
-#include "fsdp/core/containers.h"
 #include "fsdp/core/parameters.h"
 #include "fsdp/job.h"
+#include "fsdp/torch/detail.h"
 
 namespace fsdp::libtorch {
 
-struct ShardOptions {
-  Precision precision{};
-  /// By default true, except for the root, whose backward begins where its forward ends.
-  std::optional<bool> reshard_after_forward{};
-  /// Whether floating tensors among the arguments are cast to the parameters' dtype.
-  bool cast_inputs = true;
-};
-
-/// Changes the options of one unit. The path is the module's, as in named_modules().
-using AdjustOptions = std::function<void(const std::string& path, ShardOptions& options)>;
-
-/// Makes a unit of `model`, which must be Shardable, and of each Shardable module in it. A parameter belongs to the
-/// innermost unit that holds all its uses, and is frozen if it needs no gradient. The values are rank 0's.
-///
-/// From now on parameters and buffers are on the job's device, and parameters have memory only inside a call of their
-/// unit. The job has the gradients, the optimizer and the checkpoints. Collective, as is each call of a unit.
-void fully_shard(torch::nn::Module& model, Job& job, const ShardOptions& options = {},
-                 const AdjustOptions& adjust = {});
-
-/// No part of the interface.
-namespace detail {
-
-class Unit;
-
-/// The base by which fully_shard finds a Shardable module.
-struct Boundary {
-  std::shared_ptr<Unit> fsdp_unit;
-};
-
-/// Keeps a unit gathered for one call of its forward.
-class Forward {
- public:
-  Forward(const std::shared_ptr<Unit>& unit, const std::vector<torch::Tensor*>& inputs);
-  Forward(const Forward&) = delete;
-  Forward& operator=(const Forward&) = delete;
-  ~Forward();
-
-  /// Replaces the outputs with ones whose backward gathers the unit, and afterwards reduces it. What forward has
-  /// written to its `writable` arguments counts as outputs too, and the rest of those become what they were.
-  void finish(std::vector<torch::Tensor*> outputs, const std::vector<torch::Tensor*>& writable);
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
-};
-
-template <class... Ts>
-std::vector<torch::Tensor*> tensors_in(Ts&... values) {
-  std::vector<torch::Tensor*> found;
-  (containers::visit_leaves<torch::Tensor>(values, [&](torch::Tensor& tensor) { found.push_back(&tensor); }), ...);
-  return found;
-}
-
-/// The copy of an argument that forward may have taken by reference and written tensors to, or else nothing.
-template <class Argument, class Copy>
-auto if_writable(Copy& copy) {
-  if constexpr (std::same_as<Argument, std::remove_const_t<Copy>&> && containers::kHolds<Copy, torch::Tensor>) {
-    return std::tie(copy);
-  } else {
-    return std::tuple();
-  }
-}
-
-template <class Impl>
-class Wrapped : public Impl, public Boundary {
- public:
-  using Impl::Impl;
-
-  template <class... Args>
-  auto forward(Args&&... args) {
-    const auto run = [this](auto&... each) { return Impl::forward(static_cast<Args&&>(each)...); };
-    static_assert(containers::kHolds<decltype(run(args...)), torch::Tensor>,
-                  "a Shardable module returns tensors, or standard containers, tuples and optionals of them");
-    if (!fsdp_unit) return run(args...);
-
-    std::tuple<containers::Held<Args, torch::Tensor>...> held(args...);
-    Forward call(fsdp_unit, std::apply([](auto&... each) { return tensors_in(each...); }, held));
-    auto result = std::apply(run, held);
-    auto writable = std::apply([](auto&... each) { return std::tuple_cat(if_writable<Args>(each)...); }, held);
-    call.finish(tensors_in(result), std::apply([](auto&... each) { return tensors_in(each...); }, writable));
-    std::tuple_cat(if_writable<Args>(args)...) = writable;
-    return result;
-  }
-};
-
-template <class Impl, class Arguments, size_t... I>
-auto call_with(std::index_sequence<I...>)
-    -> decltype(std::declval<Impl&>().forward(std::declval<std::tuple_element_t<I, Arguments>>()...));
-
-template <class Impl, class... Args>
-concept HasDefaults = sizeof...(Args) > 0 && requires {
-  call_with<Impl, std::tuple<Args...>>(std::make_index_sequence<sizeof...(Args) - 1>());
-};
-
-/// For a forward with overloads.
-template <class Impl, class Signature>
-class WithSignature : public Wrapped<Impl> {
- public:
-  using Wrapped<Impl>::Wrapped;
-};
-
-/// Sequential and AnyModule need this as the only forward.
-template <class Impl, class Result, class... Args>
-class WithSignature<Impl, Result(Args...)> : public Wrapped<Impl> {
- public:
-  using Wrapped<Impl>::Wrapped;
-
-  std::decay_t<Result> forward(Args... args) { return Wrapped<Impl>::forward(std::forward<Args>(args)...); }
-};
-
-/// Only the template can leave arguments out, and only the other can take them in braces.
-template <class Impl, class Result, class... Args>
-requires HasDefaults<Impl, Args...>
-class WithSignature<Impl, Result(Args...)> : public Wrapped<Impl> {
- public:
-  using Wrapped<Impl>::Wrapped;
-  using Wrapped<Impl>::forward;
-
-  std::decay_t<Result> forward(Args... args) { return Wrapped<Impl>::forward(std::forward<Args>(args)...); }
-};
-
-template <class Result, class Owner, class... Args>
-auto signature_of(Result (Owner::*)(Args...)) -> Result (*)(Args...);
-template <class Result, class Owner, class... Args>
-auto signature_of(Result (Owner::*)(Args...) const) -> Result (*)(Args...);
-
-template <class Impl>
-auto signature(int) -> decltype(signature_of(&Impl::forward));
-template <class Impl>
-void* signature(...);
-
-}  // namespace detail
-
 /// What Shardable holds. Until it is sharded, it is just an Impl.
 template <class Impl>
-using ShardableImpl = detail::WithSignature<Impl, std::remove_pointer_t<decltype(detail::signature<Impl>(0))>>;
+using ShardableImpl = detail::ShardableImpl<Impl>;
 
 /// A module holder, as TORCH_MODULE makes, whose calls can gather its parameters. Its forward must return every tensor
 /// that is differentiated later.
@@ -169,5 +39,147 @@ class Shardable : public torch::nn::ModuleHolder<ShardableImpl<Impl>> {
     return this->get()->forward(std::forward<Args>(args)...);
   }
 };
+
+struct ShardOptions {
+  Precision precision{};
+  /// By default true, except for the root, whose backward begins where its forward ends.
+  std::optional<bool> reshard_after_forward{};
+  /// Whether floating tensors among the arguments are cast to the parameters' dtype.
+  bool cast_inputs = true;
+  /// Whether backward runs forward again in place of keeping its activations. It applies to the units below the root,
+  /// which must then be Shardable.
+  bool checkpoint_activations = false;
+  /// Whether each batch norm is SyncBN, which takes its statistics from the batches of all ranks.
+  bool synchronize_batch_norms = false;
+  /// Whether the ranks agree at each step on the buffers that have changed. Running statistics become their mean, and
+  /// any other buffer becomes rank 0's. Turn it off for a buffer that is each rank's own, such as a recurrent state.
+  bool synchronize_buffers = true;
+};
+
+/// Changes the options of one unit. The path is the module's, as in named_modules().
+using AdjustOptions = std::function<void(const std::string& path, ShardOptions& options)>;
+
+/// Makes a unit of `model`, which must be Shardable, and of each Shardable module in it. A parameter belongs to the
+/// innermost unit that holds all its uses, and is frozen while it needs no gradient. The values are rank 0's.
+///
+/// From now on parameters and buffers are on the job's device, and parameters have memory only inside a call of the
+/// model. The job has the gradients, the optimizer's state and the checkpoints. Collective, as is each call of a unit.
+void fully_shard(torch::nn::Module& model, Job& job, const ShardOptions& options = {},
+                 const AdjustOptions& adjust = {});
+
+/// Whether to make a unit of a module, which would then hold `numel` parameter elements.
+using WrapPolicy = std::function<bool(const torch::nn::Module& module, int64_t numel)>;
+
+/// Picks modules with at least `min_numel` elements that no unit inside them holds.
+WrapPolicy by_size(int64_t min_numel = 100'000'000);
+
+/// Picks the modules of any of these classes, as in by_type<torch::nn::TransformerEncoderLayerImpl>().
+template <std::derived_from<torch::nn::Module>... Impls>
+WrapPolicy by_type() {
+  return [](const torch::nn::Module& module, int64_t /*numel*/) { return ((module.as<Impls>() != nullptr) || ...); };
+}
+
+/// Does as fully_shard, and also makes units of the modules that the policy picks, which need not be Shardable. Such a
+/// unit is gathered when an operation first uses one of its parameters, and released when one uses the next unit's.
+void auto_wrap(torch::nn::Module& model, Job& job, const WrapPolicy& policy, const ShardOptions& options = {},
+               const AdjustOptions& adjust = {});
+
+/// Returns what `build` returns, which is usually a model. Its large tensors get no memory, and only note how they were
+/// initialised, so that sharding can fill each rank's ranges alone. Their random values follow from torch::manual_seed,
+/// but are not those of an ordinary build. A tensor that is read, or changed in part, gets its memory then.
+template <class Build>
+auto without_memory(const Build& build) {
+  const c10::impl::IncludeDispatchKeyGuard deferring(detail::deferring_key());
+  return build();
+}
+
+/// Runs `body` as one call of a sharded model, and returns its result. A method other than forward needs this:
+///
+///     const torch::Tensor code = fsdp::libtorch::call(*model, [&] { return model->encode(x); });
+template <class Impl, class Body>
+auto call(detail::Wrapped<Impl>& model, const Body& body) {
+  if (!model.fsdp_unit) return body();
+  detail::Call open(model.fsdp_unit, model, {});
+  if constexpr (std::is_void_v<decltype(body())>) {
+    body();
+    open.finish({}, {});
+  } else {
+    auto result = body();
+    open.finish(detail::tensors_in(result), {});
+    return result;
+  }
+}
+
+/// Makes an element-wise torch::optim optimizer, such as SGD, Adam, AdamW, Adagrad or RMSprop, update the shards. It
+/// takes the arguments of `Base`, and is one. The job shards, offloads and saves its state, and saves its learning
+/// rates. Make it after sharding, and before the first step or load. Making it and its steps are collective.
+template <std::derived_from<torch::optim::Optimizer> Base>
+class Optimizer : public Base, public detail::UpdatesShards {
+ public:
+  template <class... Options>
+  explicit Optimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups, Options&&... options)
+      : Base(stand_ins(groups), std::forward<Options>(options)...),
+        UpdatesShards(*this, typeid(Base), groups, [this] { Base::step(nullptr); }) {}
+
+  template <class... Options>
+  explicit Optimizer(const std::vector<torch::Tensor>& parameters, Options&&... options)
+      : Base(stand_ins(), std::forward<Options>(options)...),
+        UpdatesShards(*this, typeid(Base), {parameters}, [this] { Base::step(nullptr); }) {}
+
+  void add_param_group(const torch::optim::OptimizerParamGroup& group) {
+    Base::add_param_group(group);
+    add_new_groups();
+  }
+
+  /// As Job::step does, it changes nothing if a gradient is NaN or infinite.
+  torch::Tensor step(torch::optim::Optimizer::LossClosure closure = nullptr) override { return step_shards(closure); }
+
+  void save(torch::serialize::OutputArchive& /*archive*/) const override { refuse_archive(); }
+  void load(torch::serialize::InputArchive& /*archive*/) override { refuse_archive(); }
+};
+
+/// Makes an LRScheduler, such as StepLR, resume at the step that it had reached, which LibTorch cannot save. It takes
+/// the arguments of `Base`, whose first is an Optimizer of ours.
+template <class Base>
+class Scheduler : public Base {
+ public:
+  template <class... Args>
+  explicit Scheduler(torch::optim::Optimizer& optimizer, Args&&... args)
+      : Base(optimizer, std::forward<Args>(args)...), saved_(detail::save_count(optimizer, this->step_count_)) {}
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
+
+ private:
+  std::shared_ptr<unsigned> saved_;
+};
+
+struct SummonOptions {
+  /// If true, the model keeps rank 0's edits at the end. If false, or if an exception ends the scope, edits are
+  /// discarded.
+  bool writeback = true;
+};
+
+/// See summon_full_params. Its end is collective too, and so may throw.
+class [[nodiscard]] FullParams {
+ public:
+  FullParams(const std::vector<torch::Tensor>& parameters, const SummonOptions& options);
+  FullParams(const FullParams&) = delete;
+  FullParams& operator=(const FullParams&) = delete;
+  ~FullParams() noexcept(false);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// Makes the units of these parameters whole on every rank, in fp32, for as long as the result lives. The module is
+/// then an ordinary one, which any one rank can save, load, clone, edit or evaluate by itself, but not train. It is
+/// collective, and is for the time between passes.
+inline FullParams summon_full_params(const std::vector<torch::Tensor>& parameters, const SummonOptions& options = {}) {
+  return {parameters, options};
+}
+inline FullParams summon_full_params(const torch::nn::Module& module, const SummonOptions& options = {}) {
+  return {module.parameters(), options};
+}
 
 }  // namespace fsdp::libtorch

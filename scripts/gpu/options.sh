@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The command line of gpu-check, which scripts/gpu-check and the bundle share.
 
-all_stages=(first bench selftest suites sanitizer training ranks abort large eager compiled)
+all_stages=(first bench selftest suites sanitizer training ranks abort large libtorch eager compiled)
 all_workloads=(gpt2-gpu qwen-gpu qwen-chats-gpu qwen-long-gpu gpt2-xl-gpu)
 
 describe_options() {
@@ -17,6 +17,7 @@ Stages run in this order, and all of them if none is named. A failure does not s
   ranks      Train on several ranks, through the host, through NCCL, and on all cards. It needs MPI.
   abort      Stop one of two NCCL ranks, and expect the other to end with an error. It needs MPI.
   large      Train on tensors of more than 2^31 elements.
+  libtorch   Build the LibTorch adapter against the machine's PyTorch, and train through it. It needs MPI and c++.
   eager      Time each workload under PyTorch's FSDP2.
   compiled   Time each workload under FSDP2 with torch.compile.
 

@@ -8,13 +8,13 @@ function(fsdp_add_binding_test name)
   fsdp_configure(${name}_test)
   target_compile_options(${name}_test PRIVATE -O0)
   target_link_libraries(${name}_test PRIVATE test_mpi_main)
-  foreach(ranks 1 3)
+  foreach(ranks 1 2 3)
     fsdp_add_mpirun_test(bindings.${name}.ranks_${ranks} RANKS ${ranks} LABEL bindings
       COMMAND ${name}_test --gtest_brief=1)
   endforeach()
 endfunction()
 
-fsdp_add_binding_test(c_interface c_failures_test.cpp c_plan_test.cpp c_training_test.cpp toy.cpp)
+fsdp_add_binding_test(c_interface c_failures_test.cpp c_own_state_test.cpp c_plan_test.cpp c_training_test.cpp toy.cpp)
 if(FSDP_WITH_CUDA)
   target_compile_definitions(c_interface_test PRIVATE FSDP_HAS_EMULATOR)
   target_link_libraries(c_interface_test PRIVATE fsdp_emulator)
@@ -37,6 +37,13 @@ if(FSDP_TEST_TORCH AND NOT FSDP_SANITIZE)
   target_link_libraries(libtorch INTERFACE ${library} ${lib}/libc10.so)
   target_link_options(libtorch INTERFACE LINKER:--allow-shlib-undefined)  # It may bring a newer libstdc++.
 
-  fsdp_add_binding_test(torch torch_test.cpp)
+  fsdp_add_binding_test(torch
+    torch_buffers_test.cpp torch_optimizer_test.cpp torch_test.cpp torch_units_test.cpp torch_weights_test.cpp)
   target_link_libraries(torch_test PRIVATE fsdp::torch libtorch)
+  fsdp_compile_in_batches(torch_test 8 EXCEPT ${PROJECT_SOURCE_DIR}/bindings/torch/torch.cpp)
+
+  # gpu-check builds this program by itself. The target is for the linters.
+  add_library(torch_device_check OBJECT EXCLUDE_FROM_ALL torch_device_check.cpp)
+  fsdp_configure(torch_device_check)
+  target_link_libraries(torch_device_check PRIVATE fsdp::fsdp libtorch)
 endif()

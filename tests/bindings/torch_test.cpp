@@ -1,23 +1,8 @@
-#include "fsdp/torch.h"
-
-#include <torch/nn/modules/batchnorm.h>
-#include <torch/nn/modules/container/modulelist.h>
-#include <torch/nn/modules/container/sequential.h>
-#include <torch/nn/modules/conv.h>
-#include <torch/nn/modules/embedding.h>
-#include <torch/nn/modules/linear.h>
-#include <torch/nn/modules/transformerlayer.h>
-#include <torch/nn/utils/clip_grad.h>
-#include <torch/optim/sgd.h>
-
 #include "fsdp/nn.h"
-#include "tests/bindings/mpi_main.h"
+#include "tests/bindings/torch_support.h"
 
 namespace fsdp::test {
 namespace {
-
-using libtorch::Shardable;
-using torch::Tensor;
 
 constexpr int64_t kWidth = 6;
 
@@ -90,13 +75,7 @@ Tensor weights_of(Job& job, const std::string& name, c10::IntArrayRef shape) {
   return values;
 }
 
-class Torch : public testing::Test {
- protected:
-  Torch() { torch::set_num_threads(1); }
-
-  static constexpr Sgd kSgd{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.01};
-  Job job{MPI_COMM_WORLD, {.timeout_seconds = 60, .threads = 1}};
-};
+constexpr Sgd kSgd{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.01};
 
 TEST_F(Torch, TrainsLikeOneProcessInFp64) {
   Net net = make_net(rank_in()), exact = make_net();
@@ -148,7 +127,8 @@ TEST_F(Torch, ComputesInBf16AndReducesInEitherType) {
   half->to(torch::kBFloat16);
   half->mask.set_data(half->mask.to(torch::kBool));
   half->norm->num_batches_tracked.set_data(half->norm->num_batches_tracked.to(torch::kLong));
-  libtorch::fully_shard(*net, job, {.precision = {DType::kBFloat16}}, [](const std::string& path, auto& options) {
+  const Precision precision{.parameters = DType::kBFloat16, .buffers = DType::kBFloat16};
+  libtorch::fully_shard(*net, job, {.precision = precision}, [](const std::string& path, auto& options) {
     if (path == "branch") options.precision.reduce = DType::kBFloat16;
   });
   job.add_optimizer(Sgd{.lr = 1});
@@ -213,16 +193,11 @@ TEST_F(Torch, OnlyTheUnitsInUseHaveMemory) {
   stack(torch::ones({1, kSide})).sum().backward();
   EXPECT_LT(job.peak_bytes(), 2 * kLayers * kLayerBytes / size_in() + 12 * kLayerBytes);  // Shards, gradients, buffers.
   EXPECT_EQ(weight.sizes(), c10::IntArrayRef({kSide, kSide}));
-  const auto use = [&] {
-    try {
-      torch::zeros({kSide, kSide}).add_(weight.detach().t());
-    } catch (const c10::Error& error) {
-      throw Error(error.what_without_backtrace());
-    }
-  };
+  const auto use = [&] { torch::zeros({kSide, kSide}).add_(weight.detach().t()); };
   EXPECT_TRUE(fails_with(use, {"'layers.0.weight' is sharded", "outside a call"}));
+  EXPECT_TRUE(refused([&] { weight.data_ptr(); }, {"'layers.0.weight' is sharded", "outside a call"}));
   weight.set_data(torch::zeros({kSide, kSide}));
-  EXPECT_TRUE(fails_with([&] { stack(torch::ones({1, kSide})); }, {"'layers.0.weight' was changed or replaced"}));
+  EXPECT_TRUE(fails_with([&] { stack(torch::ones({1, kSide})); }, {"'layers.0.weight' was added or replaced"}));
 }
 
 TEST_F(Torch, WritesToArgumentsReachTheCallerAndWritesToParametersAreRefused) {
@@ -246,7 +221,7 @@ TEST_F(Torch, WritesToArgumentsReachTheCallerAndWritesToParametersAreRefused) {
   EXPECT_EQ(job.step(), 2 * 3 + 2);
 
   cache.resize(2);
-  EXPECT_TRUE(fails_with([&] { expert(x, penalty, cache); }, {"'weight' was changed", "buffer"}));
+  EXPECT_TRUE(fails_with([&] { expert(x, penalty, cache); }, {"'weight' is sharded", "zero_", "buffer"}));
 }
 
 TEST_F(Torch, RefusesWhatItCannotShardAndSurvivesAFailedCall) {
