@@ -52,14 +52,6 @@ inline DType to_dtype(int32_t dtype, std::string_view name) { return to_choice<D
 DType to_dtype(DLDataType dtype, std::string_view name);
 Shape to_shape(const int64_t* extents, int32_t dims, std::string_view name);
 
-/// Converts an array of the numbers of units or of parameters.
-template <class Id>
-std::vector<Id> to_ids(const int32_t* numbers, int32_t count, std::string_view name) {
-  std::vector<Id> ids;
-  for (const int32_t number : to_span(numbers, count, name)) ids.push_back(Id{number});
-  return ids;
-}
-
 /// Returns a view of the caller's dense tensor, which must be in that space.
 Tensor borrow(const DLTensor& tensor, std::string_view name, Space space = Space::kHost);
 

@@ -6,6 +6,13 @@
 
 namespace fsdp::bindings {
 
+/// A null array stands for all parameters.
+inline std::vector<ParameterId> to_parameters(const Engine& engine, const int32_t* numbers, int32_t count) {
+  std::vector<ParameterId> ids;
+  for (const int32_t number : to_span(numbers, count, "the array of parameters")) ids.push_back(ParameterId{number});
+  return numbers != nullptr ? ids : engine.parameters();
+}
+
 /// For a function that converts its arguments and calls a member of Job.
 template <class Body>
 fsdp_status forward(fsdp_job* job, const Body& body) noexcept {

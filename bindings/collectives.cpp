@@ -17,7 +17,6 @@ void in_order(JobState& state, const char* label, const Enqueue& enqueue) {
 }
 
 Tensor on_device(JobState& state, const DLTensor* tensor, std::string_view name) {
-  state.require_values();
   return borrow(dereference(tensor, name), name, state.device().space());
 }
 
@@ -25,6 +24,7 @@ Tensor on_device(JobState& state, const DLTensor* tensor, std::string_view name)
 
 fsdp_status fsdp_all_gather(fsdp_job* job, const DLTensor* all, const DLTensor* own, const char* label) {
   return call(job, [&](JobState& state) {
+    if (state.device().dry()) return;
     const Tensor whole = on_device(state, all, "all"), part = on_device(state, own, "own");
     const int ranks = state.topology().size;
     require(whole.dtype() == part.dtype() && whole.numel() == ranks * part.numel(),
@@ -37,6 +37,7 @@ fsdp_status fsdp_all_gather(fsdp_job* job, const DLTensor* all, const DLTensor* 
 
 fsdp_status fsdp_broadcast(fsdp_job* job, const DLTensor* values, const char* label) {
   return call(job, [&](JobState& state) {
+    if (state.device().dry()) return;
     const Tensor shared = on_device(state, values, "values");
     in_order(state, label,
              [&](Communicator& group, const std::string& what) { return group.broadcast(shared, 0, what); });

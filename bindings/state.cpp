@@ -76,7 +76,8 @@ fsdp_status fsdp_fill_weights(fsdp_job* job, const int32_t* parameters, int32_t 
     Engine& engine = state.engine();
     state.require_values();
     require_pointer(reinterpret_cast<void*>(fill), "fill");
-    const auto ids = to_ids<ParameterId>(parameters, count, "the array of parameters");
+    engine.require_own_weights("set weights");
+    const std::vector<ParameterId> ids = to_parameters(engine, parameters, count);
     std::set<FlatParameter*> changed;
     for (const ParameterId id : ids) changed.insert(engine.place(id).flat);
     Staging staging;
@@ -90,12 +91,19 @@ fsdp_status fsdp_fill_weights(fsdp_job* job, const int32_t* parameters, int32_t 
         slot.write(first, values);
       });
     };
-    together(engine.host(), "fill weights", [&] {
-      const auto fill_all = [&] {
+    // The half-precision copies must follow whatever was written before a failure.
+    std::exception_ptr failure;
+    const auto fill_all = [&] {
+      try {
         std::ranges::for_each(ids, fill_one);
-        std::ranges::for_each(changed, &FlatParameter::refresh_cast_shard);
-      };
-      engine.update_shards(fill_all, Engine::Casts::kWritten);
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      std::ranges::for_each(changed, &FlatParameter::refresh_cast_shard);
+    };
+    engine.update_shards(fill_all, Engine::Casts::kWritten);
+    together(engine.host(), "fill weights", [&] {
+      if (failure) std::rethrow_exception(failure);
     });
   });
 }
@@ -103,9 +111,12 @@ fsdp_status fsdp_fill_weights(fsdp_job* job, const int32_t* parameters, int32_t 
 fsdp_status fsdp_summon(fsdp_job* job, const int32_t* units, int32_t count) {
   return call(job, [&](JobState& state) {
     state.engine().require_idle("summon parameters");
-    const auto ids = to_ids<UnitId>(units, count, "the array of units");
-    require(std::set(ids.begin(), ids.end()).size() == ids.size(), "a unit is listed twice. Summon it once");
-    job->summoned.emplace(state.engine(), ids);
+    std::set<UnitId> ids;
+    for (const int32_t unit : to_span(units, count, "the array of units")) ids.insert(UnitId{unit});
+    if (units == nullptr) {
+      for (const ParameterId id : state.engine().parameters()) ids.insert(state.engine().unit_of(id));
+    }
+    job->summoned.emplace(state.engine(), std::vector(ids.begin(), ids.end()));
   });
 }
 

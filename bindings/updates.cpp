@@ -14,7 +14,7 @@ static_assert(static_cast<int>(Norm::kOne) == FSDP_NORM_ONE && static_cast<int>(
 
 /// Returns the group's number.
 int32_t add_group(JobState& state, const UpdateRule& rule, const int32_t* parameters, int32_t count) {
-  const auto listed = to_ids<ParameterId>(parameters, count, "the array of parameters");
+  const std::vector<ParameterId> listed = to_parameters(state.engine(), parameters, count);
   state.add_group(rule, parameters != nullptr ? std::optional(listed) : std::nullopt);
   return static_cast<int32_t>(state.optimizer().rules().size()) - 1;
 }
@@ -112,9 +112,8 @@ fsdp_status fsdp_zero_grad(fsdp_job* job) {
 }
 
 fsdp_status fsdp_drop_gradients(fsdp_job* job, const int32_t* parameters, int32_t count) {
-  return call(job, [&](JobState& state) {
-    state.engine().drop_grads(to_ids<ParameterId>(parameters, count, "the array of parameters"));
-  });
+  return call(job,
+              [&](JobState& state) { state.engine().drop_grads(to_parameters(state.engine(), parameters, count)); });
 }
 
 fsdp_status fsdp_clip_grad_norm(fsdp_job* job, float max_norm, float loss_scale, float* norm) {

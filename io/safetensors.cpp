@@ -36,6 +36,7 @@ std::string read_header(const File& file) {
   uint64_t length = 0;
   file.read(0, std::as_writable_bytes(std::span(&length, 1)));
   require(std::memcmp(&length, "version ", sizeof length) != 0, "it is a Git LFS pointer, which git lfs pull replaces");
+  require(std::memcmp(&length, "PK\3\4", 4) != 0, "it is a zip archive, as torch.save writes, and needs converting");
   require(length <= kMaxHeaderBytes, "its header claims {} bytes, past the limit of {}", length, kMaxHeaderBytes);
   require(static_cast<int64_t>(length) <= size - kLengthBytes, "it ends inside its header");
   std::string header(length, '\0');

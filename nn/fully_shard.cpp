@@ -236,21 +236,34 @@ class DropoutHooks final : public JobHooks {
   DropoutHooks(Job& job, Mode& mode) : job_(job), mode_(mode) {}
 
   void on_save(Notes& notes) override {
-    std::vector<double> counts(job_.size());
-    counts[job_.rank()] = static_cast<double>(mode_.masks_drawn);
-    job_.all_reduce(counts);
-    if (std::ranges::max(counts) == 0) return;
-    for (const double count : counts) notes[kNote] += fmt::format("{:.0f} ", count);
+    const std::array<double, kFields> own{
+        static_cast<double>(mode_.masks_drawn), static_cast<double>(mode_.dropout_key >> 32),
+        static_cast<double>(mode_.dropout_key & UINT32_MAX), static_cast<double>(mode_.first_sample),
+        static_cast<double>(mode_.samples.value_or(-1))};
+    std::vector<double> all(kFields * job_.size());
+    std::ranges::copy(own, &all[kFields * job_.rank()]);
+    job_.all_reduce(all);
+    for (const double number : all) notes[kNote] += fmt::format("{:.0f} ", number);
   }
 
+  /// On another number of ranks the masks are others anyway, and need only not repeat.
   void on_load(const Notes& notes) override {
     std::istringstream text(notes.contains(kNote) ? notes.at(kNote) : "");
-    const std::vector<uint64_t> counts(std::istream_iterator<uint64_t>(text), {});
-    mode_.masks_drawn = counts.empty() ? 0 : counts[job_.rank() % counts.size()];
+    const std::vector<int64_t> all(std::istream_iterator<int64_t>(text), {});
+    if (all.size() != kFields * job_.size()) {
+      mode_.masks_drawn = all.empty() ? 0 : all.front();
+      return;
+    }
+    const std::span own = std::span(all).subspan(kFields * job_.rank());
+    mode_.masks_drawn = own[0];
+    mode_.dropout_key = static_cast<uint64_t>(own[1]) << 32 | own[2];
+    mode_.first_sample = own[3];
+    mode_.samples = own[4] >= 0 ? std::optional(own[4]) : std::nullopt;
   }
 
  private:
-  static constexpr const char* kNote = "dropout_masks";
+  static constexpr const char* kNote = "dropout";
+  static constexpr size_t kFields = 5;
 
   Job& job_;
   Mode& mode_;

@@ -53,7 +53,10 @@ Variable layer_norm(const Variable& x, const Variable& weight, const Variable& b
                           cast_if_defined(bias, DType::kFloat32)};
     return layer_norm(wide[0], wide[1], wide[2], epsilon);
   }
-  if (narrows(x, weight)) return layer_norm(cast(x, weight.dtype()), weight, bias, epsilon);
+  if (const std::optional<DType> dtype = narrow_dtype(x, weight)) {
+    const std::array narrow{cast(x, *dtype), cast(weight, *dtype), cast_if_defined(bias, *dtype)};
+    return layer_norm(narrow[0], narrow[1], narrow[2], epsilon);
+  }
   Tensor y = empty_like(x);
   const Tensor statistics = floats(x, {x.shape().rows(), 2});
   kernels::layer_norm(backend_of(x), y, statistics, value_of(x), value_of(weight), value_of(bias), epsilon);

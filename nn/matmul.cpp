@@ -2,6 +2,7 @@
 
 #include "fsdp/nn/functional.h"
 #include "nn/broadcast.h"
+#include "nn/weighted.h"
 #include "runtime/check.h"
 
 namespace fsdp::nn {
@@ -32,7 +33,8 @@ Variable matmul(const Variable& a, const Variable& b) {
           "matmul cannot multiply shapes {} and {}. The first needs as many columns as the second has rows", a.shape(),
           b.shape());
   const std::optional<DType> autocast = a.context().autocast();
-  require(is_compute_type(a.dtype()) && is_compute_type(b.dtype()) && (autocast || a.dtype() == b.dtype()),
+  const bool is_linear = b_dims <= 2 && narrow_dtype(a, b);
+  require(is_compute_type(a.dtype()) && is_compute_type(b.dtype()) && (autocast || is_linear || a.dtype() == b.dtype()),
           "matmul cannot multiply {} by {}. Cast them to one floating dtype", a.dtype(), b.dtype());
 
   // With a single matrix on either side, the whole batch is one product.

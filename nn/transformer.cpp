@@ -83,7 +83,10 @@ Variable rms_norm(const Variable& x, const Variable& weight, float epsilon) {
     const std::array wide{cast(x, DType::kFloat32), cast(weight, DType::kFloat32)};
     return rms_norm(wide[0], wide[1], epsilon);
   }
-  if (narrows(x, weight)) return rms_norm(cast(x, weight.dtype()), weight, epsilon);
+  if (const std::optional<DType> dtype = narrow_dtype(x, weight)) {
+    const std::array narrow{cast(x, *dtype), cast(weight, *dtype)};
+    return rms_norm(narrow[0], narrow[1], epsilon);
+  }
   Tensor y = context.empty(x.shape(), x.dtype());
   const Tensor inverse_rms = context.empty({x.shape().rows()}, DType::kFloat32);
   kernels::rms_norm(context.backend(), y, inverse_rms, value_of(x), value_of(weight), epsilon);
@@ -168,7 +171,8 @@ Variable attention(const Variable& q, const Variable& k, const Variable& v, cons
     const std::array narrow{cast(q, *dtype), cast(k, *dtype), cast(v, *dtype)};
     return attention(narrow[0], narrow[1], narrow[2], options);
   }
-  if (narrows(q, v) && narrows(k, v)) {
+  // An fp32 table of angles widens the queries and the keys.
+  if (q.dtype() == DType::kFloat32 && k.dtype() == DType::kFloat32 && v.dtype() != DType::kFloat32) {
     const std::array narrow{cast(q, v.dtype()), cast(k, v.dtype())};
     return attention(narrow[0], narrow[1], v, options);
   }

@@ -7,8 +7,9 @@ namespace fsdp::nn {
 
 Weighted Weighted::cast(std::string_view operation, const Variable& x, const Variable& weight, const Variable& bias) {
   const std::optional<DType> autocast = x.context().autocast();
-  const DType dtype = autocast.value_or(weight.dtype());
-  require(autocast || x.dtype() == dtype || narrows(x, weight),
+  const std::optional<DType> chosen = autocast ? autocast : narrow_dtype(x, weight);
+  const DType dtype = chosen.value_or(weight.dtype());
+  require(chosen || x.dtype() == dtype,
           "{} cannot apply a weight of {} to an input of {}. Cast the input, or use Autocast", operation, dtype,
           x.dtype());
   const auto fit = [dtype](const Variable& v) {

@@ -19,9 +19,12 @@ struct Weighted {
 /// `x` in `dtype`: a copy that backward makes again, since keeping one of every weight would undo the sharding.
 Tensor passing_cast(Context& context, const Tensor& x, DType dtype);
 
-/// An fp32 buffer widens the activations that it meets. A layer whose weight is in a half type narrows them again.
-inline bool narrows(const Variable& x, const Variable& weight) {
-  return weight.defined() && x.dtype() == DType::kFloat32 && weight.dtype() != DType::kFloat32;
+/// Returns the half type in which a layer runs where an fp32 buffer meets it: as its weight, or by having widened its
+/// input. Returns nothing for any other dtypes.
+inline std::optional<DType> narrow_dtype(const Variable& x, const Variable& weight) {
+  if (!weight.defined() || x.dtype() == weight.dtype() || !is_compute_type(x.dtype())) return std::nullopt;
+  if (x.dtype() == DType::kFloat32) return weight.dtype();
+  return weight.dtype() == DType::kFloat32 && !weight.requires_grad() ? std::optional(x.dtype()) : std::nullopt;
 }
 
 }  // namespace fsdp::nn

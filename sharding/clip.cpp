@@ -11,7 +11,7 @@ namespace fsdp {
 static_assert(static_cast<kernels::Norm>(Norm::kOne) == kernels::Norm::kOne &&
               static_cast<kernels::Norm>(Norm::kMax) == kernels::Norm::kMax);
 
-Clipping measure_gradients(Engine& engine, float max_norm, Norm kind, float loss_scale) {
+Clipping measure_gradients(Engine& engine, float max_norm, Norm kind, float loss_scale, const ParameterFilter& only) {
   require(max_norm > 0, "cannot clip gradients to a norm of {}. Give a positive one, or infinity", max_norm);
   require(loss_scale > 0 && std::isfinite(loss_scale), "a loss scale must be positive and finite, not {}", loss_scale);
   engine.require_idle("measure gradients");
@@ -28,10 +28,19 @@ Clipping measure_gradients(Engine& engine, float max_norm, Norm kind, float loss
   const std::vector<FlatParameter*> flat_parameters = engine.flat_parameters_by_need();
   std::for_each(flat_parameters.rbegin(), flat_parameters.rend(), [&](FlatParameter* flat) {
     if (!flat->has_grad()) return;
-    engine.offloader().for_each_chunk({{flat->grad_shard(), Access::kRead}},
-                                      [&](int64_t /*first*/, std::span<const Tensor> chunks) {
-                                        kernels::add_to_norm(on, total, chunks[0], measured);
-                                      });
+    std::vector<Piece> pieces;
+    for (int member = 0; member < flat->layout().members(); ++member) {
+      if (!only || only(flat->member(member).id)) pieces.push_back(flat->own_piece(member));
+    }
+    if (pieces.empty()) return;
+    if (std::ssize(pieces) == flat->layout().members()) pieces = {{.numel = flat->layout().shard_numel()}};
+    const auto add_pieces = [&](int64_t first, std::span<const Tensor> chunks) {
+      for (const Piece& each : pieces) {
+        const Piece piece = each.within(first, chunks[0].numel());
+        kernels::add_to_norm(on, total, chunks[0].slice(piece.offset, piece.numel), measured);
+      }
+    };
+    engine.offloader().for_each_chunk({{flat->grad_shard(), Access::kRead}}, add_pieces);
   });
 
   // Replicas hold the same gradients, so the sharding group alone counts each once.

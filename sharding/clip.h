@@ -17,7 +17,8 @@ struct Clipping {
 };
 
 /// Measures the gradients of a loss that was multiplied by `loss_scale`. The norm and `max_norm` are unscaled.
-Clipping measure_gradients(Engine& engine, float max_norm, Norm kind = Norm::kTwo, float loss_scale = 1);
+Clipping measure_gradients(Engine& engine, float max_norm, Norm kind = Norm::kTwo, float loss_scale = 1,
+                           const ParameterFilter& only = {});
 
 /// Clips and unscales the gradient shards, and returns their norm before clipping. Optimizer::step does the same
 /// without this extra pass.

@@ -48,9 +48,11 @@ UseEma::UseEma(const Ema& ema) : job_(ema.job_) {
 
 // If an exception has left a pass unfinished, the average stays in use, and the job refuses to train or to save it.
 UseEma::~UseEma() {
-  for (WeightAverage& average : JobAccess::state(job_).engine().averages()) {
-    if (average.in_use()) ignoring_failure([&] { average.swap(); });
-  }
+  ignoring_failure([this] {
+    for (WeightAverage& average : JobAccess::state(job_).engine().averages()) {
+      if (average.in_use()) average.swap();
+    }
+  });
 }
 
 }  // namespace fsdp

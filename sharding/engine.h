@@ -81,6 +81,9 @@ struct ParameterShard {
   Tensor grads;  // Undefined if nothing has been reduced since zero_grad().
 };
 
+/// Chooses some parameters. An empty filter stands for all.
+using ParameterFilter = std::function<bool(ParameterId)>;
+
 struct NamedTensor {
   std::string name;
   Tensor values;

@@ -15,7 +15,9 @@ using NameSet = std::unordered_set<std::string>;
 void claim(const std::string& name, NameSet& claimed, const NameSet& taken) {
   require(!name.empty(), "a parameter or buffer has no name");
   require(!taken.contains(name) && claimed.insert(name).second,
-          "two parameters or buffers are named '{}'. To tie parameters, declare one and give it an alias", name);
+          "two parameters or buffers are named '{}'. To tie parameters, declare one and give it an alias. To shard two "
+          "models, give each a job",
+          name);
 }
 
 void check_precision(const UnitSpec& spec) {

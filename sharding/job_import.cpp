@@ -3,6 +3,7 @@
 #include "fsdp/core/format.h"
 #include "runtime/check.h"
 #include "sharding/job_handle.h"
+#include "sharding/slots.h"
 #include "sharding/weight_files.h"
 #include "sharding/weights_writer.h"
 
@@ -20,6 +21,11 @@ WeightFiles::Rename renaming(const ImportOptions& options) {
     if (name.starts_with(options.strip_prefix)) name.erase(0, options.strip_prefix.size());
     return options.rename ? options.rename(name) : name;
   };
+}
+
+bool holds_a_parameter(const WeightFiles& files, Engine& engine) {
+  return std::ranges::any_of(model_slots(engine),
+                             [&](const Slot& slot) { return slot.layout != nullptr && files.holds(slot.names); });
 }
 
 /// Returns a line such as "it lacks 'head.weight' and 1 more, and holds 'fc.weight', which the model does not have".
@@ -58,12 +64,13 @@ LoadReport Job::import_weights(const std::filesystem::path& path, const ImportOp
     require(!path.empty(), "the path to import from is empty, which this call does not allow");
     Engine& engine = job.engine();
     engine.require_idle("import weights");
+    engine.require_own_weights("import weights");
     std::optional<WeightFiles> files;
     together(engine.host(), "open weights", [&] {
       report = files.emplace(find_weight_files(path), renaming(options)).leave_out_misfits(engine);
       const std::string misfits = describe_misfits(report);
       const bool lenient = options.strictness == Strictness::kLenient;
-      if (!misfits.empty() && (!lenient || files->empty())) {
+      if (!misfits.empty() && (!lenient || !holds_a_parameter(*files, engine))) {
         fail("{} does not fit the model{}: {}. {}", path.string(), lenient ? " at all" : "", misfits,
              suggest_prefix(report, options)
                  .value_or(lenient ? "Give the import a rename"

@@ -48,6 +48,21 @@ std::optional<Checkpoint> open_checkpoint(JobState& job, const Path& folder) {
   return std::nullopt;
 }
 
+/// A strict load reports nothing but averages, whose arrays' names start with their own.
+void warn_of_averages(const Logger& log, const LoadReport& report) {
+  const auto average_of = [](const std::string& array) { return array.substr(0, array.find('/')); };
+  if (!report.missing.empty()) {
+    log.warn(
+        fmt::format("the checkpoint has no Ema named '{}', so that starts afresh", average_of(report.missing.front())));
+  }
+  if (!report.unexpected.empty()) {
+    log.warn(
+        fmt::format("the checkpoint has an Ema named '{}', which this job lacks and will not save. To keep it, make "
+                    "it before the load",
+                    average_of(report.unexpected.front())));
+  }
+}
+
 /// Files without any arrays would take the place of good ones.
 void require_model(JobState& job, std::string_view action) {
   require(!job.engine().parameters().empty() || !job.engine().buffers().empty(),
@@ -119,7 +134,7 @@ std::optional<Job::Saved> Job::load(const std::filesystem::path& folder) {
     job.engine().require_idle("load a checkpoint");
     job.wait_for_save();
     const auto checkpoint = open_checkpoint(job, agreed_path(job, folder, "the folder of checkpoints"));
-    if (checkpoint) checkpoint->load(job.engine(), job.find_optimizer());
+    if (checkpoint) warn_of_averages(job.log(), checkpoint->load(job.engine(), job.find_optimizer()));
     job.freeze_groups();  // Also without a checkpoint, so that a wrong order shows in the first run.
     if (!checkpoint) return std::nullopt;
     notes = checkpoint->extra();

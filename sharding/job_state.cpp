@@ -102,7 +102,8 @@ Engine& JobState::engine() {
 void JobState::add_group(const UpdateRule& rule, const std::optional<std::vector<ParameterId>>& parameters) {
   require(!groups_frozen_,
           "the optimizer cannot take a group after a step or a load. Add all groups before those, "
-          "also for the parameters that you will unfreeze later");
+          "also for the parameters that you will unfreeze later. To change optimizers, export the weights and import "
+          "them in a new job");
   engine().require_idle("add a group to the optimizer");
   require(!engine().parameters().empty(), "the optimizer has no parameters to update. Add the units first");
   ParameterGroup group{rule, parameters.value_or(engine().parameters())};

@@ -6,6 +6,7 @@
 
 #include "collectives/agreement.h"
 #include "runtime/check.h"
+#include "runtime/hash.h"
 #include "sharding/cleanup.h"
 #include "sharding/job_handle.h"
 #include "sharding/slots.h"
@@ -21,6 +22,18 @@ std::optional<std::vector<ParameterId>> choose_parameters(const Engine& engine, 
   return chosen;
 }
 
+/// Tells one set of frozen parameters from another.
+std::string describe_frozen(const Engine& engine) {
+  int64_t count = 0;
+  uint64_t hash = 0;
+  for (const ParameterId id : engine.parameters()) {
+    if (engine.spec(id).trainable) continue;
+    ++count;
+    hash = derive_key(hash, static_cast<uint64_t>(id));
+  }
+  return count == 0 ? "" : fmt::format(", {} frozen with the hash {:08x}", count, static_cast<uint32_t>(hash));
+}
+
 /// Returns the limit for the norm, once all ranks have agreed on the update. Collective.
 float agree_on_limit(JobState& job, float max_norm, float loss_scale, Norm norm, std::span<const int> groups = {}) {
   constexpr std::array kNorms{"", " in the 1-norm", " in the infinity norm"};
@@ -28,6 +41,7 @@ float agree_on_limit(JobState& job, float max_norm, float loss_scale, Norm norm,
   job.engine().require_idle("clip or step");
   std::string update = fmt::format("max_norm {}{}, loss_scale {}, {}", max_norm, kNorms.at(static_cast<size_t>(norm)),
                                    loss_scale, optimizer != nullptr ? optimizer->describe() : "no optimizer");
+  update += describe_frozen(job.engine());
   for (const int group : groups) update += fmt::format(", for group {}", group);
   require_agreement(job.engine().host(), "the update", update);
   require(max_norm >= 0 && loss_scale > 0 && std::isfinite(loss_scale),
@@ -87,6 +101,12 @@ Tensor JobState::step(float max_norm, float loss_scale, Norm norm, std::span<con
   Optimizer& updater = optimizer();
   const float limit = agree_on_limit(*this, max_norm, loss_scale, norm, groups);
   require_groups_for_all(updater);
+  if (const std::optional<ParameterId> id = updater.take_frozen_since_load()) {
+    log_.warn(
+        fmt::format("'{}' was trained before the checkpoint, but is frozen now. Checkpoints do not say what is "
+                    "frozen, so unfreeze it after the load if it is to go on learning",
+                    engine().spec(*id).name));
+  }
   Tensor measured = updater.step(limit, norm, loss_scale, groups);
   freeze_groups();
   warn_of_skipped_steps(log_, updater.skipped_in_a_row(), loss_scale);

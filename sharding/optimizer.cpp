@@ -90,8 +90,18 @@ void Optimizer::make_state(ParameterId id) {
 void Optimizer::make_state_for(const std::function<bool(const std::string& name)>& holds) {
   for (const ParameterId id : engine_.parameters()) {
     const int group = progress_.at(static_cast<size_t>(id)).group;
-    if (group != kNoGroup && holds(engine_.spec(id).name + state_suffix(rules_[group], "step"))) make_state(id);
+    if (group == kNoGroup || rule(id) != nullptr || !holds(engine_.spec(id).name + state_suffix(rules_[group], "step")))
+      continue;
+    make_state(id);
+    frozen_at_load_.push_back(id);
   }
+}
+
+std::optional<ParameterId> Optimizer::take_frozen_since_load() {
+  for (const ParameterId id : std::exchange(frozen_at_load_, {})) {
+    if (!engine_.spec(id).trainable) return id;
+  }
+  return std::nullopt;
 }
 
 const UpdateRule* Optimizer::rule(ParameterId id) const {
@@ -127,7 +137,13 @@ Tensor Optimizer::step(float max_norm, Norm kind, float loss_scale, std::span<co
     require(group >= 0 && group < std::ssize(rules_), "the optimizer has {} groups, so no group {}", rules_.size(),
             group);
   }
-  const Clipping clipping = measure_gradients(engine_, max_norm, kind, loss_scale);
+  ParameterFilter measured;
+  if (!groups.empty()) {
+    measured = [&](ParameterId id) {
+      return std::ranges::count(groups, progress_.at(static_cast<size_t>(id)).group) > 0;
+    };
+  }
+  const Clipping clipping = measure_gradients(engine_, max_norm, kind, loss_scale, measured);
   update(clipping, groups);
   Stream& compute = engine_.backend().device().compute();
   compute.copy(last_norm_.data(), clipping.norm.data(), last_norm_.bytes());

@@ -37,6 +37,8 @@ class Optimizer {
   void make_state(ParameterId id);
   /// Makes the state of the frozen parameters for which a checkpoint `holds` some: they were unfrozen before its save.
   void make_state_for(const std::function<bool(const std::string& name)>& holds);
+  /// Returns, once, one of those that is still frozen.
+  std::optional<ParameterId> take_frozen_since_load();
   /// The rule of each group.
   const std::vector<UpdateRule>& rules() const { return rules_; }
   /// Describes each group's rule, state and size, for ranks to compare. With different settings, each rank would update
@@ -52,7 +54,7 @@ class Optimizer {
   void step() { update({}, {}); }
   /// Steps as if the gradients had been divided by `loss_scale` and clipped to `max_norm`, which may be infinite.
   /// Returns their norm, an fp32 scalar on the device. If that is not finite, every rank skips the step: weights,
-  /// state and counts stay as they are. If any `groups` are given, only those are updated.
+  /// state and counts stay as they are. If any `groups` are given, only those are measured and updated.
   Tensor step(float max_norm, Norm kind = Norm::kTwo, float loss_scale = 1, std::span<const int> groups = {});
   /// How many steps in a row were skipped before the last one.
   int64_t skipped_in_a_row() const { return skipped_in_a_row_; }
@@ -96,6 +98,7 @@ class Optimizer {
   std::vector<UpdateRule> rules_;
   std::vector<Progress> progress_;  // This is indexed by ParameterId.
   std::unordered_map<const FlatParameter*, State> states_;
+  std::vector<ParameterId> frozen_at_load_;
   bool warmed_up_ = false;
 
   // A step is counted when it is enqueued, and taken back once its norm has reached the host and is not finite.

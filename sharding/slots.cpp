@@ -77,12 +77,12 @@ std::vector<Slot> gradient_slots(Engine& engine) {
   return slots;
 }
 
-std::vector<Slot> optimizer_slots(Optimizer& optimizer) {
+std::vector<Slot> optimizer_slots(Optimizer& optimizer, const ParameterFilter& only) {
   Engine& engine = optimizer.engine();
   std::vector<Slot> slots;
   for (const ParameterId id : engine.parameters()) {
     const UpdateRule* rule = optimizer.rule(id);
-    if (rule == nullptr) continue;
+    if (rule == nullptr || (only && !only(id))) continue;
     slots.push_back(steps_slot(optimizer, id, names_of(engine.spec(id), state_suffix(*rule, "step"))));
     const ShardArray* array = optimizer.state(*engine.place(id).flat).data();
     for (const std::string& name : rule->state_names()) {

@@ -44,7 +44,7 @@ std::vector<Slot> gradient_slots(Engine& engine);
 
 /// Returns, for each parameter that is updated, the slots of its step count and of its rule's state. state_suffix says
 /// how they are named.
-std::vector<Slot> optimizer_slots(Optimizer& optimizer);
+std::vector<Slot> optimizer_slots(Optimizer& optimizer, const ParameterFilter& only = {});
 
 /// `values` is a flat host tensor for the elements from `first` on, valid during the call.
 using ChunkVisitor = std::function<void(int64_t first, const Tensor& values)>;

@@ -79,6 +79,7 @@ StateDict read_own(Engine& engine, const std::vector<Slot>& slots, Ties ties) {
 }
 
 LoadReport load(Engine& engine, const std::vector<Slot>& slots, const StateDict& state, Strictness strictness) {
+  engine.require_own_weights("load a state dict");
   const int rank = engine.groups().shard_host().rank();
   std::optional<DictSource> source;
   std::optional<LoadPlan> plan;
@@ -88,6 +89,7 @@ LoadReport load(Engine& engine, const std::vector<Slot>& slots, const StateDict&
 }
 
 LoadReport scatter(Engine& engine, const std::vector<Slot>& slots, const StateDict& state, Strictness strictness) {
+  engine.require_own_weights("set weights");
   Communicator& host = engine.host();
   std::optional<DictSource> source;
   std::optional<LoadPlan> plan;

@@ -36,7 +36,6 @@ class WeightFiles {
 
   /// Forgets the tensors that the model has no place for, and lets it keep the values that the files lack.
   LoadReport leave_out_misfits(Engine& engine);
-  bool empty() const { return entries_.empty(); }
 
   /// Returns whether the files hold a tensor under any of its `names`.
   bool holds(const std::vector<std::string>& names) const { return !find(names).empty(); }

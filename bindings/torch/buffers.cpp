@@ -12,6 +12,7 @@ bool is_running_statistic(const std::string& name) {
 }  // namespace
 
 bool Buffers::Buffer::differs() const {
+  const Tensor own = values();
   if (own.sizes() != stored.sizes()) {
     throw Error(c10::str("buffer '", name, "' has changed its shape from ", stored.sizes(), " to ", own.sizes(),
                          ", so no checkpoint could hold it. Keep such a tensor in a member that is not registered"));
@@ -21,34 +22,38 @@ bool Buffers::Buffer::differs() const {
 
 void Buffers::add(Job& job, c10::Device device, const std::string& name, const std::vector<Tensor>& handles,
                   const ShardOptions& options) {
-  const Tensor& own = handles.front();
-  materialize(own);
-  const bool narrows = own.scalar_type() == c10::kFloat && options.precision.buffers;
-  const Tensor moved = own.to(device, narrows ? to_torch(*options.precision.buffers) : own.scalar_type()).contiguous();
-  if (!moved.is_same(own)) {
-    for (const Tensor& handle : handles) handle.set_data(moved);
+  const Tensor& first = handles.front();
+  materialize(first);
+  const bool narrows = first.scalar_type() == c10::kFloat && options.precision.buffers;
+  const Tensor moved =
+      first.to(device, narrows ? to_torch(*options.precision.buffers) : first.scalar_type()).contiguous();
+  for (const Tensor& handle : handles) {
+    if (!moved.is_same(first)) handle.set_data(moved);
+    handles_[handle.unsafeGetTensorImpl()] = handle;
   }
+  Buffer buffer{name, first, {}, options.synchronize_buffers};
+  const Tensor own = buffer.values();
   DLTensor memory{};
   job.check(fsdp_add_buffer(job.handle(), name.c_str(), own.sizes().data(), static_cast<int32_t>(own.dim()),
                             storable_types().at(is_storable(own) ? own.scalar_type() : c10::kInt), &memory));
-  const Tensor stored = borrow(memory).copy_(own);
-  broadcast(job, stored, name.c_str());
-  own.data().copy_(stored);
-  buffers_.push_back({name, own, stored, options.synchronize_buffers});
+  buffer.stored = borrow(memory).copy_(own);
+  broadcast(job, buffer.stored, name.c_str());
+  own.copy_(buffer.stored);
+  buffers_.push_back(std::move(buffer));
 }
 
 void Buffers::copy_to_job() {
   const torch::NoGradGuard no_grad;
   for (Buffer& buffer : buffers_) {
     if (!buffer.differs()) continue;
-    buffer.stored.copy_(buffer.own);
+    buffer.stored.copy_(buffer.values());
     buffer.changed = true;
   }
 }
 
 void Buffers::copy_from_job() const {
   const torch::NoGradGuard no_grad;
-  for (const Buffer& buffer : buffers_) buffer.own.data().copy_(buffer.stored);
+  for (const Buffer& buffer : buffers_) buffer.values().copy_(buffer.stored);
 }
 
 void Buffers::synchronize(Job& job, Statistics statistics) {
@@ -79,7 +84,7 @@ void Buffers::synchronize(Job& job, Statistics statistics) {
                    "' differs between the ranks, and takes rank 0's values at each step. "
                    "If each rank is to keep its own, shard it with .synchronize_buffers = false");
       }
-      buffer->own.data().copy_(buffer->stored);
+      buffer->values().copy_(buffer->stored);
     }
   }
 }

@@ -12,6 +12,8 @@ class Buffers {
   void add(Job& job, c10::Device device, const std::string& name, const std::vector<Tensor>& handles,
            const ShardOptions& options);
 
+  bool holds(const Tensor& tensor) const { return handles_.contains(tensor.unsafeGetTensorImpl()); }
+
   /// These bring the job's copies up to date, and the module's.
   void copy_to_job();
   void copy_from_job() const;
@@ -22,10 +24,12 @@ class Buffers {
 
  private:
   struct Buffer {
+    /// Returns the module's values, which may be written without autograd's notice. Complex ones come as pairs.
+    Tensor values() const { return handle.is_complex() ? at::view_as_real(handle.data()) : handle.data(); }
     bool differs() const;
 
     std::string name;
-    Tensor own, stored;
+    Tensor handle, stored;
     bool synchronized;
     bool changed = false;  // Since the ranks last agreed.
     bool warned = false;
@@ -34,6 +38,7 @@ class Buffers {
   static void agree_on(Job& job, const std::vector<Buffer*>& alike, bool mean);
 
   std::vector<Buffer> buffers_;
+  std::map<const c10::TensorImpl*, Tensor> handles_;
 };
 
 }  // namespace fsdp::libtorch::detail

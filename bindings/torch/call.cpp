@@ -19,12 +19,13 @@ namespace fsdp::libtorch::detail {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// The backward of one lease. If that throws, the unit stays gathered until the graph is freed.
+/// The backward of one lease. If that throws, the unit stays gathered until the graph is freed or the model is next
+/// used.
 class Backward final : public torch::CustomClassHolder {
  public:
   explicit Backward(std::shared_ptr<Unit> its_unit) : unit(std::move(its_unit)), version_(unit->version()) {}
   ~Backward() override {
-    if (entered_) unit->abandon_backward();
+    if (entered()) unit->abandon_backward();
   }
 
   static Backward& of(AutogradContext* context) {
@@ -39,12 +40,14 @@ class Backward final : public torch::CustomClassHolder {
       throw Error("backward needs the weights that forward used, but those of '" + unit->name() +
                   "' have changed since. Run backward before the step, or forward again after it");
     }
-    if (!entered_) unit->begin_backward();
-    entered_ = true;
+    if (!entered()) unit->begin_backward();
+    entered_in_ = unit->model().failed_passes();
   }
 
   void leave() {
-    if (std::exchange(entered_, false)) unit->end_backward();
+    if (!entered()) return;
+    entered_in_.reset();
+    unit->end_backward();
   }
 
   /// Nothing, but on the device, so that the nodes that pass it run in the same queue as those between them.
@@ -54,8 +57,11 @@ class Backward final : public torch::CustomClassHolder {
   std::optional<Replay> replay;  // It is there if the activations are checkpointed.
 
  private:
+  /// The model has let go of the unit itself if the pass that entered it has failed.
+  bool entered() const { return entered_in_ == unit->model().failed_passes(); }
+
   int64_t version_;
-  bool entered_ = false;
+  std::optional<int64_t> entered_in_;
 };
 
 using BackwardPtr = c10::intrusive_ptr<Backward>;
@@ -192,7 +198,7 @@ void Call::State::connect(const std::vector<Tensor*>& outputs) {
   }
   if (!own->backward || differentiable.empty()) return;
   if (std::optional<Replay>& replay = own->backward->replay) {
-    replay->after_first_run();
+    replay->after_first_run(sources);
     sources.clear();
     anchors.clear();
     for (const Input& input : inputs) sources.push_back(input.given);
@@ -214,10 +220,11 @@ variable_list recompute(Backward& backward, const variable_list& inputs, const v
   };
   backward.replay->run(forward, [&] {
     std::erase_if(roots, [](const Tensor& root) { return !root.requires_grad(); });
-    if (roots.size() != gradients.size()) {
-      throw Error("module '" + backward.unit->name() +
-                  "' gave other results when it ran again. Freeze and change modules between steps, or turn "
-                  "checkpoint_activations off for it");
+    if (!backward.replay->repeats(roots)) {
+      throw Error(
+          "module '" + backward.unit->name() +
+          "' gave other results when it ran again in backward, as it does if a member or a mode has changed, or if it "
+          "has a generator of its own. Pass such state as arguments, or turn checkpoint_activations off for it");
     }
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (!gradients[i].defined()) continue;
@@ -236,7 +243,10 @@ Call::Call(const std::shared_ptr<Unit>& unit, const torch::nn::Module& module, c
   Model& model = unit->model();
   const c10::ScalarType type = model.summoned ? c10::kFloat : unit->type();
   for (Tensor* input : inputs) {
-    const bool casts = unit->options().cast_inputs && input->is_floating_point();
+    // An fp64 input, such as a time, keeps its digits until it meets a layer.
+    const bool exact = input->scalar_type() == c10::kDouble;
+    const bool casts = unit->options().cast_inputs && input->is_floating_point() && !exact;
+    model.intercepts = model.intercepts || exact;
     Tensor original = std::exchange(*input, casts ? input->to(type) : *input);
     state_->inputs.push_back({std::move(original), *input, version_of(*input)});
   }

@@ -73,7 +73,7 @@ std::optional<Tensor> defer_empty(const Operation& operation) {
 std::optional<Tensor> defer_step(const Operation& operation) {
   const std::span<c10::IValue> arguments = operation.arguments();
   if (arguments.empty() || !arguments[0].isTensor() || operation.op.schema().returns().size() != 1) return std::nullopt;
-  const Tensor self = arguments[0].toTensor();
+  Tensor self = arguments[0].toTensor();
   Deferred* deferred = whole_deferred(self);
   const bool fills = operation.is_any_of({"uniform_", "normal_", "fill_", "zero_"});
   const bool pointwise =

@@ -1,5 +1,7 @@
 #include "model.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 namespace fsdp::libtorch::detail {
 
 Unit::Unit(Model& model, int32_t id, std::string name, const ShardOptions& options)
@@ -30,6 +32,7 @@ void Unit::begin_backward() {
   gather(FSDP_BACKWARD);
   ++backwards_;
   ++model_.backwards_;
+  model_.pass_open_ = true;
 }
 
 void Unit::abandon_backward() noexcept {
@@ -45,15 +48,18 @@ void Unit::end_backward() {
   std::ranges::for_each(parameters, &Parameter::follow_requires_grad);
   std::ranges::for_each(parameters, &Parameter::hand_over_gradient);
   job.check(fsdp_reduce(job.handle(), id_));
-  if (model_.gathers_ == 0) job.check(fsdp_finish_pass(job.handle()));
+  if (model_.gathers_ > 0) return;
+  model_.pass_open_ = false;
+  job.check(fsdp_finish_pass(job.handle()));
 }
 
 void Unit::require_backward(const std::string& parameter) const {
   if (backwards_ > 0) return;
   if (model_.summoned) throw Error("a summoned model cannot be trained. End the scope of summon_full_params first");
   throw Error("backward reached the parameter '" + parameter +
-              "' without passing through a result of the call that used it, as from a loss that is kept in a member. "
-              "Return that tensor from forward, or add it to a loss that depends on what forward returns");
+              "' without passing through a result of the call that used it, as from a loss or a state that is kept in "
+              "a member, or a view of the weights that was made earlier. "
+              "Return that tensor from forward or detach it, and make such views in forward");
 }
 
 Job& Model::job() const {
@@ -66,14 +72,36 @@ void Model::leave_job() noexcept {
   for (Unit& unit : units) std::ranges::for_each(unit.parameters, &Parameter::unbind);
 }
 
+/// Autograd tells nobody of an exception, so a pass has failed if it is still open once backward is no longer running.
+void Model::end_failed_pass() {
+  if (!pass_open_ || torch::autograd::get_current_graph_task_id() != -1) return;
+  pass_open_ = false;
+  ++failed_passes_;
+  for (Unit& unit : units) {
+    while (unit.in_backward()) unit.abandon_backward();
+  }
+  job().check(fsdp_finish_pass(job().handle()));
+}
+
+void Model::require_known_tensors(const torch::nn::Module& module) const {
+  for (const auto& each : module.named_parameters()) {
+    if (!each->defined() || Parameter::of(*each) != nullptr) continue;
+    throw Error("parameter '" + each.key() +
+                "' was added or replaced after the model was sharded, so it would never learn. Change the model "
+                "before fully_shard, and set values inside summon_full_params");
+  }
+  for (const auto& each : module.named_buffers()) {
+    if (!each->defined() || buffers.holds(*each)) continue;
+    throw Error("buffer '" + each.key() +
+                "' was added after the model was sharded, so it would never be saved. Register it "
+                "before fully_shard, or keep it in a member that is not registered");
+  }
+}
+
 void Model::before_call(const torch::nn::Module& module) {
+  end_failed_pass();
   if (gathers_ == 0) {
-    for (const auto& each : module.named_parameters()) {
-      if (!each.value().defined() || Parameter::of(each.value()) != nullptr) continue;
-      throw Error("parameter '" + each.key() +
-                  "' was added or replaced after the model was sharded, so it would never learn. Change the model "
-                  "before fully_shard, and set values inside summon_full_params");
-    }
+    require_known_tensors(module);
     if (!module.is_training()) settle_buffers();
   }
   buffers_may_differ_ = buffers_may_differ_ || module.is_training();
@@ -117,20 +145,23 @@ void Model::follow_zero_grad() {
 
 void Model::before_using_state() {
   follow_parameters();
-  buffers.copy_to_job();
+  if (!summoned) buffers.copy_to_job();
 }
 
 void Model::before_using_gradients() {
+  end_failed_pass();
   follow_parameters();
   if (!summoned && gathers_ == 0) follow_zero_grad();
 }
 
 void Model::before_step() {
+  if (summoned) return;  // The job refuses the step.
   buffers_may_differ_ = false;
   buffers.synchronize(job());
 }
 
 void Model::after_zero_grad() {
+  end_failed_pass();
   for (Unit& unit : units) std::ranges::for_each(unit.parameters, &Parameter::forget_gradient);
 }
 

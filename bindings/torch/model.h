@@ -38,6 +38,7 @@ class Unit {
   void begin_backward();
   void end_backward();
   void abandon_backward() noexcept;
+  bool in_backward() const { return backwards_ > 0; }
   /// Throws unless backward is inside the unit, where the gradient of `parameter` will be reduced.
   void require_backward(const std::string& parameter) const;
 
@@ -72,6 +73,8 @@ class Model final : public JobHooks, public std::enable_shared_from_this<Model> 
   void before_call(const torch::nn::Module& module);
   void after_call();
   bool in_backward() const { return backwards_ > 0; }
+  /// Counts the backward passes that an exception has ended.
+  int64_t failed_passes() const { return failed_passes_; }
 
   /// Makes the ranks agree on the buffers, if a call in training mode may have changed them. Collective.
   void settle_buffers();
@@ -93,12 +96,16 @@ class Model final : public JobHooks, public std::enable_shared_from_this<Model> 
  private:
   friend class Unit;
 
+  void end_failed_pass();
+  void require_known_tensors(const torch::nn::Module& module) const;
   void follow_parameters();
   void follow_zero_grad();
 
   Job* job_;
   c10::Device device_;
   int gathers_ = 0, backwards_ = 0;  // These are the sums over all units.
+  bool pass_open_ = false;
+  int64_t failed_passes_ = 0;
   bool buffers_may_differ_ = false;
 };
 

@@ -8,7 +8,12 @@
 namespace fsdp::libtorch::detail {
 namespace {
 
-[[noreturn]] void refuse_use(const Parameter& parameter) {
+[[noreturn]] void refuse_use(const Parameter& parameter, const Operation& operation) {
+  if (operation.name() == "_to_copy") {
+    throw Error("parameter '" + parameter.name() +
+                "' is sharded, so it cannot be converted or moved. Choose its dtype with ShardOptions::precision and "
+                "its device with the job's options, or copy it inside summon_full_params");
+  }
   if (parameter.unit().model().summoned) {
     throw Error("parameter '" + parameter.name() + "' is not among those that are summoned. Summon the whole model");
   }
@@ -23,6 +28,11 @@ void use_parameters(const Operation& operation) {
   operation.for_each_tensor([&](const Tensor& tensor, size_t index) {
     const Parameter* parameter = Parameter::of(tensor);
     if (parameter == nullptr || parameter->summoned()) return;
+    if (operation.name() == "embedding_renorm_") {
+      throw Error(
+          "parameter '" + parameter->name() +
+          "' is sharded, so max_norm cannot change it. Leave that option out, and scale the rows that were looked up");
+    }
     if (operation.writes_argument(index)) {
       throw Error("parameter '" + parameter->name() + "' is sharded, so " + std::string(operation.name()) +
                   " cannot change it. Train it with fsdp::libtorch::Optimizer<YourOptimizer>, edit it between passes "
@@ -33,25 +43,28 @@ void use_parameters(const Operation& operation) {
   });
   if (absent != nullptr && !operation.ignores_values()) {
     std::erase_if(units, [&](const Unit* unit) { return &unit->model() != &absent->unit().model(); });
-    if (!gather_on_use(units) && !operation.makes_views()) refuse_use(*absent);
+    if (!gather_on_use(units) && !operation.makes_views()) refuse_use(*absent, operation);
   }
   operation.go_on_after(kParameterKey);
 }
 
-/// Buffers stay in fp32, and widen the activations that they meet. An operation that refuses mixed dtypes then runs in
-/// its parameter's. Without one it runs in fp32, except for attention, which is far faster in a half type.
+/// Buffers stay in fp32 and fp64 inputs in fp64, and both widen the activations that they meet. An operation that
+/// refuses mixed dtypes then runs in its parameter's. Without one it runs in fp32, except for attention, which is far
+/// faster in a half type.
 void match_dtypes(const Operation& operation) {
   std::optional<c10::ScalarType> of_parameter, half;
-  bool wide = false;
+  bool wide = false, exact = false;
   operation.for_each_tensor([&](const Tensor& tensor, size_t /*index*/) {
     if (!tensor.defined()) return;
     if (Parameter::of(tensor) != nullptr) of_parameter = tensor.scalar_type();
     if (c10::isReducedFloatingType(tensor.scalar_type())) half = tensor.scalar_type();
     wide = wide || tensor.scalar_type() == c10::kFloat;
+    exact = exact || tensor.scalar_type() == c10::kDouble;
   });
   const c10::impl::ExcludeDispatchKeyGuard once(kCallKey);
-  if (half && wide) {
-    const c10::ScalarType type = of_parameter.value_or(operation.name().ends_with("attention") ? *half : c10::kFloat);
+  if ((half && wide) || (exact && (half || wide))) {
+    const c10::ScalarType type =
+        of_parameter.value_or(half && operation.name().ends_with("attention") ? *half : c10::kFloat);
     const auto cast = [&](const Tensor& tensor) {
       return tensor.defined() && tensor.is_floating_point() ? tensor.to(type) : tensor;
     };
@@ -73,6 +86,9 @@ void run_norm(const Operation& operation) {
   const auto tensor = [&](size_t index) {
     return arguments[index].isTensor() ? arguments[index].toTensor() : Tensor();
   };
+  const bool in_fp64 = tensor(1).defined() && tensor(1).scalar_type() == c10::kDouble;
+  if (tensor(0).scalar_type() == c10::kDouble && !in_fp64 && (tensor(1).defined() || tensor(3).defined()))
+    arguments[0] = tensor(0).to(c10::kFloat);
   const Tensor input = tensor(0);
   const NormTensors norm{tensor(1), tensor(2), tensor(3), tensor(4)};
   const Parameter* weight = Parameter::of(norm.weight);

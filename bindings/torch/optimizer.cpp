@@ -30,10 +30,11 @@ c10::IValue after_steps(const c10::IValue& first, const c10::IValue& second, int
 
 class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this<ShardedUpdate> {
  public:
-  ShardedUpdate(torch::optim::Optimizer& optimizer, std::string name, std::function<void()> step)
-      : optimizer_(&optimizer), name_(std::move(name)), step_(std::move(step)) {
+  ShardedUpdate(torch::optim::Optimizer& optimizer, std::string name, std::span<const std::byte> members,
+                std::function<void()> step)
+      : optimizer_(&optimizer), name_(std::move(name)), members_(members), step_(std::move(step)) {
     if (!optimizer.state().empty()) initial_ = std::move(optimizer.state().begin()->second);
-    optimizer.state().clear();
+    mark_state();
   }
 
   void leave_optimizer() { optimizer_ = nullptr; }
@@ -49,11 +50,12 @@ class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this
     }
   }
 
-  void step() {
+  /// `norm` may be null.
+  void step(float max_norm, float* norm) {
     add_new_groups();
-    std::vector<int32_t> ids;
-    for (const Group& group : groups_) ids.push_back(group.id);
-    job().check(fsdp_step_groups(job().handle(), ids.data(), static_cast<int32_t>(ids.size()), 0, 1, nullptr));
+    std::vector<int32_t> ids(groups_.size());
+    std::ranges::transform(groups_, ids.begin(), &Group::id);
+    job().check(fsdp_step_groups(job().handle(), ids.data(), static_cast<int32_t>(ids.size()), max_norm, 1, norm));
   }
 
   std::shared_ptr<unsigned> save_count(unsigned& count) {
@@ -65,6 +67,12 @@ class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this
 
   /// The job hears of the rates that schedulers have set, so that it can check that all ranks have the same.
   void before_step() override {
+    if (optimizer_ != nullptr && optimizer_->state().count(this) == 0) {
+      mark_state();
+      throw Error("the state of " + name_ +
+                  " is the job's, so state().clear() cannot reset it. To start afresh, export the weights and import "
+                  "them in a new job");
+    }
     for (Group& group : groups_) {
       if (optimizer_ == nullptr || options(group).get_lr() == group.lr) continue;
       group.lr = options(group).get_lr();
@@ -78,6 +86,9 @@ class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this
       notes[key] = std::string(text.data(), std::to_chars(text.data(), text.data() + text.size(), number).ptr);
     };
     for (const Group& group : groups_) write(lr_key(group), optimizer_ != nullptr ? options(group).get_lr() : group.lr);
+    for (const Group& group : groups_) {
+      if (optimizer_ != nullptr) notes[options_key(group)] = write_options(options(group));
+    }
     for (size_t i = 0; i < counts_.size(); ++i) {
       if (const std::shared_ptr<unsigned> count = counts_[i].lock()) write(count_key(i), *count);
     }
@@ -86,7 +97,9 @@ class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this
   void on_load(const Notes& notes) override {
     loaded_ = notes;
     for (const Group& group : groups_) {
-      if (double lr = 0; optimizer_ != nullptr && read_note(lr_key(group), lr)) options(group).set_lr(lr);
+      if (optimizer_ == nullptr) continue;
+      if (notes.contains(options_key(group))) read_options(options(group), notes.at(options_key(group)));
+      if (double lr = 0; read_note(lr_key(group), lr)) options(group).set_lr(lr);
     }
     for (size_t i = 0; i < counts_.size(); ++i) {
       if (const std::shared_ptr<unsigned> count = counts_[i].lock()) read_note(count_key(i), *count);
@@ -114,6 +127,14 @@ class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this
     return optimizer().param_groups()[group.index].options();
   }
 
+  /// Leaves one entry in the optimizer's state(), by which a clear() is noticed.
+  void mark_state() const {
+    optimizer().state().clear();
+    optimizer().state().emplace(const_cast<ShardedUpdate*>(this),
+                                std::make_unique<torch::optim::OptimizerParamState>());
+  }
+
+  static std::string options_key(const Group& group) { return "libtorch/options/" + std::to_string(group.id); }
   static std::string lr_key(const Group& group) { return "libtorch/lr/" + std::to_string(group.id); }
   std::string count_key(size_t scheduler) const {
     return c10::str("libtorch/scheduler/", groups_.front().id, "/", scheduler);
@@ -152,8 +173,8 @@ class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this
     Group& group = groups_.emplace_back(Group{this, index, size, optimizer().param_groups()[index].options().get_lr()});
     try {
       study(group);
-      std::vector<const char*> names;
-      for (const std::string& name : group.arrays) names.push_back(name.c_str());
+      std::vector<const char*> names(group.arrays.size());
+      std::ranges::transform(group.arrays, names.begin(), &std::string::c_str);
       const fsdp_optimizer spec{sizeof spec, name_.c_str(), names.data(), static_cast<int32_t>(names.size()),
                                 group.lr,    update_range,  &group};
       const int32_t none = 0;  // A null list would stand for all parameters.
@@ -184,12 +205,12 @@ class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this
       step_();
     } catch (...) {
       trade();
-      optimizer().state().clear();
+      mark_state();
       throw;
     }
     trade();
     state = std::move(optimizer().state()[key]);
-    optimizer().state().clear();
+    mark_state();
     if (!share_storage(parameter, weights)) weights.copy_(parameter.detach());
   }
 
@@ -240,13 +261,15 @@ class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this
     return 0;
   }
 
-  /// Trains a made-up matrix as LibTorch would, to learn what the state is. Then it trains the matrix in two ranges, as
+  /// Trains a made-up parameter as LibTorch would, to learn what the state is. Then it trains that in two ranges, as
   /// the job will. Returns whether the results agree.
-  bool learn_state(Group& group) const {
-    constexpr int64_t kRows = 4, kColumns = 6, kCut = 5, kSteps = 4;
-    const Tensor positions = at::arange(kRows * kColumns, at::TensorOptions(c10::kFloat).device(model_->device()));
+  bool learn_state(Group& group, c10::IntArrayRef shape) const {
+    constexpr int64_t kCut = 5, kSteps = 3;
+    const Tensor positions =
+        at::arange(c10::multiply_integers(shape), at::TensorOptions(c10::kFloat).device(model_->device()));
     const auto made_up = [&](int64_t step) { return (positions * (step + 0.7) + 1).sin() * (step + 1); };
-    const Tensor whole = made_up(0).view({kRows, kColumns}), cut = made_up(0);
+    const Tensor whole = made_up(0).view(shape), cut = made_up(0);
+    group.arrays.clear();
     group.example = first_state(whole);
     for (int64_t step = 1; step <= kSteps; ++step) {
       step_one(group, whole, made_up(step).view_as(whole), group.example);
@@ -274,7 +297,11 @@ class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this
     options(group).set_lr(0.125);  // A schedule may start from a rate of 0, at which all updates agree.
     std::optional<std::string> reason;
     try {
-      if (!learn_state(group)) reason = "it gives another result on ranges of a parameter than on the whole";
+      const std::vector before(members_.begin(), members_.end());
+      if (!learn_state(group, {2, 3, 2, 2}) || !learn_state(group, {4, 6})) {
+        reason = "it gives another result on ranges of a parameter than on the whole";
+      }
+      if (!std::ranges::equal(before, members_)) reason = "its step changes a member of its own";
     } catch (const c10::Error& error) {
       reason = error.what_without_backtrace();
     }
@@ -287,7 +314,9 @@ class ShardedUpdate final : public JobHooks, public std::enable_shared_from_this
 
   torch::optim::Optimizer* optimizer_;
   std::string name_;
+  std::span<const std::byte> members_;  // These are the bytes that the optimizer's class adds to its base.
   std::function<void()> step_;
+
   ParamState initial_;  // The constructor has made it for a stand-in, as Adagrad's does.
   std::shared_ptr<Model> model_;
   std::deque<Group> groups_;
@@ -302,9 +331,10 @@ UpdatesShards::Groups UpdatesShards::stand_ins(Groups groups) {
   return groups;
 }
 
-UpdatesShards::UpdatesShards(torch::optim::Optimizer& optimizer, const std::type_info& base, const Groups& groups,
-                             std::function<void()> step)
-    : update_(std::make_shared<ShardedUpdate>(optimizer, class_name(base), std::move(step))) {
+UpdatesShards::UpdatesShards(torch::optim::Optimizer& optimizer, const std::type_info& base,
+                             std::span<const std::byte> bytes, const Groups& groups, std::function<void()> step)
+    : update_(std::make_shared<ShardedUpdate>(optimizer, class_name(base), bytes.subspan(sizeof optimizer),
+                                              std::move(step))) {
   if (groups.empty()) throw Error(class_name(base) + " was given no groups of parameters");
   for (size_t i = 0; i < groups.size(); ++i) optimizer.param_groups().at(i).params() = groups[i].params();
   try {
@@ -325,8 +355,14 @@ Tensor UpdatesShards::step_shards(const torch::optim::Optimizer::LossClosure& cl
     const torch::AutoGradMode recording(true);
     loss = closure();
   }
-  update_->step();
+  update_->step(0, nullptr);
   return loss;
+}
+
+float UpdatesShards::clip_and_step(float max_norm) {
+  float norm = 0;
+  update_->step(max_norm, &norm);
+  return norm;
 }
 
 void UpdatesShards::refuse_archive() {

@@ -75,4 +75,23 @@ void write_fields(torch::optim::OptimizerParamState& state, const StateFields& f
   state.serialize(archive);
 }
 
+std::string write_options(const torch::optim::OptimizerOptions& options) {
+  torch::serialize::OutputArchive archive;
+  try {
+    options.serialize(archive);
+  } catch (const c10::Error&) {
+    return {};
+  }
+  std::ostringstream bytes;
+  archive.save_to(bytes);
+  return bytes.str();
+}
+
+void read_options(torch::optim::OptimizerOptions& options, const std::string& bytes) {
+  if (bytes.empty()) return;
+  torch::serialize::InputArchive archive;
+  archive.load_from(bytes.data(), bytes.size());
+  options.serialize(archive);
+}
+
 }  // namespace fsdp::libtorch::detail

@@ -12,4 +12,8 @@ using StateFields = std::map<std::string, c10::IValue>;
 StateFields read_fields(torch::optim::OptimizerParamState& state);
 void write_fields(torch::optim::OptimizerParamState& state, const StateFields& fields);
 
+/// These pass a group's options through their serialize(). Options that have none are written as no bytes.
+std::string write_options(const torch::optim::OptimizerOptions& options);
+void read_options(torch::optim::OptimizerOptions& options, const std::string& bytes);
+
 }  // namespace fsdp::libtorch::detail

@@ -25,7 +25,8 @@ Parameter::Parameter(Unit& unit, int32_t id, std::string name, std::vector<Tenso
   retire(token_.storage(),
          "the gradient of '" + name_ +
              "' is sharded, so it cannot be read or changed here. Step with fsdp::libtorch::Optimizer<YourOptimizer>, "
-             "clip with job.clip_grad_norm, clear with a plain zero_grad(), and read with job.full_gradients");
+             "clip all gradients with job.clip_grad_norm or one optimizer's with its clip_and_step, clear with a plain "
+             "zero_grad(), and read with job.full_gradients");
   const bool whole = static_cast<size_t>(handles_.front().nbytes()) == handles_.front().storage().nbytes();
   const c10::Storage before = handles_.front().storage();
   for (Tensor& handle : handles_) {
@@ -76,6 +77,11 @@ const Tensor& Parameter::collect_edits() const {
     if (handle.sizes() != summoned_.sizes()) {
       throw Error(c10::str("parameter '", name_, "' of shape ", summoned_.sizes(), " was given values of shape ",
                            handle.sizes(), ". Change the model before it is sharded"));
+    }
+    if (handle.options().dtype() != summoned_.dtype() || handle.device() != summoned_.device()) {
+      throw Error("parameter '" + name_ +
+                  "' was converted or moved while it was summoned, which cannot last. Choose its dtype with "
+                  "ShardOptions::precision, and its device with the job's options");
     }
     if (!handle.is_set_to(summoned_)) summoned_.copy_(handle.detach().clone());
   }

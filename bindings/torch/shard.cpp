@@ -75,9 +75,10 @@ class Survey {
       throw Error("'" + name + "' has no dense values to shard. Build the model on the CPU, or inside without_memory");
     }
     const bool is_buffer = &members == &buffers;
-    if (tensor.is_floating_point() ? !is_storable(tensor) : !is_buffer || tensor.is_complex()) {
+    const bool other_buffer = is_buffer && (tensor.scalar_type() == c10::kComplexFloat || !tensor.is_complex());
+    if (tensor.is_floating_point() ? !is_storable(tensor) : !other_buffer) {
       throw Error("'" + name + "' is of type " + c10::toString(tensor.scalar_type()) +
-                  ". Convert it to fp32, bf16 or fp16; only a buffer may also hold integers");
+                  ". Convert it to fp32, bf16 or fp16; a buffer may also be complex64, or hold integers");
     }
     const auto tied = std::ranges::find_if(members, [&](const Member& member) {
       const Tensor& other = member.tensor();
@@ -137,6 +138,7 @@ void set_first_weights(Job& job, const std::vector<const Member*>& members, int3
     recipes.emplace(deferred.back(), *recipe).first->second.seed = static_cast<uint64_t>(seeds[i]) - 1;
   }
   send_weights(job, in_memory);
+  if (deferred.empty()) return;
   const auto fill = [](void* data, int32_t parameter, int64_t from, const DLTensor* values) {
     static_cast<decltype(recipes)*>(data)->at(parameter).fill(from, borrow(*values));
     return 0;
@@ -176,6 +178,15 @@ Unit& add_unit(Model& model, const std::string& name, const std::vector<const Me
     unit.parameters.emplace_back(unit, parameter++, member->names.front(), member->handles);
   }
   return unit;
+}
+
+/// Returns the half type that all parameters have, if they do. Such a model goes on computing in it.
+std::optional<DType> half_type_of(const Survey& survey) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    const auto has_it = [&](const Member& member) { return member.tensor().scalar_type() == to_torch(dtype); };
+    if (!survey.parameters.empty() && std::ranges::all_of(survey.parameters, has_it)) return dtype;
+  }
+  return std::nullopt;
 }
 
 /// Returns the options of each unit.
@@ -218,6 +229,7 @@ void shard(torch::nn::Module& root, Job& job, const WrapPolicy& policy, const Sh
   const std::vector<ShardOptions> chosen = choose_options(survey, options, adjust);
   job.check(fsdp_set_weights(job.handle(), nullptr, nullptr, 0));  // A dry run refuses it, before anything changes.
 
+  const std::optional<DType> half_type = half_type_of(survey);
   register_operators();
   DLDevice device{};
   job.check(fsdp_get_device(job.handle(), &device));
@@ -225,11 +237,12 @@ void shard(torch::nn::Module& root, Job& job, const WrapPolicy& policy, const Sh
   job.keep(std::shared_ptr<Model>(model.get(), [model](Model* own) { own->leave_job(); }));
   for (size_t index = 0; index < survey.units.size(); ++index) {
     const auto& [path, module] = survey.units[index];
-    const ShardOptions& own = chosen[index];
+    ShardOptions own = chosen[index];
     std::vector<const Member*> members;
     for (const Member& member : survey.parameters) {
       if (member.units.back() == index) members.push_back(&member);
     }
+    if (own.precision.parameters == DType::kFloat32) own.precision.parameters = half_type.value_or(DType::kFloat32);
     Unit& unit = add_unit(*model, path.empty() ? "root" : path, members, own);
     if (auto* boundary = dynamic_cast<Boundary*>(module)) boundary->fsdp_unit = model->share(unit);
     for (const Member& member : survey.buffers) {

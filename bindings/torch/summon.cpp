@@ -7,7 +7,11 @@ struct FullParams::State {
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State() {
-    if (model) end(false);
+    try {
+      if (model) end(false);
+    } catch (const std::exception&) {
+      return;  // A buffer has changed its shape, which the next step reports.
+    }
   }
 
   /// Returns the job's answer, so that a destructor can ignore it.
@@ -15,7 +19,9 @@ struct FullParams::State {
     const std::shared_ptr<detail::Model> ending = std::move(model);
     ending->summoned = false;
     for (detail::Unit* unit : units) std::ranges::for_each(unit->parameters, &detail::Parameter::unsummon);
-    return fsdp_end_summon(job->handle(), write_back ? 1 : 0);
+    const fsdp_status status = fsdp_end_summon(job->handle(), write_back ? 1 : 0);
+    if (!write_back) ending->buffers.copy_from_job();
+    return status;
   }
 
   std::shared_ptr<detail::Model> model;  // It is null unless its units are summoned.
@@ -43,6 +49,7 @@ FullParams::FullParams(const std::vector<torch::Tensor>& parameters, const Summo
   detail::Model& model = units.front()->model();
   Job& job = model.job();
   model.settle_buffers();
+  model.before_using_state();
   job.check(fsdp_summon(job.handle(), ids.data(), static_cast<int32_t>(ids.size())));
   state_->job = &job;
   state_->model = model.shared_from_this();

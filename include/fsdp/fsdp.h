@@ -174,7 +174,8 @@ fsdp_status fsdp_get_device(fsdp_job* job, DLDevice* device);
 fsdp_status fsdp_get_peak_bytes(fsdp_job* job, int64_t* bytes);
 fsdp_status fsdp_get_usage(fsdp_job* job, fsdp_usage* usage);
 
-// The model. Parameters are numbered from 0, in the order in which they are added. Names are copied.
+// The model. Parameters are numbered from 0, in the order in which they are added. Names are copied. A null array of
+// parameters or of units stands for all of them.
 
 /// Collective. Each rank allocates and fills its own shard. `first_parameter` may be null.
 fsdp_status fsdp_add_unit(fsdp_job* job, const fsdp_unit* spec, int32_t* unit, int32_t* first_parameter);
@@ -201,8 +202,8 @@ fsdp_status fsdp_gather(fsdp_job* job, int32_t unit, int32_t phase);
 fsdp_status fsdp_release(fsdp_job* job, int32_t unit);
 /// To read until its unit is released. The next gather may put it elsewhere.
 fsdp_status fsdp_get_parameter(fsdp_job* job, int32_t parameter, DLTensor* values);
-/// Where to add the whole gradient, until its unit is reduced. It holds zeros at first, and you may then overwrite it
-/// instead: *add, unless that is null, is set if this was called before. It is fp32, or the half type that the unit
+/// Gives the memory to add the whole gradient to, until its unit is reduced. `add` may be null. Otherwise it gets 0 if
+/// the memory holds no gradient yet, and you may then overwrite it instead. It is fp32, or the half type that the unit
 /// both gathers and reduces in. Not asking for it means zero.
 fsdp_status fsdp_get_gradient(fsdp_job* job, int32_t parameter, DLTensor* gradient, int32_t* add);
 /// Collective. Starts to add all ranks' gradients of the unit to their shards.
@@ -219,8 +220,9 @@ fsdp_status fsdp_set_divide_factors(fsdp_job* job, int32_t unit, float pre, floa
 /// Gives a number that changes when a step updates the unit. Backward needs the same one that forward saw.
 fsdp_status fsdp_get_version(fsdp_job* job, int32_t unit, int64_t* version);
 
-/// Both are collective, and take dense tensors on the job's device, in order with its stream. `label` names the call in
-/// errors. The first fills `all` with each rank's `own` in turn, as SyncBN needs. The second copies rank 0's `values`.
+/// Both are collective, and take dense tensors of a buffer's dtypes on the job's device, in order with its stream.
+/// `label` must name the call, for errors. The first fills `all` with each rank's `own` in turn, as SyncBN needs. The
+/// second copies rank 0's `values`. A dry run passes over them.
 fsdp_status fsdp_all_gather(fsdp_job* job, const DLTensor* all, const DLTensor* own, const char* label);
 fsdp_status fsdp_broadcast(fsdp_job* job, const DLTensor* values, const char* label);
 
@@ -243,7 +245,7 @@ fsdp_status fsdp_set_norm(fsdp_job* job, int32_t norm);
 /// Steps as if the gradients had been divided by `loss_scale` and clipped to a norm of `max_norm`, where 0 is no
 /// limit. `norm`, unless it is null, gets their norm before clipping. If that is not finite, nothing is updated.
 fsdp_status fsdp_step(fsdp_job* job, float max_norm, float loss_scale, float* norm);
-/// Likewise, but updates only these groups. The norm is still that of all gradients.
+/// Likewise, but measures, clips and updates only these groups.
 fsdp_status fsdp_step_groups(fsdp_job* job, const int32_t* groups, int32_t count, float max_norm, float loss_scale,
                              float* norm);
 fsdp_status fsdp_zero_grad(fsdp_job* job);
@@ -290,7 +292,8 @@ fsdp_status fsdp_load(fsdp_job* job, const char* folder, int64_t* step, const vo
 
 /// Writes the weights and buffers to FOLDER/model.safetensors, or past 5 GiB to several files and an index.
 fsdp_status fsdp_export(fsdp_job* job, const char* folder, int32_t dtype);
-/// From such a folder, or from one safetensors file. It must hold the model's names and no others.
+/// From such a folder, or from one safetensors file. It must hold the model's names and no others, but may
+/// lack integer buffers, such as batch norm's counters.
 fsdp_status fsdp_import(fsdp_job* job, const char* path);
 /// Likewise, with other names or only in part. A lenient import in which nothing fits is refused.
 fsdp_status fsdp_import_with(fsdp_job* job, const char* path, const fsdp_import_options* options);

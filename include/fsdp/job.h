@@ -42,7 +42,7 @@ struct DryRun {
 /// Lets what keeps state beside a job, such as a front end or a schedule, follow it. Hooks may make calls on the job.
 class JobHooks {
  public:
-  /// Named bytes that go into a checkpoint. Rank 0's count.
+  /// Named bytes that go into a checkpoint. Rank 0's count, and the name "caller" is taken.
   using Notes = std::map<std::string, std::string>;
 
   virtual ~JobHooks() = default;
@@ -171,7 +171,8 @@ class Job {
 
   /// Keeps something that uses the job, and lets go of it just before the job ends.
   void keep(std::shared_ptr<void> dependent) { dependents_.push_back(std::move(dependent)); }
-  /// Calls these hooks for as long as they live. Attach the same ones on all ranks.
+  /// Calls these hooks for as long as they live. Attach the same ones on all ranks. They follow the calls of
+  /// this class and of fsdp.h, and so not the loop of a Trainer.
   void attach(std::weak_ptr<JobHooks> hooks);
 
  private:

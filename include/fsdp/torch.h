@@ -41,10 +41,11 @@ class Shardable : public torch::nn::ModuleHolder<ShardableImpl<Impl>> {
 };
 
 struct ShardOptions {
+  /// A model whose parameters are all bf16 or all fp16 computes in that dtype, in place of fp32.
   Precision precision{};
   /// By default true, except for the root, whose backward begins where its forward ends.
   std::optional<bool> reshard_after_forward{};
-  /// Whether floating tensors among the arguments are cast to the parameters' dtype.
+  /// Whether floating tensors among the arguments are cast to the parameters' dtype. Those in fp64 never are.
   bool cast_inputs = true;
   /// Whether backward runs forward again in place of keeping its activations. It applies to the units below the root,
   /// which must then be Shardable.
@@ -111,20 +112,23 @@ auto call(detail::Wrapped<Impl>& model, const Body& body) {
 }
 
 /// Makes an element-wise torch::optim optimizer, such as SGD, Adam, AdamW, Adagrad or RMSprop, update the shards. It
-/// takes the arguments of `Base`, and is one. The job shards, offloads and saves its state, and saves its learning
-/// rates. Make it after sharding, and before the first step or load. Making it and its steps are collective.
+/// takes the arguments of `Base`, and is one. The job shards, offloads and saves its state, and saves its
+/// options. It cannot be moved. Make it after sharding, and before the first step or load. Making it and its steps are
+/// collective.
 template <std::derived_from<torch::optim::Optimizer> Base>
 class Optimizer : public Base, public detail::UpdatesShards {
  public:
   template <class... Options>
   explicit Optimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups, Options&&... options)
       : Base(stand_ins(groups), std::forward<Options>(options)...),
-        UpdatesShards(*this, typeid(Base), groups, [this] { Base::step(nullptr); }) {}
+        UpdatesShards(*this, typeid(Base), std::as_bytes(std::span(static_cast<const Base*>(this), 1)), groups,
+                      [this] { Base::step(nullptr); }) {}
 
   template <class... Options>
   explicit Optimizer(const std::vector<torch::Tensor>& parameters, Options&&... options)
       : Base(stand_ins(), std::forward<Options>(options)...),
-        UpdatesShards(*this, typeid(Base), {parameters}, [this] { Base::step(nullptr); }) {}
+        UpdatesShards(*this, typeid(Base), std::as_bytes(std::span(static_cast<const Base*>(this), 1)), {parameters},
+                      [this] { Base::step(nullptr); }) {}
 
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     Base::add_param_group(group);
@@ -133,6 +137,9 @@ class Optimizer : public Base, public detail::UpdatesShards {
 
   /// As Job::step does, it changes nothing if a gradient is NaN or infinite.
   torch::Tensor step(torch::optim::Optimizer::LossClosure closure = nullptr) override { return step_shards(closure); }
+
+  /// Steps as if this optimizer's gradients alone had been clipped to `max_norm`, and returns their norm before that.
+  using UpdatesShards::clip_and_step;
 
   void save(torch::serialize::OutputArchive& /*archive*/) const override { refuse_archive(); }
   void load(torch::serialize::InputArchive& /*archive*/) override { refuse_archive(); }

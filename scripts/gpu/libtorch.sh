@@ -16,7 +16,7 @@ build_libtorch_check() {
   # The program names nothing in LibTorch's CUDA library, but needs its kernels.
   bounded "${CXX:-c++}" "$work"/torch{,_device_check}.o -o "$work/torch_device_check" "$root/lib/libfsdp.so.0" "${mpi[@]}" \
     -L"$torch/lib" -Wl,--no-as-needed,--allow-shlib-undefined -ltorch -ltorch_cpu -lc10 \
-    -Wl,--disable-new-dtags,-rpath,"$torch/lib",-rpath,"$root/lib" &&
+    "-Wl,--disable-new-dtags,-rpath,$torch/lib:$root/lib" &&
     "$python" -c 'import torch; print("against PyTorch", torch.__version__)'
 }
 

@@ -8,6 +8,19 @@
 #include "sharding/state_source.h"
 
 namespace fsdp {
+namespace {
+
+void write_zeros(const std::vector<Slot>& slots, int rank) {
+  Staging staging;
+  for (const Slot& slot : slots) {
+    staging.for_each_chunk(slot.held_by(rank), slot.dtype, [&](int64_t first, const Tensor& values) {
+      std::fill_n(values.data(), values.bytes(), std::byte{0});
+      slot.write(first, values);
+    });
+  }
+}
+
+}  // namespace
 
 void verify_part(const Path& checkpoint, const Manifest& manifest, int part) {
   const Path path = checkpoint / part_name(part);
@@ -138,25 +151,33 @@ ExtraState Checkpoint::read_extra(Reader& reader) {
 }
 
 LoadReport Checkpoint::load(Engine& engine, Optimizer* optimizer, Strictness strictness) const {
+  engine.require_own_weights("load a checkpoint");
   const int rank = engine.groups().shard_host().rank();
   const Section model(*reader_, kModelSection);
   const Section moments(*reader_, kOptimizerSection);
   const Section averages(*reader_, kAverageSection);
-  engine.require_own_weights("load a checkpoint");
-  if (optimizer != nullptr)
-    optimizer->make_state_for([&](const std::string& name) { return moments.entries().contains(name); });
+  // A parameter that was frozen until the save has no state there, under any of its names.
+  const auto was_frozen = [&](ParameterId id) {
+    const std::string prefix = engine.spec(id).name + "/";
+    const auto next = moments.entries().lower_bound(prefix);
+    return !moments.entries().empty() && (next == moments.entries().end() || !next->first.starts_with(prefix));
+  };
   std::vector<LoadPlan> plans;
   together(engine.host(), "load a checkpoint", [&] {
-    // A program may leave out an average that the checkpoint has. One that the checkpoint lacks starts afresh.
-    for (WeightAverage& average : engine.averages())
-      plans.emplace_back(average.slots(), averages, Strictness::kLenient, rank).report = {};
     plans.emplace_back(model_slots(engine), model, strictness, rank);
-    if (optimizer != nullptr) plans.emplace_back(optimizer_slots(*optimizer), moments, strictness, rank);
+    if (optimizer != nullptr) {
+      optimizer->make_state_for([&](const std::string& name) { return moments.entries().contains(name); });
+      plans.emplace_back(optimizer_slots(*optimizer, std::not_fn(was_frozen)), moments, strictness, rank);
+    }
+    std::vector<Slot> averaged;
+    for (WeightAverage& average : engine.averages()) std::ranges::move(average.slots(), std::back_inserter(averaged));
+    plans.emplace_back(std::move(averaged), averages, Strictness::kLenient, rank);
   });
 
   LoadReport report;
   engine.update_shards([&] {
     std::ranges::for_each(engine.averages(), &WeightAverage::reset);
+    if (optimizer != nullptr) write_zeros(optimizer_slots(*optimizer, was_frozen), rank);
     for (const LoadPlan& plan : plans) {
       plan.load(rank);
       report.missing.insert(report.missing.end(), plan.report.missing.begin(), plan.report.missing.end());

@@ -41,7 +41,8 @@ class Checkpoint {
   ExtraState extra() const;
 
   /// Each rank reads what it holds, whatever the ranks, units, offload and precision were at the save. The optimizer
-  /// may be null. If anything does not fit, all ranks throw, and nothing has changed. Collective.
+  /// may be null. If anything does not fit, all ranks throw, and nothing has changed. A parameter that was frozen at
+  /// the save starts with fresh state. An average that only one side has is always just reported. Collective.
   LoadReport load(Engine& engine, Optimizer* optimizer, Strictness strictness = Strictness::kStrict) const;
 
   /// Writes the model's whole weights and buffers into a folder that exists. It streams, in a few MiB.

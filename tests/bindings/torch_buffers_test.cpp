@@ -120,6 +120,7 @@ struct MaskedImpl : torch::nn::Module {
   Tensor mask = register_buffer("mask", torch::zeros({3}, torch::kBool));
   Tensor ages = register_buffer("ages", torch::zeros({3}, torch::kUInt8));
   Tensor bias = register_buffer("bias", torch::zeros({3}));
+  Tensor turns = register_buffer("turns", torch::ones({3}, torch::kComplexFloat));
 };
 
 TEST_F(Torch, BuffersOfAnyTypeComeBackAsTheyWereChanged) {
@@ -128,6 +129,7 @@ TEST_F(Torch, BuffersOfAnyTypeComeBackAsTheyWereChanged) {
   libtorch::fully_shard(*model, job);
   model->mask[1] = true;
   model->ages.data().add_(200);
+  model->turns.mul_(c10::complex<double>(0, 1));
   model->bias.set_data(torch::full({3}, -INFINITY));
   job.save(folder / "run", 0);
   job.export_weights(folder / "model");
@@ -142,6 +144,18 @@ TEST_F(Torch, BuffersOfAnyTypeComeBackAsTheyWereChanged) {
   }
   model->bias.set_data(torch::zeros({4}));
   EXPECT_TRUE(refused([&] { job.save(folder / "run", 1); }, {"'bias' has changed its shape"}));
+}
+
+TEST_F(Torch, ASummonKeepsOrDiscardsRankZerosEditsToBuffersToo) {
+  Shardable<NormedImpl> model;
+  libtorch::fully_shard(*model, job);
+  for (const bool writeback : {false, true}) {
+    {
+      const auto whole = libtorch::summon_full_params(*model, {writeback});
+      if (rank_in() == 0) model->first->running_mean.fill_(3);
+    }
+    EXPECT_EQ(model->first->running_mean[0].item<float>(), writeback ? 3 : 0);
+  }
 }
 
 TEST_F(Torch, OtherBuffersBecomeRankZerosUnlessEachRankKeepsItsOwn) {

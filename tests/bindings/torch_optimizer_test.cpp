@@ -39,7 +39,7 @@ struct SoftLion : optim::Optimizer {
     for (optim::OptimizerParamGroup& group : param_groups_) {
       for (const Tensor& p : group.params()) {
         if (!p.grad().defined()) continue;
-        auto& entry = state_[p.unsafeGetTensorImpl()];
+        auto& entry = state_[static_cast<void*>(p.unsafeGetTensorImpl())];
         if (!entry) entry = std::make_unique<LionState>();
         auto& own = static_cast<LionState&>(*entry);
         own.exp_avg = own.step++ == 0 ? p.grad().clone() : 0.9 * own.exp_avg + 0.1 * p.grad();
@@ -171,6 +171,48 @@ TEST_F(Torch, TwoOptimizersAndEachZeroGradConcernOnlyTheirOwnParameters) {
   EXPECT_TRUE(same_state(twins));
   twins.sharded->zero_grad();
   EXPECT_EQ(job.step(), 0);
+}
+
+TEST_F(Torch, AnOptimizerMeasuresAndClipsOnlyItsOwnGradients) {
+  Twins twins;
+  libtorch::fully_shard(*twins.sharded, job);
+  const auto first_layers = [](Shardable<MlpImpl>& model) {
+    return std::vector{model->stem->weight, model->stem->bias, model->body->weight, model->body->bias,
+                       model->head->bias};
+  };
+  libtorch::Optimizer<optim::SGD> optimizer(first_layers(twins.sharded), 1),
+      other(std::vector{twins.sharded->head->weight}, 1);
+  twins.sharded->head->weight.register_hook([](const Tensor& gradient) { return gradient * NAN; });
+  backward_on_both(twins, whole_batch(0));
+  EXPECT_NEAR(optimizer.clip_and_step(0.1F), torch::nn::utils::clip_grad_norm_(first_layers(twins.plain), 0.1), 1e-5);
+  optim::SGD(first_layers(twins.plain), 1).step();
+  other.step();
+  EXPECT_TRUE(same_state(twins));
+}
+
+TEST_F(Torch, StateThatTheJobCannotKeepIsRefusedAndOptionsComeBack) {
+  struct Counting : optim::SGD {
+    using SGD::SGD;
+    Tensor step(LossClosure closure) override {
+      ++steps;
+      return SGD::step(closure);
+    }
+    int steps = 0;
+  };
+  const SharedFolder folder;
+  Shardable<MlpImpl> model;
+  libtorch::fully_shard(*model, job);
+  EXPECT_TRUE(
+      refused([&] { libtorch::Optimizer<Counting>(model->parameters(), 0.1).step(); }, {"a member of its own"}));
+  libtorch::Optimizer<optim::Adam> optimizer(model->parameters());
+  auto& options = static_cast<optim::AdamOptions&>(optimizer.param_groups().front().options());
+  options.weight_decay(0.5);
+  job.save(folder / "run", 0);
+  options.weight_decay(0);
+  job.load(folder / "run");
+  EXPECT_EQ(options.weight_decay(), 0.5);
+  optimizer.state().clear();
+  EXPECT_TRUE(refused([&] { optimizer.step(); }, {"state().clear()", "a new job"}));
 }
 
 TEST_F(Torch, ParametersFreezeAndUnfreezeBetweenStepsAndAcrossAResume) {

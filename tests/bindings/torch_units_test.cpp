@@ -98,13 +98,15 @@ TEST_F(Torch, AMethodOtherThanForwardRunsInsideCall) {
   EXPECT_TRUE(same_state(twins));
 }
 
-struct PenalizedImpl : MlpImpl {
+struct PenalizedImpl : torch::nn::Module {
   Tensor forward(const Tensor& x) {
     penalty = (head->bias + 1).sum() + head->weight.square().sum();
     if (clamps) head->weight.data().clamp_(-0.01, 0.01);
-    return turned.defined() ? body(stem(x)).matmul(turned) : MlpImpl::forward(x);
+    return turned.defined() ? stem(x).matmul(turned) : head(stem(x).tanh());
   }
 
+  torch::nn::Linear stem = register_module("stem", torch::nn::Linear(kFeatures, kHidden));
+  torch::nn::Linear head = register_module("head", torch::nn::Linear(kHidden, 3));
   Tensor penalty, turned;
   bool clamps = false;
 };
@@ -154,6 +156,39 @@ TEST_F(Torch, ChangesThatTheJobWouldMissAreRefused) {
 
   model->head = model->replace_module("head", torch::nn::Linear(kHidden, 3));
   EXPECT_TRUE(refused(run, {"'head.weight' was added or replaced", "before fully_shard"}));
+}
+
+TEST_F(Torch, ALoopGoesOnAfterABackwardThatFailed) {
+  Twins<MedleyImpl> twins;
+  libtorch::auto_wrap(*twins.sharded, job, libtorch::by_size(1));
+  add_sgd(twins);
+  bool fails = false;
+  twins.sharded->norm->weight.register_hook([&](const Tensor& /*gradient*/) {
+    if (std::exchange(fails, false)) throw Error("a bad batch");
+  });
+  for (int step = 0; step < 3; ++step) {
+    fails = true;
+    const Tensor loss = loss_on(twins.sharded, whole_batch(9));
+    EXPECT_TRUE(refused([&] { loss.backward(); }, {"a bad batch"}));
+    if (step == 1) job.zero_grad();
+    train(twins, whole_batch(step));
+  }
+  EXPECT_TRUE(same_state(twins));
+}
+
+TEST_F(Torch, AnFp64InputKeepsItsDigitsAndAHalfModelItsDType) {
+  struct ClockImpl : torch::nn::Module {
+    Tensor forward(const Tensor& time) { return layer((time - 1.7e9).to(layer->weight.scalar_type())); }
+    torch::nn::Linear layer = register_module("layer", torch::nn::Linear(1, 2));
+  };
+  Twins<ClockImpl> twins;
+  for (Shardable<ClockImpl>* model : {&twins.sharded, &twins.plain}) (*model)->to(torch::kBFloat16);
+  libtorch::fully_shard(*twins.sharded, job);
+  const Tensor time = torch::full({1, 1}, 1.7e9 + 30, torch::kDouble);
+  EXPECT_TRUE(twins.sharded(time).equal(twins.plain(time)));
+  EXPECT_TRUE(refused([&] { twins.sharded->to(torch::kHalf); }, {"cannot be converted", "ShardOptions::precision"}));
+  twins.sharded->register_buffer("late", torch::zeros({1}));
+  EXPECT_TRUE(refused([&] { twins.sharded(time); }, {"buffer 'late'", "before fully_shard"}));
 }
 
 TEST_F(Torch, ParametersThatOverlapAreRefused) {
@@ -219,6 +254,21 @@ TEST_F(Torch, ACheckpointedUnitKeepsOnlyItsInputs) {
   const Tensor loss = loss_on(model, whole_batch(0));
   EXPECT_TRUE(model->first->activation->expired());
   EXPECT_FALSE(model->second->activation->expired());
+}
+
+TEST_F(Torch, ACheckpointedUnitRunsAgainAsItFirstDidOrFails) {
+  Shardable<NoisyPairImpl> model;
+  libtorch::fully_shard(*model, job, {.checkpoint_activations = true});
+  model->second->layer->weight.set_requires_grad(false);
+  const Tensor loss = loss_on(model, whole_batch(0));
+  model->second->layer->weight.set_requires_grad(true);
+  loss.backward();
+  const StateEntry gradient = job.full_gradients().at("second.layer.weight");
+  EXPECT_EQ(std::ranges::count(gradient.values(), 0.0F), gradient.numel());
+
+  const Tensor later = loss_on(model, whole_batch(1));
+  model->second->norm->eval();
+  EXPECT_TRUE(refused([&] { later.backward(); }, {"'second' gave other results"}));
 }
 
 TEST_F(Torch, CheckpointingIsRefusedWhereCallsCannotBeSeen) {

@@ -58,6 +58,7 @@ TEST(OwnLoop, DropoutGoesOnFromACheckpointAsIfUnbroken) {
       OwnLoop loop(job);
       job.add_optimizer(AdamW{});
       if (!job.load(folder.path())) {
+        loop.context.seed_dropout(~uint64_t{5}, 4 * job.rank());
         for (const int step : {1, 2}) loop.step(step);
         job.save(folder.path(), 2);
       }
@@ -74,6 +75,11 @@ TEST(OwnLoop, ABufferStaysFp32UnderBf16) {
     job.add_optimizer(Sgd{});
     EXPECT_TRUE(std::isfinite(loop.step(1)));
     EXPECT_EQ(loop.weights("gain").front(), 1.001F);
+    const nn::Variable half =
+        nn::cast(nn::Variable(loop.context, random_floats(kLoopWidth, 1), {1, kLoopWidth}), DType::kBFloat16);
+    const nn::Variable& gain = loop.net->gain;
+    EXPECT_EQ(nn::rms_norm(nn::layer_norm(half, gain, gain), gain).dtype(), DType::kBFloat16);
+    EXPECT_EQ(nn::matmul(half, gain).dtype(), DType::kBFloat16);
   });
 }
 
@@ -105,6 +111,24 @@ TEST(OwnLoop, AParameterLearnsOnlyWhileItIsUnfrozenAndResumesWithItsState) {
   EXPECT_TRUE(same_bits(ends[0], ends[1]));
 }
 
+TEST(OwnLoop, ARunRollsBackToBeforeAnUnfreezingAndRanksMustFreezeAlike) {
+  const ScratchFolder folder;
+  run_jobs(2, [&](Job& job) {
+    OwnLoop loop(job, {}, true);
+    job.add_optimizer(AdamW{});
+    loop.step(1);
+    job.save(folder.path(), 1);
+    loop.net->body->weight.unfreeze();
+    loop.step(2);
+    const std::vector<float> first_time = loop.weights();
+    job.load(folder.path());
+    loop.step(2);
+    EXPECT_TRUE(same_bits(loop.weights(), first_time));
+    if (job.rank() == 0) loop.net->head->bias.freeze();
+    EXPECT_TRUE(fails_with([&] { job.step(); }, {"1 frozen"}));
+  });
+}
+
 TEST(OwnLoop, AnEmaFollowsFp64AndResumesOnOtherRanksFromDisk) {
   const ScratchFolder folder;
   std::vector<double> exact;
@@ -130,6 +154,7 @@ TEST(OwnLoop, AnEmaFollowsFp64AndResumesOnOtherRanksFromDisk) {
           EXPECT_TRUE(all_close(average, exact, 1e-6, 1e-7));
         }
         EXPECT_TRUE(fails_with([&] { job.step(); }, {"'ema'", "UseEma"}));
+        EXPECT_TRUE(fails_with([&] { job.load_state_dict(job.full_state_dict()); }, {"'ema'", "UseEma"}));
         EXPECT_TRUE(fails_with([&] { job.save(folder.path(), 9); }, {"'ema'", "UseEma"}));
       }
       EXPECT_TRUE(same_bits(loop.weights(), own));

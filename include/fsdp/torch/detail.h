@@ -4,6 +4,8 @@
 #include <torch/nn/cloneable.h>
 #include <torch/optim/optimizer.h>
 
+#include <span>
+
 #include "fsdp/core/containers.h"
 
 namespace fsdp::libtorch::detail {
@@ -241,13 +243,14 @@ class UpdatesShards {
   static std::vector<torch::Tensor> stand_ins();
   static Groups stand_ins(Groups groups);
 
-  /// Puts the parameters of `groups` in place of the stand-ins. `step` runs the base's own step.
-  UpdatesShards(torch::optim::Optimizer& optimizer, const std::type_info& base, const Groups& groups,
-                std::function<void()> step);
+  /// Puts the parameters of `groups` in place of the stand-ins. `bytes` are the base's own, and `step` runs its step.
+  UpdatesShards(torch::optim::Optimizer& optimizer, const std::type_info& base, std::span<const std::byte> bytes,
+                const Groups& groups, std::function<void()> step);
   ~UpdatesShards();
 
   void add_new_groups();
   torch::Tensor step_shards(const torch::optim::Optimizer::LossClosure& closure);
+  float clip_and_step(float max_norm);
   [[noreturn]] static void refuse_archive();
 
  private:
