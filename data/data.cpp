@@ -56,7 +56,8 @@ OpenedFile open_file(const SharedBytes& bytes, const std::string& path, ModelTok
   const Format format = options.format ? *options.format : recognise_text(file.text(), path);
   const Tokenizer& tokenizer = model.tokenizer();
   if (format == Format::kJsonLines) {
-    const JsonLinesEncoding encoding(tokenizer, model.end_of_text(), find_chat_format(model, options.today));
+    const JsonLinesEncoding encoding(tokenizer, model.end_of_text(), find_chat_format(model, options.today),
+                                     options.columns);
     const Records records(encode_cached(file, encoding, ranks, options.cache), file.name);
     return {records, "jsonl", fmt::format("JSON Lines{}: {}", file.conversion, JsonLinesEncoding::describe(records))};
   }

@@ -17,6 +17,7 @@ struct DataOptions {
   std::optional<Format> format;  // If it is not given, each file's contents decide.
   std::tm today{};               // Chat templates print this date, which is the same on every rank.
   CacheOptions cache;
+  Columns columns;
 };
 
 struct OpenedData {

@@ -5,6 +5,7 @@
 #include "data/record_reader.h"
 #include "data/records.h"
 #include "data/token_cache.h"
+#include "fsdp/core/data_format.h"
 
 namespace fsdp::data {
 
@@ -17,8 +18,8 @@ class JsonLinesEncoding final : public Encoding {
     std::string why_not;
   };
 
-  JsonLinesEncoding(const Tokenizer& tokenizer, int32_t end_of_text, Chats chats)
-      : tokenizer_(tokenizer), end_of_text_(end_of_text), chats_(std::move(chats)) {}
+  JsonLinesEncoding(const Tokenizer& tokenizer, int32_t end_of_text, Chats chats, Columns columns = {})
+      : tokenizer_(tokenizer), end_of_text_(end_of_text), chats_(std::move(chats)), columns_(std::move(columns)) {}
 
   uint64_t key() const override;
   size_t next_cut(const TextFile& file, size_t from) const override;
@@ -34,6 +35,7 @@ class JsonLinesEncoding final : public Encoding {
   const Tokenizer& tokenizer_;
   int32_t end_of_text_;
   Chats chats_;
+  Columns columns_;
 };
 
 }  // namespace fsdp::data

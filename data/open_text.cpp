@@ -29,7 +29,7 @@ std::tm agree_on_date(Communicator& host) {
 }
 
 OpenedData tokenize_files(const JobState& job, const std::vector<Path>& files, ModelTokenizer& tokenizer,
-                          std::optional<Format> format, const std::tm& today) {
+                          std::optional<Format> format, const Columns& columns, const std::tm& today) {
   require(!files.empty(), "no data is given. Name at least one file");
   for (const Path& file : files) {
     std::error_code unreadable;  // Opening it gives the reason.
@@ -42,15 +42,16 @@ OpenedData tokenize_files(const JobState& job, const std::vector<Path>& files, M
                            .threads = job.threads(),
                            .writes = job.topology().local_rank == 0,
                            .log = job.log()};
-  return open_data(std::vector<std::string>(files.begin(), files.end()), tokenizer, job.host(), {format, today, cache});
+  return open_data(std::vector<std::string>(files.begin(), files.end()), tokenizer, job.host(),
+                   {format, today, cache, columns});
 }
 
 std::unique_ptr<Dataset> open_text(Job& job, const std::vector<Path>& files, const fsdp::Tokenizer& tokenizer,
                                    const TextOptions& options) {
   const JobState& state = JobAccess::state(job);
   require(options.seq_len >= 1, "seq_len is {}. Give 1 or more", options.seq_len);
-  const OpenedData opened =
-      tokenize_files(state, files, TokenizerAccess::model(tokenizer), options.format, agree_on_date(state.host()));
+  const OpenedData opened = tokenize_files(state, files, TokenizerAccess::model(tokenizer), options.format,
+                                           options.columns, agree_on_date(state.host()));
   auto dataset = make_text_dataset(opened.data, options.seq_len, tokenizer.size(), StreamDataset::Tail::kPadded,
                                    state.host(), state.log());
   dataset->identity = opened.identity;

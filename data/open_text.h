@@ -12,6 +12,6 @@ std::tm agree_on_date(Communicator& host);
 
 /// Tokenizes the files if the cache lacks them. Chat templates print `today`. Collective.
 OpenedData tokenize_files(const JobState& job, const std::vector<Path>& files, ModelTokenizer& tokenizer,
-                          std::optional<Format> format, const std::tm& today);
+                          std::optional<Format> format, const Columns& columns, const std::tm& today);
 
 }  // namespace fsdp::data

@@ -10,6 +10,8 @@
 namespace fsdp {
 
 using Json = nlohmann::json;
+/// Keeps the keys of objects in the order of the text, as Python does. Chat templates print them in that order.
+using OrderedJson = nlohmann::ordered_json;
 
 inline constexpr int kMaxJsonDepth = 64;
 

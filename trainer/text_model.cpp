@@ -88,7 +88,7 @@ RunState TextModel::describe(const Task& task) const {
 
 data::OpenedData TextModel::open_data(const JobState& job, const std::vector<Path>& files) {
   if (!today_) today_ = data::agree_on_date(job.host());
-  return data::tokenize_files(job, files, text, inputs_.format, *today_);
+  return data::tokenize_files(job, files, text, inputs_.format, inputs_.columns, *today_);
 }
 
 Task TextModel::task_on(std::shared_ptr<const Dataset> training, std::shared_ptr<const Dataset> validation) const {

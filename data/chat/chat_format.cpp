@@ -88,6 +88,11 @@ std::string ChatFormat::render(const std::vector<Message>& chat, jinja::Dict var
   return run_template(source_, template_, chat, std::move(variables), today_);
 }
 
+Sample ChatFormat::encode_chat(const Chat& chat) const {
+  require(chat.variables.empty(), "the template's arguments are not supported");
+  return encode(chat.messages.get<std::vector<Message>>(), {.untrained = chat.untrained});
+}
+
 Sample ChatFormat::encode(std::vector<Message> chat, const Options& options) const {
   // The template ends each turn. An answer that was saved with its own end would have two.
   for (Message& message : chat) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "data/chat/chat.h"
 #include "data/chat/template.h"
 #include "data/sample.h"
 #include "data/tokenizer/tokenizer.h"
@@ -38,6 +39,7 @@ class ChatFormat {
 
   /// The targets are what the assistant says, each time with the token that ends its turn.
   Sample encode(std::vector<Message> chat, const Options& options = {}) const;
+  Sample encode_chat(const Chat& chat) const;
 
   std::string_view source() const { return source_.source; }
 

@@ -88,6 +88,8 @@ struct TextOptions {
   int64_t seq_len = 1024;
   /// By default each file's contents decide.
   std::optional<Format> format{};
+  /// For records whose keys are not the usual ones.
+  Columns columns{};
 };
 
 /// Opens text, JSON Lines or token files for next-token prediction, as `fsdp train --data` does. Inputs and targets are

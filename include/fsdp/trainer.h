@@ -138,6 +138,10 @@ struct Inputs {
   /// If given, this overrides the model's own probabilities.
   std::optional<float> dropout{};
   data::ImageOptions images{};
+  /// For records whose keys are not the usual ones.
+  data::Columns columns{};
+  /// A Jinja file, or "chatml". It replaces the model's chat template, in the export too.
+  std::string chat_template{};
 };
 
 /// The data to train on, and optionally the data to validate on. Both must outlive the trainer.

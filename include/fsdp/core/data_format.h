@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -16,5 +18,8 @@ inline constexpr std::array<std::pair<std::string_view, Format>, 5> kFormats{{{"
                                                                               {"uint16", Format::kUInt16},
                                                                               {"uint32", Format::kUInt32},
                                                                               {"int64", Format::kInt64}}};
+
+/// Says which of the data's own columns stands for each of the usual ones: {{"prompt", "question"}}.
+using Columns = std::map<std::string, std::string>;
 
 }  // namespace fsdp::data
