@@ -16,6 +16,7 @@ set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME core)
 include(Dependencies)
 include(Targets)
 include(Cuda)
+include(ApacheArrow)
 
 # Each layer may use only those before it.
 set(FSDP_LAYERS runtime io kernels collectives platform sharding bindings nn models hub data trainer package cli)

@@ -69,17 +69,9 @@ void OptionParser::pair(const std::string& name, double& first, double& second, 
 
 void OptionParser::size(const std::string& name, int64_t& bytes, const std::string& help) {
   add(name, "SIZE", 1, help, [name, &bytes](const Values& given) {
-    const std::map<std::string, double> units{{"", 1},         {"B", 1},        {"KiB", 0x1p10}, {"MiB", 0x1p20},
-                                              {"GiB", 0x1p30}, {"TiB", 0x1p40}, {"kB", 1e3},     {"KB", 1e3},
-                                              {"MB", 1e6},     {"GB", 1e9},     {"TB", 1e12}};
-    const std::string& text = given[0];
-    const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
-    const auto unit = units.find(text.substr(std::min(text.find_first_not_of(' ', digits), text.size())));
-    double count = 0;
-    const bool parsed = unit != units.end() && parse_number(text.substr(0, digits), count);
-    require(parsed && count * unit->second >= 1 && count * unit->second < 0x1p62,
-            "{} takes a size such as 2GiB or 500MB, not {}", name, quote(text));
-    bytes = static_cast<int64_t>(count * unit->second);
+    const int64_t parsed = parse_bytes(given[0]).value_or(0);
+    require(parsed >= 1, "{} takes a size such as 2GiB or 500MB, not {}", name, quote(given[0]));
+    bytes = parsed;
   });
 }
 

@@ -25,6 +25,8 @@ endfunction()
 
 # Debian's CMake package for oneDNN demands OpenCL's headers, which the CPU engine does not need.
 fsdp_find_library(fsdp::dnnl dnnl.h dnnl libdnnl-dev)
+fsdp_find_library(fsdp::archive archive.h archive libarchive-dev)
+fsdp_find_library(fsdp::csv csv.h csv libcsv-dev)
 fsdp_find_library(fsdp::exif libexif/exif-data.h exif libexif-dev)
 fsdp_find_library(fsdp::icu unicode/ucnv.h icuuc libicu-dev)
 fsdp_find_library(fsdp::pcre2 pcre2.h pcre2-8 libpcre2-dev)

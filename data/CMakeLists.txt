@@ -1,11 +1,28 @@
 # What parses users' text needs only io/, so that the fuzzers build without the rest.
 fsdp_add_layer(text
   chat/chat_format.cpp chat/lexer.cpp chat/template.cpp chat/value.cpp
-  data_format.cpp json_lines.cpp record_reader.cpp records.cpp shared_bytes.cpp
+  json_lines.cpp record_reader.cpp records.cpp shared_bytes.cpp
   text_encoding.cpp text_file.cpp token_stream.cpp
   tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/pattern.cpp tokenizer/spec.cpp tokenizer/tokenizer.cpp
   tokenizer/unicode.cpp)
 target_link_libraries(fsdp_text PUBLIC fsdp::io PRIVATE fsdp::pcre2 fsdp::utf8proc)
+
+# Likewise for the files that hold their text, records and tokens.
+fsdp_add_layer(containers
+  containers/arrow_loader.cpp containers/compression.cpp containers/csv.cpp containers/json_document.cpp
+  containers/npy.cpp containers/table_layout.cpp data_file.cpp data_format.cpp)
+target_link_libraries(fsdp_containers PUBLIC fsdp::text PRIVATE fsdp::archive fsdp::csv ZLIB::ZLIB ${CMAKE_DL_LIBS})
+
+# See containers/arrow_module.h.
+if(TARGET fsdp::arrow)
+  add_library(fsdp_arrow MODULE containers/arrow_module.cpp)
+  fsdp_configure(fsdp_arrow)
+  target_link_libraries(fsdp_arrow PRIVATE fsdp::arrow nlohmann_json::nlohmann_json)
+  fsdp_export_only(fsdp_arrow ${PROJECT_SOURCE_DIR}/cmake/module.map)
+  fsdp_install_module(fsdp_arrow arrow)
+else()
+  file(REMOVE ${PROJECT_BINARY_DIR}/lib/fsdp/libfsdp_arrow.so)  # One from an earlier build would fall out of date.
+endif()
 
 # Likewise for their images.
 fsdp_add_layer(image_files
@@ -14,9 +31,10 @@ target_link_libraries(fsdp_image_files PUBLIC fsdp::io
   PRIVATE fsdp::text fsdp::exif fsdp::stb fsdp::webp_demux fsdp::webp ZLIB::ZLIB)
 
 fsdp_add_layer(data
+  cache_folder.cpp data_paths.cpp splits.cpp
   data.cpp dataset.cpp open_text.cpp sample_order.cpp text_datasets.cpp token_cache.cpp
   tokenizer/model_tokenizer.cpp tokenizer/public_tokenizer.cpp
   tokenizer/settings.cpp
   images/class_folders.cpp images/folder_listing.cpp images/idx_folder.cpp images/image_data.cpp images/image_loader.cpp
   images/image_datasets.cpp images/image_set.cpp images/preprocess.cpp)
-target_link_libraries(fsdp_data PUBLIC fsdp::hub fsdp::text fsdp::image_files PRIVATE Threads::Threads)
+target_link_libraries(fsdp_data PUBLIC fsdp::hub fsdp::containers fsdp::image_files PRIVATE Threads::Threads)

@@ -29,45 +29,53 @@ std::string identify(const SharedBytes& file) {
   return fmt::format("{} bytes with hash {:016x}", file.size(), checksum(file.bytes()));
 }
 
-std::optional<int> token_width(std::optional<Format> format) {
-  if (format == Format::kUInt16) return 2;
-  if (format == Format::kUInt32) return 4;
-  return format == Format::kInt64 ? std::optional(8) : std::nullopt;
+/// Says what was read: "7 chats", or "950 tokens of uint16".
+std::string describe_contents(const Data& data, std::string_view format, ModelTokenizer& model) {
+  if (const auto* records = std::get_if<Records>(&data)) return JsonLinesEncoding::describe(*records);
+  const int64_t size = std::get<TokenStream>(data).size();
+  if (format == "text") return counted(size, model.tokenizer().is_bytes() ? "byte" : "token");
+  return counted(size, "token") +
+         (format.starts_with("uint") || format == "int64" ? fmt::format(" of {}", format) : "");
 }
 
-struct OpenedFile {
-  Data data;
-  std::string_view format;
-  std::string reading;  // The log says with this how the file was read.
+/// Returns the word of --format that a checkpoint keeps. JSON Lines is JSON too, so the two have one word.
+std::string_view recorded_format(const DataFile& file, const Data& data) {
+  if (file.format() == Format::kJson) return "jsonl";
+  if (!file.is_tokens() || file.format() == Format::kNumpy) return name_of(file.format());
+  const int width = std::get<TokenStream>(data).width();
+  return width == 2 ? "uint16" : width == 4 ? "uint32" : "int64";
+}
+
+/// Turns one file after another into tokens, for one model.
+class FileReader {
+ public:
+  FileReader(ModelTokenizer& model, const DataOptions& options, TokenCache& cache)
+      : model_(model), options_(options), cache_(cache) {}
+
+  Data read(const DataFile& file) {
+    if (file.is_tokens()) return file.as_tokens(cache_.contents(file));
+    const Tokenizer& tokenizer = model_.tokenizer();
+    if (file.format() == Format::kText) {
+      if (tokenizer.is_bytes()) return TokenStream(cache_.contents(file), 1, file.name());
+      const TextEncoding encoding(tokenizer);
+      return TokenStream(cache_.encode(file, encoding), encoding.width(), file.name());
+    }
+    if (!records_) {
+      records_.emplace(tokenizer, model_.end_of_text(), find_chat_format(model_, options_.today), options_.columns);
+    }
+    return Records(cache_.encode(file, *records_), file.name());
+  }
+
+ private:
+  ModelTokenizer& model_;
+  const DataOptions& options_;
+  TokenCache& cache_;
+  std::optional<JsonLinesEncoding> records_;
 };
 
-OpenedFile open_file(const SharedBytes& bytes, const std::string& path, ModelTokenizer& model, Communicator& ranks,
-                     const DataOptions& options) {
-  if (options.format ? token_width(options.format).has_value() : holds_tokens(bytes.text(), path)) {
-    const TokenStream tokens = TokenStream::parse(bytes, path, token_width(options.format));
-    const std::string_view format = tokens.width() == 2 ? "uint16" : tokens.width() == 4 ? "uint32" : "int64";
-    return {tokens, format,
-            fmt::format("{} tokens of {}{}", tokens.size(), format,
-                        TokenStream::has_header(bytes.text()) ? ", after llm.c's header" : "")};
-  }
-
-  const TextFile file = TextFile::decode(bytes, path);
-  require(!file.text().empty(), "{} is empty. Give a file with data in it", file.name);
-  const Format format = options.format ? *options.format : recognise_text(file.text(), path);
-  const Tokenizer& tokenizer = model.tokenizer();
-  if (format == Format::kJsonLines) {
-    const JsonLinesEncoding encoding(tokenizer, model.end_of_text(), find_chat_format(model, options.today),
-                                     options.columns);
-    const Records records(encode_cached(file, encoding, ranks, options.cache), file.name);
-    return {records, "jsonl", fmt::format("JSON Lines{}: {}", file.conversion, JsonLinesEncoding::describe(records))};
-  }
-  const TextEncoding encoding(tokenizer);
-  const TokenStream tokens =
-      tokenizer.is_bytes() ? TokenStream(file.contents, 1, path)
-                           : TokenStream(encode_cached(file, encoding, ranks, options.cache), encoding.width(), path);
-  return {tokens, "text",
-          fmt::format("plain text{}: {}", file.conversion,
-                      counted(tokens.size(), tokenizer.is_bytes() ? "byte" : "token"))};
+/// Adds a word to a list that has it not yet.
+void add_once(std::string& list, std::string_view word, std::string_view separator) {
+  if (list.find(word) == std::string::npos) list.append(list.empty() ? "" : separator).append(word);
 }
 
 /// `format` is how the file is read now, in the words of --format.
@@ -101,13 +109,8 @@ std::optional<std::string> explain_correction(std::string_view bytes, const Path
 template <class Kind>
 Kind join(const std::vector<Data>& files, std::span<const std::string> paths) {
   std::vector<Kind> parts;
-  for (const Data& file : files) {
-    require(std::holds_alternative<Kind>(file),
-            "of {} and {}, one holds records and the other a stream of text or tokens, and they cannot be mixed. "
-            R"(Write the text as records such as {{"text": "..."}})",
-            paths.front(), paths[parts.size()]);
-    parts.push_back(std::get<Kind>(file));
-  }
+  parts.reserve(files.size());
+  for (const Data& file : files) parts.push_back(std::get<Kind>(file));
   if (parts.size() == 1) return parts.front();
   return Kind::join(parts, fmt::format("{} with {}", paths.front(), counted(std::ssize(paths) - 1, "other file")));
 }
@@ -116,23 +119,46 @@ Kind join(const std::vector<Data>& files, std::span<const std::string> paths) {
 
 OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, Communicator& ranks,
                      const DataOptions& options) {
+  constexpr size_t kMostFilesToLog = 8, kMostFilesToList = 256;
   require_agreement(ranks, "the data", counted(std::ssize(paths), "file"));
+  const Logger& log = options.cache.log;
+  const bool many = paths.size() > kMostFilesToLog;
+  TokenCache cache(ranks, options.cache, many);
+  FileReader reader(model, options, cache);
+  Progress progress;
   std::vector<Data> files;
-  std::string identity, formats;
+  std::string identity, formats, readings;
   std::optional<std::string> correction;
   for (const std::string& path : paths) {
     const SharedBytes bytes = SharedBytes::open(path, SharedBytes::kMostToCopy / std::ssize(paths));
-    OpenedFile file = open_file(bytes, path, model, ranks, options);
-    if (ranks.rank() == 0) identity += (files.empty() ? "" : ", ") + identify(bytes);
+    const DataFile file(bytes, path, options.format, options.columns);
+    const Data& data = files.emplace_back(reader.read(file));
+    require(data.index() == files.front().index(),
+            "of {} and {}, one holds records and the other a stream of text or tokens, and they cannot be mixed. "
+            R"(Give files of one kind, or write the text as records such as {{"text": "..."}})",
+            paths.front(), path);
+    if (ranks.rank() == 0) identity += (identity.empty() ? "" : ", ") + identify(bytes);
     bytes.require_unchanged();
-    if (formats.find(file.format) == std::string::npos) formats.append(files.empty() ? "" : ", ").append(file.format);
-    options.cache.log.info(fmt::format("read {} as {}", path, file.reading));
-    if (!correction) correction = explain_correction(bytes.text(), path, file.format, model);
-    files.push_back(std::move(file.data));
+    const std::string_view format = recorded_format(file, data);
+    add_once(formats, format, ", ");
+    add_once(readings, file.describe(), " and ");
+    if (!correction && !file.is_packed()) correction = explain_correction(bytes.text(), path, format, model);
+    if (!many)
+      log.info(fmt::format("read {} as {}: {}", path, file.describe(), describe_contents(data, format, model)));
+    if (many && progress.is_due()) log.info(fmt::format("read {} of {} files", files.size(), paths.size()));
   }
-  if (std::holds_alternative<Records>(files.front()))
-    return {join<Records>(files, paths), identity, formats, correction};
-  return {join<TokenStream>(files, paths), identity, formats, correction};
+  cache.trim();
+
+  Data all = std::holds_alternative<Records>(files.front()) ? Data(join<Records>(files, paths))
+                                                            : Data(join<TokenStream>(files, paths));
+  if (many) {
+    log.info(fmt::format("read {} files, from {} to {}, as {}: {}", paths.size(), paths.front(), paths.back(), readings,
+                         describe_contents(all, formats, model)));
+  }
+  if (paths.size() > kMostFilesToList && ranks.rank() == 0) {
+    identity = fmt::format("{} files with hash {:016x}", paths.size(), derive_key(0, identity));
+  }
+  return {std::move(all), identity, formats, correction};
 }
 
 std::pair<Data, Data> hold_out(const Data& data, double fraction, std::optional<uint64_t> seed) {

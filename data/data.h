@@ -28,7 +28,7 @@ struct OpenedData {
   std::optional<std::string> correction;
 };
 
-/// Reads token files, JSON Lines or text, end to end in the order given, and logs how each was read. Collective.
+/// Reads files of tokens, text or records, end to end in the order given, and logs how each was read. Collective.
 OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, Communicator& ranks,
                      const DataOptions& options);
 

@@ -1,91 +1,39 @@
 #include "data/data_format.h"
 
 #include <algorithm>
-#include <vector>
 
+#include "data/containers/csv.h"
+#include "data/containers/json_document.h"
+#include "data/containers/npy.h"
 #include "data/lower_case.h"
-#include "data/token_stream.h"
 #include "data/tokenizer/unicode.h"
-#include "runtime/check.h"
 
 namespace fsdp::data {
 namespace {
 
-using Pieces = std::vector<std::string_view>;
-
-constexpr size_t kLinesToJudge = 20;
-constexpr std::string_view kOrAsText = "To train on it as it is, punctuation and all, add --format text";
-
-std::string_view trimmed(std::string_view text, std::string_view edges = " \t\n") {
-  text.remove_prefix(std::min(text.find_first_not_of(edges), text.size()));
-  return text.substr(0, text.find_last_not_of(edges) + 1);
-}
-
-/// Returns the first pieces between separators. A separator does not count between two `quote` characters.
-Pieces first_pieces(std::string_view text, char separator, std::optional<char> quote, size_t most) {
-  Pieces pieces;
-  bool quoted = false;
-  for (size_t at = 0, start = 0; at <= text.size() && pieces.size() < most; ++at) {
-    if (at < text.size() && text[at] == quote) quoted = !quoted;
-    if (at < text.size() && (quoted || text[at] != separator)) continue;
-    pieces.push_back(text.substr(start, at - start));
-    start = at + 1;
-  }
-  return pieces;
-}
-
-Pieces first_lines(std::string_view text, std::optional<char> quote = {}) {
-  Pieces lines = first_pieces(text, '\n', quote, kLinesToJudge);
-  std::erase_if(lines, [](std::string_view line) { return trimmed(line).empty(); });
-  return lines;
-}
-
 /// Python prints its dictionaries with single quotes. Those are records too, though broken ones.
 bool starts_object(std::string_view text) {
-  text = trimmed(text);
-  return text.starts_with('{') && trimmed(text.substr(1)).find_first_of("\"'") == 0;
+  text = trim_cell(text);
+  return text.starts_with('{') && trim_cell(text.substr(1)).find_first_of("\"'") == 0;
 }
 
-bool starts_array_of_objects(std::string_view text) { return text.starts_with('[') && starts_object(text.substr(1)); }
+/// Returns true for an object, a list of objects, or a list of such lists.
+bool starts_records(std::string_view text) {
+  for (int lists = 0; lists < 2 && trim_cell(text).starts_with('['); ++lists) text = trim_cell(text).substr(1);
+  return starts_object(text);
+}
 
 /// A title or a comment above the records does not make them prose.
-bool looks_like_records(std::string_view text) {
-  const Pieces lines = first_lines(text);
-  const auto objects = std::ranges::count_if(
-      lines, [](std::string_view line) { return starts_object(line) && trimmed(line, " \t,").ends_with('}'); });
-  return starts_object(text) || 2 * objects > std::ssize(lines);
-}
-
-bool is_one_word(std::string_view field) {
-  constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyz0123456789_";
-  return lower_case(std::string(trimmed(field, "\""))).find_first_not_of(kLetters) == std::string::npos;
-}
-
-bool is_usual_column(std::string_view field) {
-  constexpr std::array<std::string_view, 14> kUsual{"answer",      "chosen",   "completion", "content", "context",
-                                                    "input",       "label",    "messages",   "output",  "prompt",
-                                                    "instruction", "question", "response",   "text"};
-  return std::ranges::find(kUsual, lower_case(std::string(trimmed(field, " \"")))) != kUsual.end();
-}
-
-/// A table has a header of the usual column names near its top, or any one-word names over rows of as many fields.
-bool looks_like_table(std::string_view text, char separator) {
-  constexpr size_t kMostColumns = 256, kLinesAboveHeader = 4, kFewestRows = 3;
-  const auto fields_of = [&](std::string_view row) { return first_pieces(row, separator, '"', kMostColumns); };
-  const Pieces rows = first_lines(text, '"');
-  for (size_t row = 0; row < std::min(rows.size(), kLinesAboveHeader + 1); ++row) {
-    const Pieces names = fields_of(rows[row]);
-    const auto usual = std::ranges::count_if(names, is_usual_column);
-    if (usual >= 2 && 2 * usual >= std::ssize(names)) return true;
-    if (usual == 1 && names.size() >= 2 && std::ranges::all_of(names, is_one_word) &&
-        (names.size() > 2 || !names.back().empty())) {
-      return true;
-    }
+bool has_mostly_objects(std::string_view text) {
+  constexpr int kLinesToJudge = 20;
+  int lines = 0, objects = 0;
+  for (int i = 0; i < kLinesToJudge && !text.empty(); ++i) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    lines += trim_cell(line).empty() ? 0 : 1;
+    objects += starts_object(line) && trim_cell(line, " \t,").ends_with('}') ? 1 : 0;
   }
-  if (rows.size() < kFewestRows) return false;
-  const Pieces names = fields_of(rows.front());
-  return names.size() >= 2 && !names.back().empty() && std::ranges::all_of(names, is_one_word) &&
-         std::ranges::all_of(rows, [&](std::string_view row) { return fields_of(row).size() == names.size(); });
+  return 2 * objects > lines;
 }
 
 /// Tokens have small or large bytes among them, which text has not. A few bytes prove nothing.
@@ -99,33 +47,33 @@ bool is_surely_text(std::string_view bytes) {
 
 }  // namespace
 
-bool holds_tokens(std::string_view bytes, const Path& path) {
-  return TokenStream::has_header(bytes) || (lower_case(path.extension()) == ".bin" && !is_surely_text(bytes));
+std::string_view name_of(Format format) {
+  return std::ranges::find(kFormats, format, &std::pair<std::string_view, Format>::second)->first;
 }
 
-Format recognise_text(std::string_view text, const Path& path) {
-  constexpr size_t kMostBytesToJudge = size_t{16} << 20;
+std::optional<Format> recognise_signature(std::string_view head) {
+  using namespace std::string_view_literals;
+  // An Arrow stream starts with a marker, the size of its schema, and the small offset of the schema's root.
+  const bool is_stream = head.starts_with("\xFF\xFF\xFF\xFF") && head.size() >= 12 && head[4] % 4 == 0 &&
+                         head[8] != 0 && head[8] % 4 == 0 && head.substr(9, 3) == "\0\0\0"sv;
+  if (is_stream || head.starts_with("ARROW1\0\0"sv)) return Format::kArrow;
+  if (head.starts_with("PAR1\x15")) return Format::kParquet;
+  return head.starts_with(kNpyMagic) ? std::optional(Format::kNumpy) : std::nullopt;
+}
+
+bool holds_tokens(std::string_view head, const Path& path) {
+  return TokenStream::has_header(head) || (lower_case(path.extension()) == ".bin" && !is_surely_text(head));
+}
+
+Format recognise_text(std::string_view head, const Path& path, const Columns& columns) {
   const std::string extension = lower_case(path.extension());
-  const std::string_view head = trimmed(text.substr(0, kMostBytesToJudge));
-  const Pieces lines = first_lines(head);
-  const bool list_on_each_line = lines.size() > 1 && std::ranges::all_of(lines, starts_array_of_objects);
-  require(!list_on_each_line && !(head.starts_with('[') && starts_array_of_objects(trimmed(head.substr(1)))),
-          "{} has bare lists, and a chat is an object with its list under \"messages\". Convert it with "
-          "jq -c '{{messages: {}}}'. {}",
-          path.string(), list_on_each_line ? "." : ".[]", kOrAsText);
-  require(!starts_array_of_objects(head),
-          "{} is a JSON array, and JSON Lines has one whole object on each line. Convert it with jq -c '.[]'. {}",
-          path.string(), kOrAsText);
-  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json" || looks_like_records(head)) {
-    return Format::kJsonLines;
+  const bool named_as_json = extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
+  if (starts_records(head) || (named_as_json && trim_cell(head).find_first_of("[{") == 0)) {
+    return is_json_document(head) ? Format::kJson : Format::kJsonLines;
   }
-  const bool table = extension == ".csv" || extension == ".tsv" || looks_like_table(head, ',') ||
-                     looks_like_table(head, ';') || looks_like_table(head, '\t');
-  require(!table,
-          "{} is a table, and CSV and TSV are not read. Save it as JSON Lines with the keys \"prompt\" and "
-          "\"completion\", or \"text\", as pandas does with to_json(path, orient='records', lines=True). {}",
-          path.string(), kOrAsText);
-  return Format::kText;
+  if (named_as_json || has_mostly_objects(head)) return Format::kJsonLines;
+  if (extension == ".tsv") return Format::kTsv;
+  return extension == ".csv" || looks_like_table(head, columns) ? Format::kCsv : Format::kText;
 }
 
 }  // namespace fsdp::data

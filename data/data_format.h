@@ -1,6 +1,7 @@
 // Tells what a data file holds from its contents. Its name decides only where they cannot.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "fsdp/core/data_format.h"
@@ -8,11 +9,16 @@
 
 namespace fsdp::data {
 
-/// Returns true if the file has llm.c's header, or is named *.bin and is not text.
-bool holds_tokens(std::string_view bytes, const Path& path);
+/// Returns the word that --format has for it.
+std::string_view name_of(Format format);
 
-/// Returns kText or kJsonLines for a file's decoded text. Throws for a table or a JSON array, whose punctuation a model
-/// must not be trained on by mistake.
-Format recognise_text(std::string_view text, const Path& path);
+/// Returns kParquet, kArrow or kNumpy if the file starts as those do.
+std::optional<Format> recognise_signature(std::string_view head);
+
+/// Returns true if the file has llm.c's header, or is named *.bin and is not text.
+bool holds_tokens(std::string_view head, const Path& path);
+
+/// Returns kText, kJsonLines, kJson, kCsv or kTsv for the start of a file's decoded text.
+Format recognise_text(std::string_view head, const Path& path, const Columns& columns = {});
 
 }  // namespace fsdp::data

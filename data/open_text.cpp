@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "collectives/agreement.h"
+#include "data/data_paths.h"
 #include "data/text_datasets.h"
 #include "data/tokenizer/access.h"
 #include "fsdp/core/format.h"
@@ -31,19 +33,14 @@ std::tm agree_on_date(Communicator& host) {
 OpenedData tokenize_files(const JobState& job, const std::vector<Path>& files, ModelTokenizer& tokenizer,
                           std::optional<Format> format, const Columns& columns, const std::tm& today) {
   require(!files.empty(), "no data is given. Name at least one file");
-  for (const Path& file : files) {
-    std::error_code unreadable;  // Opening it gives the reason.
-    require(!std::filesystem::is_directory(file, unreadable),
-            "{} is a folder, but a language model reads files. Give --data once for each. For images, give a model "
-            "such as resnet18",
-            file.string());
-  }
+  std::vector<std::string> found;
+  together(job.host(), "data files found", [&] { found = find_data_files(files, job.log()); });
   const CacheOptions cache{.folder = default_cache_folder(),
                            .threads = job.threads(),
                            .writes = job.topology().local_rank == 0,
-                           .log = job.log()};
-  return open_data(std::vector<std::string>(files.begin(), files.end()), tokenizer, job.host(),
-                   {format, today, cache, columns});
+                           .log = job.log(),
+                           .limit_bytes = default_cache_limit()};
+  return open_data(found, tokenizer, job.host(), {format, today, cache, columns});
 }
 
 std::unique_ptr<Dataset> open_text(Job& job, const std::vector<Path>& files, const fsdp::Tokenizer& tokenizer,

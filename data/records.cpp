@@ -50,6 +50,7 @@ Records Records::join(std::span<const Records> parts, std::string name) {
   Index all;
   for (const Records& part : parts) {
     all.files.insert(all.files.end(), part.index_->files.begin(), part.index_->files.end());
+    all.notes.insert(all.notes.end(), part.index_->notes.begin(), part.index_->notes.end());
     all.records.insert(all.records.end(), part.index_->records.begin(), part.index_->records.end());
   }
   return {std::move(all), std::move(name)};

@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
+#include <utility>
 
 #include "runtime/check.h"
 
@@ -12,20 +12,33 @@ namespace fsdp::data {
 
 /// Follows the file itself, and not its name: renaming another file over it leaves the mapped bytes as they are.
 struct SharedBytes::Watched {
-  explicit Watched(Path from) : path(std::move(from)) {}
+  explicit Watched(const Path& from) : path(from), absolute(std::filesystem::absolute(from)) {
+    require(fstat(descriptor, &at_first) == 0, "cannot examine {} any more. Check that it is still there",
+            path.string());
+    // Thousands of shards would use up the process's descriptors, which are handed out from the lowest on.
+    if (descriptor > sysconf(_SC_OPEN_MAX) / 4) close(std::exchange(descriptor, -1));
+  }
   Watched(const Watched&) = delete;
   Watched& operator=(const Watched&) = delete;
-  ~Watched() { close(descriptor); }
-
-  std::array<int64_t, 3> size_and_time() const {
-    struct stat status {};
-    require(fstat(descriptor, &status) == 0, "cannot examine {} any more. Check that it is still there", path.string());
-    return {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+  ~Watched() {
+    if (descriptor >= 0) close(descriptor);
   }
 
-  Path path;
+  /// Without a descriptor, the file is followed for as long as it has its name.
+  bool has_changed() const {
+    struct stat now {};
+    if (descriptor >= 0) {
+      require(fstat(descriptor, &now) == 0, "cannot examine {} any more. Check that it is still there", path.string());
+    } else if (stat(absolute.c_str(), &now) != 0 || now.st_ino != at_first.st_ino) {
+      return false;
+    }
+    return now.st_size != at_first.st_size || now.st_mtim.tv_sec != at_first.st_mtim.tv_sec ||
+           now.st_mtim.tv_nsec != at_first.st_mtim.tv_nsec;
+  }
+
+  Path path, absolute;
   int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  std::array<int64_t, 3> at_first = size_and_time();
+  struct stat at_first {};
 };
 
 SharedBytes SharedBytes::open(const Path& path, int64_t most_to_copy) {
@@ -43,7 +56,7 @@ SharedBytes SharedBytes::open(const Path& path, int64_t most_to_copy) {
 
 void SharedBytes::require_unchanged() const {
   if (!watched_) return;
-  require(watched_->size_and_time() == watched_->at_first,
+  require(!watched_->has_changed(),
           "{} was written to while it was in use. Put the earlier contents back, or start a new run on the new ones",
           watched_->path.string());
 }

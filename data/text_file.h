@@ -6,18 +6,15 @@
 
 namespace fsdp::data {
 
-/// A text of any size, mapped as UTF-8 with line feeds.
+/// A text of any size, mapped as UTF-8 with line feeds. It may have been converted from a user's file.
 struct TextFile {
-  /// If the bytes are in another form, they are converted into a temporary file.
-  static TextFile decode(const SharedBytes& bytes, const Path& path);
-
   std::string_view text() const { return contents.text(); }
   /// Returns a place such as "input.txt, line 7". It counts the lines, so it is for errors only.
   std::string place(size_t offset) const;
 
   std::string name;
   SharedBytes contents;
-  std::string conversion;  // The log adds this: " in UTF-16LE", or nothing if the bytes were used as they are.
+  std::string_view unit = "line";  // Line N of the text is this N of the user's file: its line, row or record.
 };
 
 }  // namespace fsdp::data

@@ -3,12 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <chrono>
-#include <cstdlib>
-#include <cstring>
 #include <future>
-#include <optional>
-#include <random>
 #include <thread>
 
 #include "collectives/agreement.h"
@@ -19,64 +14,8 @@
 namespace fsdp::data {
 namespace {
 
-namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
-
-constexpr uint64_t kFormatVersion = 3;  // Raise this when any encoding comes to give other bytes.
-constexpr size_t kPiecesPerThread = 4;
-
-/// Returns nothing if the entry is missing or damaged.
-std::optional<SharedBytes> open_entry(const Path& path) {
-  std::error_code missing;
-  if (!fs::is_regular_file(path, missing)) return {};
-  const SharedBytes entry(File(path, File::Mode::kRead).map());
-  uint64_t checksum = 0;
-  if (entry.size() < sizeof checksum) return {};
-  const SharedBytes contents = entry.slice(0, entry.size() - sizeof checksum);
-  std::memcpy(&checksum, entry.bytes().data() + contents.size(), sizeof checksum);
-  return checksum == derive_key(0, contents.text()) ? std::optional(contents) : std::nullopt;
-}
-
-/// An entry under a name of its own, which is removed unless it is committed.
-class Draft {
- public:
-  explicit Draft(const Path& entry) : entry_(entry), file_(create(entry)) {}
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft() {
-    std::error_code ignored;
-    fs::remove(file_.path(), ignored);
-  }
-
-  const File& file() const { return file_; }
-
-  void commit() const {
-    const uint64_t checksum = derive_key(0, file_.map().text());
-    file_.write(file_.size(), std::as_bytes(std::span(&checksum, 1)));
-    file_.sync();
-    // Another job's entry stays, since on a network file system its readers would lose it.
-    if (!open_entry(entry_)) fsdp::commit(file_.path(), entry_);
-  }
-
- private:
-  static File create(const Path& entry) {
-    make_folder(entry.parent_path());
-    remove_abandoned(entry.parent_path());
-    return {fmt::format("{}.{:08x}.partial", entry.string(), std::random_device()()), File::Mode::kCreate};
-  }
-
-  /// A job that is killed leaves its draft behind. A live one writes to its own all the time.
-  static void remove_abandoned(const Path& folder) {
-    std::error_code ignored;
-    const auto long_ago = fs::file_time_type::clock::now() - std::chrono::hours(1);
-    for (const auto& each : fs::directory_iterator(folder, ignored)) {
-      if (each.path().extension() == ".partial" && each.last_write_time(ignored) < long_ago) fs::remove(each, ignored);
-    }
-  }
-
-  Path entry_;
-  File file_;
-};
+constexpr uint64_t kFormatVersion = 4;  // Raise this when any container or encoding comes to give other bytes.
+constexpr size_t kPiecesPerThread = 4, kMostUncachedPieces = 16;
 
 /// Piece i lies between cuts i and i + 1. If several fail, the error is the first one's.
 std::string encode_pieces(const TextFile& file, const Encoding& encoding, std::span<const size_t> cuts, int threads) {
@@ -104,89 +43,188 @@ int32_t most_of_any_rank(Communicator& ranks, int32_t value, std::string_view la
   return most[0];
 }
 
-/// Works in rounds, so that no rank waits for long, and needs no folder that all hosts share. `out` may be null.
-void encode_together(const TextFile& file, const Encoding& encoding, Communicator& ranks, const CacheOptions& options,
-                     const File* out) {
-  const size_t size = file.text().size();
-  const size_t share = kPiecesPerThread * most_of_any_rank(ranks, options.threads, "threads to tokenize");
-  const auto started = Clock::now();
-  double logged_at_seconds = 0;
-  for (size_t done = 0; done < size;) {
-    std::vector<size_t> cuts{done};
-    while (cuts.size() <= share * ranks.size() && done < size) {
-      done = encoding.next_cut(file, std::min(done + options.piece_bytes, size));
-      cuts.push_back(done);
-    }
-    const auto first_of = [&](int rank) { return (cuts.size() - 1) * rank / ranks.size(); };
-    const std::span mine(&cuts[first_of(ranks.rank())], &cuts[first_of(ranks.rank() + 1)] + 1);
-    const std::string encoded = encode_pieces(file, encoding, mine, options.threads);
-    file.contents.require_unchanged();  // Otherwise the entry would hold other tokens than its name says.
-    for (int root = 0; root < ranks.size(); ++root) {
-      const std::string part = broadcast_text(ranks, root == ranks.rank() ? encoded : "", root, "tokens");
-      if (out != nullptr) out->append(part);
-    }
-
-    const double seconds = std::chrono::duration<double>(Clock::now() - started).count();
-    if (done < size && seconds - logged_at_seconds < std::clamp(seconds / 5, 2.0, 60.0)) continue;
-    logged_at_seconds = seconds;
-    options.log.info(fmt::format("tokenizing {}: {}% of {}, at {:.1f} MB/s", file.name, 100 * done / size,
-                                 format_bytes(static_cast<int64_t>(size)), static_cast<double>(done) / seconds / 1e6));
-  }
+/// Appends what is produced to a file, in blocks, and calls `after_block` for each.
+void spool(const Producer& produce, const File& file, const std::function<void()>& after_block) {
+  constexpr size_t kBlockBytes = size_t{1} << 20;
+  std::string block;
+  produce([&](std::string_view piece) {
+    block += piece;
+    if (block.size() < kBlockBytes) return;
+    file.append(block);
+    block.clear();
+    after_block();
+  });
+  file.append(block);
 }
+
+/// Removes an entry at the end of a scope, by when this rank has unmapped it. The last of its users succeeds.
+struct PassingEntry {
+  ~PassingEntry() {
+    if (!path.empty()) remove_unless_used(path);
+  }
+
+  Path path;
+};
 
 }  // namespace
 
-Path default_cache_folder() {
-  using Place = std::pair<const char*, const char*>;
-  for (const auto& [variable, within] :
-       {Place{"FSDP_CACHE", "tokens"}, Place{"XDG_CACHE_HOME", "fsdp/tokens"}, Place{"HOME", ".cache/fsdp/tokens"}}) {
-    const char* root = std::getenv(variable);
-    if (root != nullptr && *root != '\0') return Path(root) / within;
-  }
-  return {};
+bool Progress::is_due() {
+  const double now = seconds();
+  if (now - logged_at_seconds_ < std::clamp(now / 5, 2.0, 60.0)) return false;
+  logged_at_seconds_ = now;
+  return true;
 }
 
-SharedBytes encode_cached(const TextFile& file, const Encoding& encoding, Communicator& ranks,
-                          const CacheOptions& options) {
-  const std::string text_key = fmt::format("{:016x}", derive_key(kFormatVersion, file.text()));
-  const std::string encoding_key = fmt::format("{:016x}", encoding.key());
-  require_agreement(ranks, "the data", "hash " + text_key);
-  require_agreement(ranks, "the tokenizer", "hash " + encoding_key);
-  if (file.text().size() <= options.piece_bytes) {
-    encoding.check(file);
-    return SharedBytes::adopt(encoding.encode(file, 0, file.text().size()));
+SharedBytes TokenCache::encode(const DataFile& file, const Encoding& encoding) {
+  const Path path = path_of(file, encoding.key());
+  std::optional<SharedBytes> entry = open_entry(path);
+  if (!on_all_ranks(entry.has_value(), "tokens cached")) {
+    PassingEntry converted;
+    std::optional<SharedBytes> contents = at_hand(file);
+    if (!contents) {
+      if (!path.empty()) converted.path = Path(path).replace_extension(kConvertedExtension);
+      contents = find_or_make(converted.path, open_entry(converted.path), [&](const File* out) { convert(file, out); });
+    }
+    const TextFile text = file.as_text(*contents);
+    encoding.check(text);
+    if (const size_t size = contents->size(); may_stay_in_memory(size)) {
+      uncached_bytes_ += size;
+      return SharedBytes::adopt(encoding.encode(text, 0, size));
+    }
+    entry = find_or_make(path, entry, [&](const File* out) { encode_together(text, encoding, out); });
   }
+  if (!many_files_ && !unwritable_) {
+    options_.log.info(fmt::format("the tokens of {} are cached in {}", file.name(), path.string()));
+  }
+  return *entry;
+}
 
-  const Path path = options.folder / fmt::format("{}-{}.tokens", text_key, encoding_key);
-  std::optional<SharedBytes> entry = options.folder.empty() ? std::nullopt : open_entry(path);
-  if (most_of_any_rank(ranks, entry ? 0 : 1, "tokens cached") != 0) {
-    encoding.check(file);
-    std::optional<Draft> draft;
-    std::optional<std::string> unwritable;
-    try {
-      require(!options.folder.empty(), "there is no home folder");
-      if (!entry && options.writes) draft.emplace(path);
-    } catch (const Error& error) {
-      unwritable = error.what();
+SharedBytes TokenCache::contents(const DataFile& file) {
+  if (const std::optional<SharedBytes> contents = at_hand(file)) return *contents;
+  const Path path = path_of(file, 0);
+  return find_or_make(path, open_entry(path), [&](const File* out) { convert(file, out); });
+}
+
+void TokenCache::trim() const {
+  if (!added_ || !options_.writes) return;
+  if (const int64_t bytes = trim_cache(options_.folder, options_.limit_bytes); bytes > options_.limit_bytes) {
+    options_.log.info(
+        fmt::format("the cache keeps {} of tokens that are in use, past its limit of {}, which "
+                    "FSDP_CACHE_LIMIT sets",
+                    format_bytes(bytes), format_bytes(options_.limit_bytes)));
+  }
+}
+
+Path TokenCache::path_of(const DataFile& file, uint64_t encoding_key) const {
+  const std::string of_file = fmt::format("{:016x}", derive_key(file.key(), kFormatVersion));
+  const std::string of_encoding = fmt::format("{:016x}", encoding_key);
+  require_agreement(ranks_, "the data", "hash " + of_file);
+  require_agreement(ranks_, "the tokenizer", "hash " + of_encoding);
+  return options_.folder.empty() ? Path()
+                                 : options_.folder / fmt::format("{}-{}{}", of_file, of_encoding, kTokensExtension);
+}
+
+bool TokenCache::on_all_ranks(bool condition, std::string_view label) const {
+  return most_of_any_rank(ranks_, condition ? 0 : 1, label) == 0;
+}
+
+bool TokenCache::may_stay_in_memory(size_t bytes) const {
+  return bytes <= options_.piece_bytes && uncached_bytes_ < kMostUncachedPieces * options_.piece_bytes;
+}
+
+std::optional<SharedBytes> TokenCache::at_hand(const DataFile& file) {
+  if (std::optional<SharedBytes> contents = file.contents_in_place()) return contents;
+  if (file.is_packed() || !may_stay_in_memory(file.stored().size())) return {};
+  uncached_bytes_ += file.stored().size();
+  return DataFile::keep_in_memory([&](const Writer& write) { file.convert(DataFile::keep_in_memory, write); });
+}
+
+SharedBytes TokenCache::find_or_make(const Path& path, std::optional<SharedBytes> entry, const Fill& fill) {
+  if (on_all_ranks(entry.has_value(), "entry found")) return *entry;
+  std::optional<Draft> draft;
+  std::optional<std::string> failure;
+  try {
+    require(!path.empty(), "there is no home folder");
+    if (!entry && options_.writes) draft.emplace(path);
+  } catch (const Error& error) {
+    failure = error.what();
+  }
+  if (const auto complaint = first_complaint(ranks_, failure, "the cache is writable")) {
+    if (!std::exchange(unwritable_, true)) {
+      options_.log.warn(fmt::format(
+          "tokens are kept for this job only, as the cache is out of reach: {}. FSDP_CACHE sets where they are cached",
+          complaint->describe()));
     }
-    if (const auto complaint = first_complaint(ranks, unwritable, "the cache is writable")) {
-      options.log.warn(
-          fmt::format("the tokens of {} are kept for this job only, as the cache is out of reach: {}. "
-                      "FSDP_CACHE sets where tokens are cached",
-                      file.name, complaint->describe()));
-      const File temporary = File::temporary();
-      encode_together(file, encoding, ranks, options, &temporary);
-      return SharedBytes(temporary.map());
-    }
-    encode_together(file, encoding, ranks, options, draft ? &draft->file() : nullptr);
-    if (draft) draft->commit();
-    ranks.barrier("tokens written");
-    entry = open_entry(path);
+    const File temporary = File::temporary();
+    fill(&temporary);
+    return SharedBytes(temporary.map());
+  }
+  fill(draft ? &draft->file() : nullptr);
+  if (draft) draft->commit();
+  added_ = true;
+  ranks_.barrier("entry written");
+  together(ranks_, "entry opened", [&] {
+    if (!entry) entry = open_entry(path);
     require(entry.has_value(), "{} is gone. Give the ranks of a host the same FSDP_CACHE, and run again",
             path.string());
-  }
-  options.log.info(fmt::format("the tokens of {} are cached in {}", file.name, path.string()));
+  });
   return *entry;
+}
+
+/// The ranks that convert tell the others at every block that they are still at it, so that no rank waits for long.
+void TokenCache::convert(const DataFile& file, const File* out) const {
+  std::optional<std::string> failure;
+  Progress progress;
+  const auto after_block = [&] {
+    on_all_ranks(false, "converted");
+    if (progress.is_due()) {
+      options_.log.info(fmt::format("unpacking {}, for {} so far", file.name(), format_duration(progress.seconds())));
+    }
+  };
+  // The cache is on a disk with room, which the system's temporary folder need not be.
+  const auto scratch = [&](const Producer& produce) {
+    const File step = File::temporary(unwritable_ ? Path() : options_.folder);
+    spool(produce, step, after_block);
+    return SharedBytes(step.map());
+  };
+  try {
+    if (out != nullptr) spool([&](const Writer& write) { file.convert(scratch, write); }, *out, after_block);
+    file.stored().require_unchanged();  // Otherwise the entry would hold other bytes than its name says.
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error& error) {
+    failure = error.what();
+  }
+  while (!on_all_ranks(true, "converted")) {
+  }
+  if (const auto complaint = first_complaint(ranks_, failure, "converted without fault")) throw Error(complaint->text);
+}
+
+/// Works in rounds, so that no rank waits for long, and needs no folder that all hosts share.
+void TokenCache::encode_together(const TextFile& file, const Encoding& encoding, const File* out) const {
+  const size_t size = file.text().size();
+  const size_t share = kPiecesPerThread * most_of_any_rank(ranks_, options_.threads, "threads to tokenize");
+  Progress progress;
+  for (size_t done = 0; done < size;) {
+    std::vector<size_t> cuts{done};
+    while (cuts.size() <= share * ranks_.size() && done < size) {
+      done = encoding.next_cut(file, std::min(done + options_.piece_bytes, size));
+      cuts.push_back(done);
+    }
+    const auto first_of = [&](int rank) { return (cuts.size() - 1) * rank / ranks_.size(); };
+    const std::span mine(&cuts[first_of(ranks_.rank())], &cuts[first_of(ranks_.rank() + 1)] + 1);
+    const std::string encoded = encode_pieces(file, encoding, mine, options_.threads);
+    file.contents.require_unchanged();  // Otherwise the entry would hold other tokens than its name says.
+    for (int root = 0; root < ranks_.size(); ++root) {
+      const std::string part = broadcast_text(ranks_, root == ranks_.rank() ? encoded : "", root, "tokens");
+      if (out != nullptr) out->append(part);
+    }
+
+    if (!progress.is_due() && (done < size || many_files_)) continue;
+    options_.log.info(fmt::format("tokenizing {}: {}% of {}, at {:.1f} MB/s", file.name, 100 * done / size,
+                                  format_bytes(static_cast<int64_t>(size)),
+                                  static_cast<double>(done) / progress.seconds() / 1e6));
+  }
 }
 
 }  // namespace fsdp::data

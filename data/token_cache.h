@@ -1,7 +1,10 @@
 #pragma once
 
+#include <chrono>
+
 #include "collectives/communicator.h"
-#include "data/text_file.h"
+#include "data/cache_folder.h"
+#include "data/data_file.h"
 #include "runtime/log.h"
 
 namespace fsdp::data {
@@ -27,18 +30,58 @@ struct CacheOptions {
   bool writes = true;  // This must be true on at least one of the ranks that see the same folder.
   size_t piece_bytes = size_t{256} << 10;
   Logger log;
+  int64_t limit_bytes = kDefaultCacheBytes;
 };
 
-/// Returns a folder in $FSDP_CACHE, or else in the user's cache. The path is empty if the environment names neither.
-Path default_cache_folder();
+/// Tells when a long task is due for a line in the log: after a few seconds, and then ever more rarely.
+class Progress {
+ public:
+  bool is_due();
+  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - started_).count(); }
 
-/// Maps the encoded file from the cache. If it is not there, all ranks and their threads share the work, holding
-/// only a few pieces each at a time. A file of one piece is just encoded, in memory. If the cache cannot be
-/// written, each rank keeps the tokens in a temporary file. Collective.
+ private:
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
+  double logged_at_seconds_ = 0;
+};
+
+/// Serves the tokens of data files from the cache, and makes those that it lacks. Its calls are collective.
 ///
-/// An entry is named by the hashes of the text and the encoding, appears whole or not at all, and ends with a checksum.
-/// Jobs need no lock: at worst, two make the same entry.
-SharedBytes encode_cached(const TextFile& file, const Encoding& encoding, Communicator& ranks,
-                          const CacheOptions& options);
+/// An entry is named by hashes of the stored file and of the encoding, so one that is there spares all unpacking and
+/// converting. No job waits for another: at worst, two make the same entry. If the cache cannot be written, each rank
+/// keeps temporary files instead.
+class TokenCache {
+ public:
+  /// If there are `many_files`, the log does not follow each.
+  TokenCache(Communicator& ranks, CacheOptions options, bool many_files = false)
+      : ranks_(ranks), options_(std::move(options)), many_files_(many_files) {}
+
+  /// Returns the encoded file. All ranks and their threads share the work, holding only a few pieces each at a time.
+  /// The first few files of a single piece are just encoded, in memory.
+  SharedBytes encode(const DataFile& file, const Encoding& encoding);
+  /// Returns the contents of a file that are tokens already. One rank of each host unpacks them if they need it.
+  SharedBytes contents(const DataFile& file);
+  /// Evicts entries down to the limit, if any was added.
+  void trim() const;
+
+ private:
+  /// Writes an entry's bytes to the file, which is null on the ranks that only take part.
+  using Fill = std::function<void(const File*)>;
+
+  Path path_of(const DataFile& file, uint64_t encoding_key) const;
+  bool on_all_ranks(bool condition, std::string_view label) const;
+  bool may_stay_in_memory(size_t bytes) const;
+  /// Returns the contents if they lie in the file as they are, or if each rank can convert them in memory.
+  std::optional<SharedBytes> at_hand(const DataFile& file);
+  /// `entry` is what this rank has found at `path`.
+  SharedBytes find_or_make(const Path& path, std::optional<SharedBytes> entry, const Fill& fill);
+  void convert(const DataFile& file, const File* out) const;
+  void encode_together(const TextFile& file, const Encoding& encoding, const File* out) const;
+
+  Communicator& ranks_;
+  CacheOptions options_;
+  bool many_files_;
+  bool added_ = false, unwritable_ = false;
+  size_t uncached_bytes_ = 0;  // So much has been converted or encoded in memory.
+};
 
 }  // namespace fsdp::data

@@ -140,8 +140,8 @@ void TokenStream::Part::read(int64_t first, std::span<int32_t> tokens, int64_t v
   if (!outside) return;
   fail("token {} at position {} of {} is outside the model's vocabulary of {}. {}", outside->second,
        first + outside->first, name, vocabulary,
-       width == 1 ? "Text is read as bytes, which needs a vocabulary of 256"
-                  : "Tokenize the data with this model's tokenizer");
+       width == 1 && !name.ends_with(".npy") ? "Text is read as bytes, which needs a vocabulary of 256"
+                                             : "Tokenize the data with this model's tokenizer");
 }
 
 void TokenStream::read(int64_t first, std::span<int32_t> tokens, int64_t vocabulary) const {

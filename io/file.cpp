@@ -169,6 +169,8 @@ bool File::try_lock() const {
   return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
+bool File::try_lock_shared() const { return flock(descriptor_, LOCK_SH | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
+
 Mapping File::map() const {
   Mapping mapping;
   const size_t bytes = mapping.size_ = size();

@@ -59,6 +59,8 @@ class File {
   void sync() const;
   /// Takes a lock that lasts until this file is closed or the process ends. Returns false if another holds the lock.
   bool try_lock() const;
+  /// Takes a lock that others may share, and that a mapping of this file prolongs. It fails only against try_lock().
+  bool try_lock_shared() const;
 
   /// Maps the whole file, shared, and writable unless it was opened to read.
   Mapping map() const;

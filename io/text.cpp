@@ -21,30 +21,29 @@ constexpr size_t kPieceBytes = size_t{64} << 10;
 struct Signature {
   std::string_view start;
   std::string_view meaning;
-  std::string_view end;
+  size_t offset = 0;
 };
 
-constexpr std::string_view kArrowTable =
-    "an Arrow table. Save it as JSON Lines, as the datasets library does with Dataset.from_file(path).to_json(out)";
+constexpr std::string_view kTarArchive = "a tar archive. Unpack it, and give the file or the folder that it holds";
 
-constexpr std::array<Signature, 12> kPackedFiles{
+constexpr std::array<Signature, 13> kPackedFiles{
     {{"\x1F\x8B\x08"sv, "compressed with gzip. Unpack it first"},
      {"\x28\xB5\x2F\xFD"sv, "compressed with zstd. Unpack it first"},
      {"\xFD\x37zXZ"sv, "compressed with xz. Unpack it first"},
      {"\x04\x22\x4D\x18"sv, "compressed with lz4. Unpack it first"},
      {"BZh91AY&SY"sv, "compressed with bzip2. Unpack it first"},
-     {"PK\x03\x04"sv, "a zip archive, as office documents and the files of torch.save are. Extract its text or tokens"},
+     {"PK\x03\x04"sv,
+      "a zip archive, as .xlsx, .npz and the files of torch.save are too. Unpack it, or save a spreadsheet as CSV and "
+      "tokens with numpy.save"},
+     {"7z\xBC\xAF\x27\x1C"sv, "a 7z archive. Unpack it first"},
+     {"ustar\0"sv, kTarArchive, 257},
+     {"ustar  \0"sv, kTarArchive, 257},
+     {"\xD0\xCF\x11\xE0\xA1\xB1"sv, "a Microsoft Office document. Save it as CSV or as text"},
+     {"SQLite format 3\0"sv, "an SQLite database. Export its table as CSV"},
      {"%PDF-"sv, "a PDF document. Extract its text"},
-     {"PAR1"sv,
-      "a Parquet table. Save it as JSON Lines, as pandas does with "
-      "read_parquet(path).to_json(out, orient='records', lines=True)",
-      "PAR1"sv},
-     {"ARROW1\0\0"sv, kArrowTable},
-     {"\xFF\xFF\xFF\xFF"sv, kArrowTable, "\xFF\xFF\xFF\xFF\0\0\0\0"sv},
-     {"\x93NUMPY"sv, "in NumPy's own format. Write the bare tokens with numpy.load(path).tofile('tokens.bin')"},
      {"version https://git-lfs"sv, "a Git LFS pointer. Run git lfs pull"}}};
 
-void convert_to_utf8(std::string_view bytes, const TextForm& form, const Path& path, const Writer& write) {
+void convert_to_utf8(std::string_view bytes, const TextForm& form, const Path& path, const Writer& write, bool whole) {
   UErrorCode status = U_ZERO_ERROR;
   const icu::LocalUConverterPointer converter(ucnv_open(std::string(form.encoding).c_str(), &status));
   ucnv_setToUCallBack(converter.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr, &status);
@@ -54,7 +53,7 @@ void convert_to_utf8(std::string_view bytes, const TextForm& form, const Path& p
     const char* in = piece.data();
     char16_t* out = units.data();
     ucnv_toUnicode(converter.getAlias(), &out, out + units.size(), &in, in + piece.size(), nullptr,
-                   static_cast<UBool>(at + kPieceBytes >= bytes.size()), &status);
+                   static_cast<UBool>(whole && at + kPieceBytes >= bytes.size()), &status);
     require(status <= U_ZERO_ERROR, "{} starts as {} but is damaged near byte {}. Save it again, as UTF-8",
             path.string(), form.encoding, in - bytes.data());
     std::string text;
@@ -65,8 +64,8 @@ void convert_to_utf8(std::string_view bytes, const TextForm& form, const Path& p
 }  // namespace
 
 void refuse_packed_file(std::string_view bytes, const Path& path) {
-  for (const auto& [start, meaning, end] : kPackedFiles) {
-    require(!bytes.starts_with(start) || !bytes.ends_with(end), "{} is {}", path.string(), meaning);
+  for (const auto& [start, meaning, offset] : kPackedFiles) {
+    require(!bytes.substr(std::min(offset, bytes.size())).starts_with(start), "{} is {}", path.string(), meaning);
   }
 }
 
@@ -87,7 +86,7 @@ TextForm detect_text_form(std::string_view bytes, const Path& path) {
   return form;
 }
 
-void decode_text(std::string_view bytes, const Path& path, const Writer& write) {
+void decode_text(std::string_view bytes, const Path& path, const Writer& write, bool whole) {
   const TextForm form = detect_text_form(bytes, path);
   std::string lines;
   bool after_return = false;
@@ -99,7 +98,7 @@ void decode_text(std::string_view bytes, const Path& path, const Writer& write) 
     }
     write(lines);
   };
-  if (form.encoding != "UTF-8") return convert_to_utf8(bytes, form, path, write_lines);
+  if (form.encoding != "UTF-8") return convert_to_utf8(bytes, form, path, write_lines, whole);
   for (size_t at = form.mark_bytes; at < bytes.size(); at += kPieceBytes) write_lines(bytes.substr(at, kPieceBytes));
 }
 

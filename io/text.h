@@ -19,14 +19,16 @@ struct TextForm {
   bool plain() const { return encoding == "UTF-8" && !carriage_returns; }
 };
 
-/// Throws, naming `path` and a remedy, if the bytes are compressed or in a container such as Parquet or NumPy's.
+/// Throws, naming `path` and a remedy, if the bytes are compressed, or an archive or a document such as a PDF.
 void refuse_packed_file(std::string_view bytes, const Path& path);
 
 /// The encoding is UTF-8 unless a byte-order mark names another. Throws, naming `path`, if the bytes are not text.
 TextForm detect_text_form(std::string_view bytes, const Path& path);
 
-/// Passes the plain form of `bytes` to `write`, piece by piece.
-void decode_text(std::string_view bytes, const Path& path, const std::function<void(std::string_view)>& write);
+/// Passes the plain form of `bytes` to `write`, piece by piece. Unless they are the `whole` file, they may end within
+/// a character.
+void decode_text(std::string_view bytes, const Path& path, const std::function<void(std::string_view)>& write,
+                 bool whole = true);
 
 /// The plain form of a small file. Refuses one of more than `max_bytes`.
 std::string read_text(const Path& path, int64_t max_bytes);

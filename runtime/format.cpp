@@ -2,8 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <initializer_list>
+#include <map>
 
 namespace fsdp {
 namespace {
@@ -20,6 +23,19 @@ std::string scaled(double value, double base, std::initializer_list<std::string_
 
 std::string format_bytes(int64_t bytes) {
   return scaled(static_cast<double>(bytes), 1024, {" B", " KiB", " MiB", " GiB", " TiB", " PiB"});
+}
+
+std::optional<int64_t> parse_bytes(std::string_view text) {
+  const std::map<std::string_view, double> units{{"", 1},         {"B", 1},        {"KiB", 0x1p10}, {"MiB", 0x1p20},
+                                                 {"GiB", 0x1p30}, {"TiB", 0x1p40}, {"kB", 1e3},     {"KB", 1e3},
+                                                 {"MB", 1e6},     {"GB", 1e9},     {"TB", 1e12}};
+  const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  const auto unit = units.find(text.substr(std::min(text.find_first_not_of(' ', digits), text.size())));
+  double count = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + digits, count);
+  const bool parsed = unit != units.end() && error == std::errc() && end == text.data() + digits;
+  if (!parsed || count * unit->second >= 0x1p62) return {};
+  return static_cast<int64_t>(count * unit->second);
 }
 
 std::string format_count(double count) { return scaled(count, 1000, {"", "k", "M", "B", "T"}); }

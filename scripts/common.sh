@@ -9,8 +9,9 @@ cache=${XDG_CACHE_HOME:-${HOME:-$PWD/build}/.cache}/fsdp
 # What building and launching take, as `need` reads it. mpirun wants an ssh client even for ranks on this machine.
 # shellcheck disable=SC2034
 toolchain=(g++:g++ cmake:cmake ninja-build:ninja 'ccache:ccache?' openmpi-bin:mpirun libopenmpi-dev:mpicc
-  openssh-client:ssh libcli11-dev libdlpack-dev libdnnl-dev libexif-dev libfmt-dev libhwy-dev libicu-dev libpcre2-dev
-  libspdlog-dev libstb-dev libtomlplusplus-dev libutf8proc-dev libwebp-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev)
+  openssh-client:ssh libarchive-dev libcli11-dev libcsv-dev libdlpack-dev libdnnl-dev libexif-dev libfmt-dev libhwy-dev
+  libicu-dev libpcre2-dev libspdlog-dev libstb-dev libtomlplusplus-dev libutf8proc-dev libwebp-dev libxxhash-dev
+  nlohmann-json3-dev zlib1g-dev)
 
 # What the test preset takes besides.
 # shellcheck disable=SC2034
@@ -134,12 +135,15 @@ build() {
 # run_ctest TEST_PRESET. Many tests wait for a launcher or a timeout, so twice as many run as there are cores.
 run_ctest() { ctest --preset "$1" --parallel $((2 * $(count_jobs))) --progress; }
 
+# make_venv_of FOLDER PYTHON PACKAGE...
+make_venv_of() {
+  "$2" -m venv "$1"
+  "$1/bin/python" -m pip install --quiet --disable-pip-version-check "${@:3}"
+}
+
 make_venv() {
-  local folder=$1
-  shift
   python3 -c 'import ensurepip' 2>/dev/null || need python3-venv
-  python3 -m venv "$folder"
-  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+  make_venv_of "$1" python3 "${@:2}"
 }
 
 make_conda() {
@@ -150,6 +154,15 @@ make_conda() {
 
 # The folder that pip installs in, for the interpreter $python.
 site_packages() { "$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
+
+# fetch_arrow [PYTHON] sets $arrow to a folder with Apache Arrow's headers and libraries: that of pyarrow's wheel, which
+# works with any recent C++ library. PYTHON can import it.
+fetch_arrow() {
+  local python wheel=pyarrow==27.0.0
+  if (($#)); then use_python make_venv_of "$1" "$wheel"; else use_python make_venv "$wheel"; fi
+  # shellcheck disable=SC2034  # It is for the caller.
+  arrow=$(site_packages)/pyarrow
+}
 
 # Points CMake at the headers of cudnn-frontend, for fused attention, unless the environment does. They come in a wheel,
 # whose version cmake/NvidiaLibraries.cmake names too.
@@ -202,7 +215,7 @@ configure_cuda() {
   [[ -z $wheel ]] || die "CMake did not find ${wheel//;/ and }, though pip installed it. Remove build/$1 and try again"
 }
 
-# use_python make_venv|make_conda PACKAGE... sets $python to the interpreter of a cached environment with them.
+# use_python MAKER PACKAGE... sets $python to the interpreter of a cached environment with them.
 use_python() {
   local folder lock
   folder=$cache/python-$(sha256sum <<<"$*" | cut -c1-12)

@@ -81,7 +81,7 @@ Task ImageModel::open_for_training(const JobState& job, const TrainOptions& opti
     std::tie(training, validation) =
         training.hold_out(inputs_.val_fraction, first_version ? std::nullopt : std::optional(options.seed));
   } else {
-    validation = data::open_test_images(inputs_.data.front(), job.host());
+    validation = data::open_test_images(inputs_.data.front(), job.host(), job.log());
   }
 
   Task task = train_on(job, std::move(training), options.seed);

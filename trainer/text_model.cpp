@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "data/data_paths.h"
 #include "data/open_text.h"
 #include "runtime/check.h"
 
@@ -34,6 +35,7 @@ TextModel::TextModel(models::ModelSource from, Inputs inputs, const Logger& log)
 
 Task TextModel::open_for_training(const JobState& job, const TrainOptions& options, const RunState* saved) {
   if (saved != nullptr) today_ = saved->today;
+  data::require_apart(inputs_.data, inputs_.val_data);
   const data::OpenedData all = open_data(job, inputs_.data);
   data_identity_ = all.identity;
   data_formats_ = all.formats;

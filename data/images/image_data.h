@@ -8,13 +8,14 @@
 
 namespace fsdp::data {
 
+/// Opens the training files of an IDX folder, the classes in train/, or else the folder's own classes.
 ImageSet open_training_images(const Path& folder, Communicator& ranks, const Logger& log,
                               ImageTypes types = ImageTypes::kAll);
 
-/// Opens the test files of an IDX folder, if it has any.
-std::optional<ImageSet> open_test_images(const Path& folder, Communicator& ranks);
+/// Opens the test files of an IDX folder, or the classes in a folder such as val/, if there are any.
+std::optional<ImageSet> open_test_images(const Path& folder, Communicator& ranks, const Logger& log);
 
-/// Opens the test files, or else all the images that the folder has.
+/// Opens the test images, or else the training images.
 ImageSet open_evaluation_images(const Path& folder, Communicator& ranks, const Logger& log);
 
 }  // namespace fsdp::data

@@ -148,19 +148,6 @@ TEST_F(HostData, TheCacheServesOnlyASoundEntryForTheSameTextAndTokenizer) {
   EXPECT_EQ(cached().size(), 3);
 }
 
-TEST_F(HostData, NodesWithCachesOfTheirOwnEachGetAnEntry) {
-  const Tokenizer tokenizer(test::small_tokenizer(), "file");
-  const TextFile file = TextFile::decode(SharedBytes::open(folder.write("text.txt", prose())), "text.txt");
-  for (const int ranks : {1, 3}) {  // Then the first has it already, and the others share a folder.
-    test::run_ranks(ranks, [&](const test::Rank& rank) {
-      const CacheOptions cache{.folder = folder / (rank.index() == 0 ? "first" : "cache"), .piece_bytes = 50};
-      const SharedBytes bytes = encode_cached(file, TextEncoding(tokenizer), rank.communicator.host(), cache);
-      EXPECT_EQ(all_of({bytes, 2, "text"}), tokenizer.encode(prose()));
-    });
-  }
-  EXPECT_EQ(cached().size(), 1);
-}
-
 TEST_F(HostData, RecordsAreTheSameHoweverTheyWereSaved) {
   const std::string first = R"({"text": "one"})";
   const std::string second = R"({"id": [1, {}], "prompt": "two", "completion": "three", "text": null})";
@@ -260,30 +247,6 @@ TEST_F(HostData, ContentsDecideHowAFileIsReadAndTheLogSaysHow) {
     EXPECT_EQ(stream(prose).size(), std::strlen(prose));
   }
   EXPECT_TRUE(logged("text.txt as plain text: 11 bytes"));
-}
-
-TEST_F(HostData, TablesAndArraysAreRefusedUnlessTheFormatIsGiven) {
-  const std::vector<std::pair<std::string, std::string_view>> cases{
-      {"prompt,completion\na,b\n", "is a table"},
-      {"Exported today\n\n\"Prompt\"; \"Completion\"\na;b\n", "is a table"},
-      {"id\ttext\n1\tsome words\n", "is a table"},
-      {"en,fr\n\"yes,\nyes\",oui\nno,non\n", "is a table"},
-      {"[\n  {\n    \"text\": \"a\"\n  }\n]", "JSON array"},
-      {"[{\"role\": \"user\"}]\n[{\"role\": \"user\"}]\n", "{messages: .}"},
-      {"[\n  [\n    {\"role\": \"user\"}\n  ]\n]", "{messages: .[]}"},
-      {"{'text': 'a'}\n", "not valid JSON"}};
-  for (const auto& each : cases) {
-    format.reset();
-    EXPECT_TRUE(test::fails_with([&] { stream(each.first); }, {each.second, "--format text"}));
-    format = Format::kText;
-    EXPECT_EQ(stream(each.first).size(), each.first.size());
-  }
-  EXPECT_TRUE(test::fails_with([&] { stream("PAR1\x15\0PAR1"s); }, {"Parquet", "to_json"}));
-  const Tokens wide{128000, 1, 4705};
-  format = Format::kUInt32;
-  EXPECT_EQ(stream(test::pack<uint32_t>(wide)), wide);
-  format = Format::kInt64;
-  EXPECT_EQ(stream(test::pack<int64_t>(wide)), wide);
 }
 
 TEST_F(HostData, CarriageReturnsThatBeginLateAreDroppedToo) {

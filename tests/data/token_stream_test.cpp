@@ -53,7 +53,6 @@ TEST_F(HostTokenStream, BadFilesAreNamedWithTheirCause) {
     EXPECT_TRUE(refuses("wider.bin", test::pack<int64_t>(wide), "probably --format int64"));
   }
   EXPECT_TRUE(refuses("packed.bin", "\x1F\x8B\x08.", "gzip"));
-  EXPECT_TRUE(refuses("array.bin", "\x93NUMPY..", "NumPy"));
   EXPECT_TRUE(refuses("large.bin", test::pack<uint16_t>({1, 99, 100}), "token 100 at position 2"));
   EXPECT_TRUE(refuses("negative.bin", test::llmc_header(20240801, 7, 1) + test::pack<int32_t>({-1}), "4294967295"));
 }

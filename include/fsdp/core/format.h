@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,6 +11,9 @@ namespace fsdp {
 
 /// "512 B", "1.50 MiB".
 std::string format_bytes(int64_t bytes);
+
+/// Reads a size such as "2GiB", "500 MB" or "4096". Returns nothing if the text is no such size.
+std::optional<int64_t> parse_bytes(std::string_view text);
 
 /// "950", "12.3k", "124M".
 std::string format_count(double count);
