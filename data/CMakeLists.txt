@@ -17,6 +17,7 @@ target_link_libraries(fsdp_containers PUBLIC fsdp::text PRIVATE fsdp::archive fs
 if(TARGET fsdp::arrow)
   add_library(fsdp_arrow MODULE containers/arrow_module.cpp)
   fsdp_configure(fsdp_arrow)
+  target_compile_options(fsdp_arrow PRIVATE -O1)  # The time goes to Arrow itself, and to compiling its headers.
   target_link_libraries(fsdp_arrow PRIVATE fsdp::arrow nlohmann_json::nlohmann_json)
   fsdp_export_only(fsdp_arrow ${PROJECT_SOURCE_DIR}/cmake/module.map)
   fsdp_install_module(fsdp_arrow arrow)

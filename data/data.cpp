@@ -84,6 +84,7 @@ std::optional<std::string> explain_correction(std::string_view bytes, const Path
   constexpr size_t kBytesOnceExamined = size_t{64} << 10;
   const std::string extension = lower_case(path.extension());
   const bool named_as_records = extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
+  if (format == "csv" || format == "tsv") return "it read this table as plain text, as --format text does";
   if (format != "jsonl" && format != "text") return {};
   if (extension == ".bin") return "it took the text in a .bin file for tokens, as --format uint16 does";
   if (format == "jsonl") {

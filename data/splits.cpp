@@ -1,8 +1,8 @@
 #include "data/splits.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
-#include <vector>
 
 #include "data/data_paths.h"
 #include "data/lower_case.h"
@@ -13,9 +13,11 @@ namespace {
 
 /// A word in a file's path that names its split.
 struct SplitWord {
-  bool held_out;
-  bool leads;  // Its part of the path starts with it.
-  Path glob;   // This matches the split's files in the same place.
+  bool held_out() const { return preference < std::ssize(kHeldOutNames); }
+
+  int64_t preference;  // This is the word's place in kHeldOutNames, or past the end for training.
+  bool leads;          // Its part of the path starts with it.
+  Path glob;           // This matches the split's files in the same place.
 };
 
 /// Looks at the file's name first, and then at its folders below the first `shared` parts of the path.
@@ -28,12 +30,12 @@ std::optional<SplitWord> find_split_word(Path path, int64_t shared) {
     for (size_t at = 0, end = 0; (at = lower.find_first_of(kLetters, end)) != lower.npos;) {
       end = std::min(lower.find_first_not_of(kLetters, at), lower.size());
       const std::string word = lower.substr(at, end - at);
-      const bool held_out = std::ranges::count(kHeldOutNames, word) > 0;
-      if (!held_out && std::ranges::count(kTrainingNames, word) == 0) continue;
+      const int64_t preference = std::ranges::find(kHeldOutNames, word) - kHeldOutNames.begin();
+      if (preference == std::ssize(kHeldOutNames) && std::ranges::count(kTrainingNames, word) == 0) continue;
       // The character before the word keeps *val* from matching interval.
       const std::string pattern =
           at == 0 ? fmt::format("{}*", name.substr(0, end)) : fmt::format("*{}*", name.substr(at - 1, end - at + 1));
-      found = {held_out, at == 0, is_file ? path.parent_path() / pattern : path};
+      found = {preference, at == 0, is_file ? path.parent_path() / pattern : path};
     }
     if (found) return found;
     path = path.parent_path();
@@ -65,32 +67,37 @@ int64_t count_shared_parts(std::span<const Path> files) {
 
 void refuse_mixed_splits(const Path& given, std::span<const Path> files) {
   const int64_t shared = count_shared_parts(files);
-  const Path *held_out = nullptr, *training = nullptr, *unmarked = nullptr;
-  Path held_out_glob, training_glob;
+  struct SplitFiles {
+    Path first, glob;
+  };
+  std::map<int64_t, SplitFiles> splits;  // Their preference is the key, so training comes last.
+  const Path* unmarked = nullptr;
   bool surely_a_split = false;
   for (const Path& file : files) {
-    const std::optional<SplitWord> word = find_split_word(file, shared);
-    const Path*& first = !word ? unmarked : word->held_out ? held_out : training;
-    if (word) {
-      Path& glob = word->held_out ? held_out_glob : training_glob;
-      glob = first == nullptr ? word->glob : merge_globs(glob, word->glob);
+    if (const std::optional<SplitWord> word = find_split_word(file, shared)) {
+      SplitFiles& split = splits.emplace(word->preference, SplitFiles{file, word->glob}).first->second;
+      split.glob = merge_globs(split.glob, word->glob);
       // Among documents, blood-test.txt is just another.
-      surely_a_split |= word->held_out && (word->leads || has_data_extension(file));
+      surely_a_split |= word->held_out() && (word->leads || has_data_extension(file));
+    } else if (unmarked == nullptr) {
+      unmarked = &file;
     }
-    if (first == nullptr) first = &file;
   }
-  if (held_out == nullptr) return;
-  if (training != nullptr) {
+  const auto training = splits.extract(std::ssize(kHeldOutNames));
+  if (splits.empty()) return;
+  const SplitFiles& held_out = splits.begin()->second;
+  if (training) {
     fail(
         "{} holds several splits, such as {} and {}. Give one of them: --data '{}' to train on, and --val-data '{}' to "
         "validate on",
-        given.string(), training->string(), held_out->string(), training_glob.string(), held_out_glob.string());
+        given.string(), training.mapped().first.string(), held_out.first.string(), training.mapped().glob.string(),
+        held_out.glob.string());
   }
   if (unmarked != nullptr && surely_a_split) {
     fail(
         "{} holds {}, which is named as a validation or test split, beside other files. Give those by themselves, as "
         "in --data '{}', or move that file",
-        given.string(), held_out->string(), unmarked->string());
+        given.string(), held_out.first.string(), unmarked->string());
   }
 }
 

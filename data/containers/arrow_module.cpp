@@ -114,8 +114,7 @@ OrderedJson to_json(const arrow::Array& array, int64_t i) {
       const auto& encoded = as<arrow::DictionaryArray>(array);
       return to_json(*encoded.dictionary(), encoded.GetValueIndex(i));
     }
-    // Dates, decimals and the like become objects, so that none passes for text.
-    default: return {{array.type()->name(), checked(array.GetScalar(i))->ToString()}};
+    default: return checked(array.GetScalar(i))->ToString();  // These are dates, decimals and the like.
   }
 }
 

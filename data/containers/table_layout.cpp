@@ -40,9 +40,12 @@ bool has_one_word_cells(const TableRow& row) {
          });
 }
 
-bool is_padded(const TableRow& row) {
-  return std::all_of(row.cells.begin() + 1, row.cells.end(),
-                     [](const std::string& cell) { return cell.empty() || cell.starts_with(' '); });
+/// A cell that needs quotes proves nothing, since its quote may follow the separator at once.
+bool is_padded(const TableRow& row, char separator) {
+  const std::string need_quotes{separator, '"', '\n'};
+  return std::all_of(row.cells.begin() + 1, row.cells.end(), [&](const std::string& cell) {
+    return cell.empty() || cell.starts_with(' ') || cell.find_first_of(need_quotes) != std::string::npos;
+  });
 }
 
 /// Returns true if the rows above `header` can be left out as titles and notes. Rows that are as wide as it may be
@@ -90,7 +93,7 @@ TableLayout TableLayout::find(std::string_view head, char usual, bool fixed, con
       if (score <= best_score || !has_only_titles_above(rows, header, columns)) continue;
       best_score = score;
       const bool padded = names.filled() >= 2 && std::ranges::all_of(table, [&](const TableRow& row) {
-                            return !as_wide(row) || is_padded(row);
+                            return !as_wide(row) || is_padded(row, separator);
                           });
       best = {separator, names.number, padded};
     }

@@ -87,7 +87,7 @@ TEST_F(HostContainers, TablesAsSpreadsheetsSaveThemGiveTheTokensOfTheCleanOne) {
         "\nprompt,completion,,\n\n,,,\na b,5\" c,,\n \ninput,text\n,,,\n",
         "My pairs,\nExported,today\n\nprompt,completion\na b,5\" c\ninput,text\n",
         "Text\nprompt;completion\na b;5\" c\ninput;text\n", ",completion,prompt\n0,5\" c,a b\n1,text,input\n",
-        "prompt, completion\na b, \"5\"\" c\"\ninput, text\n",
+        "prompt, completion\na b, \"5\"\" c\"\ninput, text\n", "prompt, completion\na b,\"5\"\" c\"\ninput, text\n",
         "prompt,completion\na b,5\" c\nprompt,completion\ninput,text\n"}) {
     EXPECT_EQ(read("table.csv", table), expected) << table;
     EXPECT_EQ(read("table", table), expected) << table;

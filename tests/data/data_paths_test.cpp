@@ -51,8 +51,8 @@ TEST_F(HostDataPaths, WhatRepositoriesAndRunsLeaveBesideTheDataIsLeftOutAndLogge
 
 TEST_F(HostDataPaths, SeveralSplitsAreRefusedWithTheGlobsThatWork) {
   make({"a/data/train-0.parquet", "a/data/train-1.parquet", "a/data/test-0.parquet", "b/train/0.arrow",
-        "b/validation/0.arrow", "c/en/web_train_1.bin", "c/fr/web_train_1.bin", "c/en/web_val_0.bin", "d/all.jsonl",
-        "d/test.jsonl", "test/a.jsonl", "test/b.jsonl"});
+        "b/test/0.arrow", "b/validation/0.arrow", "c/en/web_train_1.bin", "c/fr/web_train_1.bin", "c/en/web_val_0.bin",
+        "d/all.jsonl", "d/test.jsonl", "test/a.jsonl", "test/b.jsonl"});
   EXPECT_TRUE(refused({"a"}, {"/a/data/train*' to train", "/a/data/test*' to validate"}));
   EXPECT_TRUE(refused({"a/data/*.parquet"}, {"several splits"}));
   EXPECT_EQ(find({"a/data/train*"}), "a/data/train-0.parquet a/data/train-1.parquet ");
