@@ -62,7 +62,7 @@ std::optional<SharedBytes> open_entry(const Path& path) {
   const SharedBytes entry(file->map());
   uint64_t checksum = 0;
   if (entry.size() < sizeof checksum) return {};
-  const SharedBytes contents = entry.slice(0, entry.size() - sizeof checksum);
+  SharedBytes contents = entry.slice(0, entry.size() - sizeof checksum);
   std::memcpy(&checksum, entry.bytes().data() + contents.size(), sizeof checksum);
   if (checksum != derive_key(0, contents.text())) return {};
   // Many file systems do not keep the time of access by themselves.

@@ -31,7 +31,8 @@ Writer with_growth_limit(const Writer& write, const DataFile& file) {
   constexpr size_t kAlwaysAllowedBytes = size_t{4} << 30, kMostGrowth = 1000;
   const size_t limit = std::max(kAlwaysAllowedBytes, kMostGrowth * file.stored().size());
   return [&write, &file, limit, written = size_t{0}](std::string_view piece) mutable {
-    if ((written += piece.size()) > limit) {
+    written += piece.size();
+    if (written > limit) {
       fail("{} unpacks to more than {}, which is the limit for a file of its size. Store it without compression",
            file.name(), format_bytes(static_cast<int64_t>(limit)));
     }

@@ -51,7 +51,7 @@ SplitFolders find_split_folders(const Path& folder) {
     }
     return Path();
   };
-  const SplitFolders parts{first_named(kTrainingNames), first_named(kHeldOutNames)};
+  SplitFolders parts{first_named(kTrainingNames), first_named(kHeldOutNames)};
   if (parts.training.empty()) {
     const auto is_held_out = [](const Path& each) {
       return std::ranges::count(kHeldOutNames, lower_case(each.filename())) > 0 && has_subfolders(each);

@@ -12,7 +12,8 @@ SharedBytes keep_if_small(const Producer& produce) {
   return DataFile::keep_in_memory([&](const Writer& write) {
     size_t bytes = 0;
     produce([&](std::string_view piece) {
-      if ((bytes += piece.size()) > size_t{1} << 20) throw Error("the contents are too large to fuzz quickly");
+      bytes += piece.size();
+      if (bytes > size_t{1} << 20) throw Error("the contents are too large to fuzz quickly");
       write(piece);
     });
   });

@@ -30,7 +30,7 @@ PIECES = ["a", "word", " ", ",", ";", "|", "\t", "\n", '"', "'", "\\", "Ã©", "æ¼
 def random_pairs(count, seed=0):
     draw = random.Random(seed)
     return [
-        {key: "".join(draw.choices(PIECES, k=draw.randint(0, 8)) + ["x"]) for key in ("prompt", "completion")}
+        {key: "".join(draw.choices(PIECES, k=draw.randint(0, 8))) + "x" for key in ("prompt", "completion")}
         for _ in range(count)
     ]
 
@@ -69,7 +69,7 @@ def test_every_dialect_of_pythons_csv_module_gives_the_records(tmp_path):
         for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
             for encoding in ("utf-8", "utf-8-sig", "utf-16"):
                 rows = random_pairs(40, seed=files)
-                with open(tmp_path / f"{files:02}.csv", "w", newline="", encoding=encoding) as file:
+                with (tmp_path / f"{files:02}.csv").open("w", newline="", encoding=encoding) as file:
                     writer = csv.DictWriter(file, ["prompt", "completion"], delimiter=delimiter, quoting=quoting)
                     writer.writeheader()
                     writer.writerows(rows)
