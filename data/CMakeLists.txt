@@ -1,11 +1,16 @@
 # What parses users' text needs only io/, so that the fuzzers build without the rest.
 fsdp_add_layer(text
-  chat/chat_format.cpp chat/lexer.cpp chat/template.cpp chat/value.cpp
+  chat/jinja/access.cpp chat/jinja/builtins.cpp chat/jinja/evaluator.cpp chat/jinja/expression_parser.cpp
+  chat/jinja/filters.cpp chat/jinja/formatting.cpp chat/jinja/lexer.cpp chat/jinja/methods.cpp chat/jinja/operators.cpp
+  chat/jinja/print.cpp chat/jinja/sequence_filters.cpp chat/jinja/statement_parser.cpp chat/jinja/strings.cpp
+  chat/jinja/template.cpp chat/jinja/tests.cpp chat/jinja/text.cpp chat/jinja/value.cpp
+  chat/chat_format.cpp chat/chat_template.cpp chat/conventions.cpp chat/conversation.cpp chat/omissions.cpp
+  chat/turns.cpp
   json_lines.cpp record_reader.cpp records.cpp shared_bytes.cpp
   text_encoding.cpp text_file.cpp token_stream.cpp
   tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/pattern.cpp tokenizer/spec.cpp tokenizer/tokenizer.cpp
   tokenizer/unicode.cpp)
-target_link_libraries(fsdp_text PUBLIC fsdp::io PRIVATE fsdp::pcre2 fsdp::utf8proc)
+target_link_libraries(fsdp_text PUBLIC fsdp::io PRIVATE fsdp::icu fsdp::pcre2 fsdp::utf8proc)
 
 # Likewise for the files that hold their text, records and tokens.
 fsdp_add_layer(containers
@@ -34,7 +39,7 @@ target_link_libraries(fsdp_image_files PUBLIC fsdp::io
 fsdp_add_layer(data
   cache_folder.cpp data_paths.cpp splits.cpp
   data.cpp dataset.cpp open_text.cpp sample_order.cpp text_datasets.cpp token_cache.cpp
-  tokenizer/model_tokenizer.cpp tokenizer/public_tokenizer.cpp
+  tokenizer/model_templates.cpp tokenizer/model_tokenizer.cpp tokenizer/public_tokenizer.cpp
   tokenizer/settings.cpp
   images/class_folders.cpp images/folder_listing.cpp images/idx_folder.cpp images/image_data.cpp images/image_loader.cpp
   images/image_datasets.cpp images/image_set.cpp images/preprocess.cpp)

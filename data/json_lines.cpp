@@ -107,8 +107,9 @@ std::string JsonLinesEncoding::describe(const Records& records) {
 Sample JsonLinesEncoding::encode_record(const RecordContents& record) const {
   const bool is_chat = record.kind == RecordContents::Kind::kChat;
   require(!is_chat || chats_.format.has_value(), "{}", chats_.why_not);
-  Sample sample = is_chat ? chats_.format->encode(record.chat, record.chat_options)
-                          : encode_completion(record.prompt, record.completion);
+  Sample sample =
+      is_chat ? chats_.format->encode_chat({record.chat, record.chat_options.variables, record.chat_options.untrained})
+              : encode_completion(record.prompt, record.completion);
   if (is_chat && tokenizer_.is_bytes()) end_last_answer(sample, end_of_text_);
   if (!record.trained) {
     for (MarkedToken& token : sample.tokens) token = {token.id(), false};

@@ -153,9 +153,7 @@ void read_template_variables(const Json& variables, std::string_view chat_templa
         "Remove it",
         quote(name));
     if (!mentions(chat_template, name)) contents.unused.insert("chat_template_kwargs." + name);
-    contents.chat_options.variables[name] = value.is_boolean()  ? jinja::Value(value.get<bool>())
-                                            : value.is_string() ? jinja::Value(value.get<std::string>())
-                                                                : jinja::Value(value.get<int64_t>());
+    contents.chat_options.variables[name] = OrderedJson(value);
   }
 }
 

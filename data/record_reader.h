@@ -10,6 +10,8 @@
 
 namespace fsdp::data {
 
+using Message = std::map<std::string, std::string>;
+
 /// A record's contents, before they are tokenized.
 struct RecordContents {
   enum class Kind : uint8_t { kText, kCompletion, kChat };
@@ -17,7 +19,7 @@ struct RecordContents {
   Kind kind = Kind::kText;
   std::string prompt, completion;  // A text is a completion without a prompt.
   std::vector<Message> chat;
-  ChatFormat::Options chat_options;
+  Chat chat_options;
   bool trained = true;           // It is false if the record says that it is not to be learnt.
   std::set<std::string> unused;  // These keys had no effect.
 };

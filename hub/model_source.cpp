@@ -19,7 +19,6 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
 constexpr int64_t kMaxTokenizerFileBytes = int64_t{256} << 20;
-constexpr const char* kMoreTemplatesFolder = "additional_chat_templates";
 
 std::vector<Path> find_weights(const Path& folder) {
   require(

@@ -1,140 +1,158 @@
 #include "data/chat/chat_format.h"
 
 #include <algorithm>
-#include <array>
+#include <mutex>
 
-#include "data/tokenizer/unicode.h"
-#include "fsdp/core/format.h"
+#include "data/chat/turns.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
 
 namespace fsdp::data {
 namespace {
 
-constexpr std::array<ChatFormat::Markers, 2> kFormats{
-    {{"<|im_start|>", "assistant\n", "<|im_end|>"},
-     {"<|start_header_id|>", "assistant<|end_header_id|>\n\n", "<|eot_id|>"}}};
-constexpr std::string_view kRemedy = "Write the chats out as prompts and completions";
-
-jinja::Template parse(const ChatTemplate& chat_template) {
-  try {
-    return jinja::Template(chat_template.source);
-  } catch (const Error& error) {
-    fail("cannot use {}: {}. {}", chat_template.origin, error.what(), kRemedy);
-  }
+size_t decoded_size(std::span<const int32_t> tokens, const Tokenizer& tokenizer) {
+  size_t size = 0;
+  for (const int32_t token : tokens) size += tokenizer.decode(token).size();
+  return size;
 }
 
-/// Returns the same chat, but with no marker in what anyone says.
-std::vector<Message> without_markers(std::vector<Message> chat) {
-  for (Message& message : chat) {
-    for (auto& [key, text] : message) {
-      for (size_t at = text.find("<|"); at != std::string::npos; at = text.find("<|", at)) text[at] = '_';
-    }
+bool spells(std::span<const int32_t> tokens, std::string_view text, const Tokenizer& tokenizer) {
+  for (const int32_t token : tokens) {
+    if (!text.starts_with(tokenizer.decode(token))) return false;
+    text.remove_prefix(tokenizer.decode(token).size());
   }
-  return chat;
+  return text.empty();
 }
 
-/// `variables` override the template's own, and the defaults.
-std::string run_template(const ChatTemplate& source, const jinja::Template& parsed, const std::vector<Message>& chat,
-                         jinja::Dict variables, const std::tm& today) {
-  using jinja::Value;
-  const auto to_dict = [](const std::map<std::string, std::string>& texts) {
-    jinja::Dict dict;
-    for (const auto& [name, text] : texts) dict.emplace(name, text);
-    return dict;
+/// A tokenizer may normalize the text, or drop bytes for which it has no token. This moves the turns to where they
+/// stand in what the tokens spell.
+void follow_tokenizer(std::vector<Turn>& turns, std::string_view text, std::span<const int32_t> tokens,
+                      const Tokenizer& tokenizer) {
+  if (spells(tokens, text, tokenizer)) return;
+  size_t done = 0, spelled = 0;
+  const auto advance = [&](size_t offset) {
+    spelled += decoded_size(tokenizer.encode(text.substr(done, offset - done)), tokenizer);
+    done = offset;
+    return spelled;
   };
-  jinja::List messages;
-  messages.reserve(chat.size());
-  for (const Message& message : chat) messages.emplace_back(to_dict(message));
-  variables.merge(to_dict(source.variables));
-  variables.insert({{"messages", Value(std::move(messages))},
-                    {"add_generation_prompt", Value(false)},
-                    {"tools", Value(jinja::None())},
-                    {"documents", Value(jinja::None())}});
-  try {
-    return parsed.render(std::move(variables), today);
-  } catch (const Error& error) {
-    fail("cannot apply {}: {}. {}", source.origin, error.what(), kRemedy);
+  for (Turn& turn : turns) turn.text = {advance(turn.text.begin), advance(turn.text.end)};
+  require(advance(text.size()) == decoded_size(tokens, tokenizer),
+          "the tokenizer joins the first character of an answer with its header, so the targets cannot be found for "
+          "certain. Remove the combining mark that the answer starts with");
+}
+
+/// A token that holds both the end of a header and the start of a turn is a target.
+Sample mark_targets(std::span<const int32_t> tokens, std::span<const Turn> turns, const Tokenizer& tokenizer) {
+  Sample sample;
+  sample.tokens.reserve(tokens.size());
+  size_t begin = 0;
+  for (const int32_t token : tokens) {
+    const size_t end = begin + tokenizer.decode(token).size();
+    while (!turns.empty() && turns.front().text.end <= begin) turns = turns.subspan(1);
+    if (!turns.empty() && turns.front().text.begin < end) {
+      sample.add_targets({&token, 1});
+    } else {
+      sample.add_context({&token, 1});
+    }
+    begin = end;
   }
+  return sample;
+}
+
+uint64_t key_of(const ChatTemplate& chat_template, std::string_view source, const std::tm& today) {
+  uint64_t key = derive_key(derive_key(derive_key(0, "turns by origin"), source), chat_template.source.size());
+  for (const auto& [name, value] : chat_template.variables) key = derive_key(derive_key(key, name), value);
+  if (source.find("strftime_now") == std::string_view::npos) return key;
+  for (const int part : {today.tm_year, today.tm_mon, today.tm_mday}) {
+    key = derive_key(key, static_cast<uint64_t>(part));
+  }
+  return key;
 }
 
 }  // namespace
 
-std::string render_chat(const ChatTemplate& chat_template, const std::vector<Message>& chat, bool add_generation_prompt,
-                        const std::tm& today) {
-  return run_template(chat_template, parse(chat_template), chat,
-                      {{"add_generation_prompt", jinja::Value(add_generation_prompt)}}, today);
-}
+/// One template, with the conventions that it follows. A chat's variables can change those, so they are learnt for each
+/// set of variables that occurs.
+class ChatFormat::Writer {
+ public:
+  Writer(const ChatTemplate& source, bool for_tools, const Tokenizer& tokenizer, const std::tm& today)
+      : source_(source), for_tools_(for_tools), tokenizer_(tokenizer), today_(today) {}
 
-ChatFormat::ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer, const std::tm& today)
-    : source_(std::move(chat_template)), tokenizer_(tokenizer), today_(today), template_(parse(source_)) {
-  const std::string example = render({{{"role", "user"}, {"content", "Q"}}, {{"role", "assistant"}, {"content", "A"}}});
-  const auto* format = std::ranges::find_if(kFormats, [&](const Markers& each) {
-    return example.find(fmt::format("{}{}A{}", each.start, each.role, each.end)) != std::string::npos;
-  });
-  require(format != kFormats.end(), "{} is neither ChatML nor Llama 3's: it writes {}. {}", source_.origin,
-          quote(example), kRemedy);
-  markers_ = *format;
-  // Then the text may be cut before and after them, which is how encode() finds the targets.
-  for (const std::string_view marker : {markers_.start, markers_.end}) {
-    require(tokenizer.is_bytes() || tokenizer.find_added(marker), "{} uses {}, which is not an added token. {}",
-            source_.origin, marker, kRemedy);
+  struct Ready {
+    std::shared_ptr<const ChatRenderer> renderer;
+    Conventions conventions;
+  };
+
+  std::shared_ptr<const Ready> prepare(const OrderedJson& chat_variables) const {
+    constexpr size_t kMostRemembered = 256;
+    OrderedJson::object_t settings;
+    for (const auto& [name, value] : chat_variables.get_ref<const OrderedJson::object_t&>()) {
+      if (name != "tools" && name != "documents") settings.emplace_back(name, value);
+    }
+    const OrderedJson variables(std::move(settings));
+    const std::string name = variables.dump();
+
+    const std::scoped_lock lock(mutex_);
+    if (const auto known = ready_.find(name); known != ready_.end()) return known->second;
+    if (!renderer_) renderer_ = std::make_shared<const ChatRenderer>(source_, for_tools_, today_);
+    if (ready_.size() == kMostRemembered) ready_.clear();
+    const auto eos = source_.variables.find("eos_token");
+    const std::string eos_token = eos != source_.variables.end() ? eos->second : "";
+    auto ready = std::make_shared<const Ready>(
+        Ready{renderer_, learn_conventions(*renderer_, variables, tokenizer_, eos_token)});
+    return ready_[name] = std::move(ready);
   }
-  key_ = derive_key(derive_key(0, source_.source), example);
-  for (const auto& [name, value] : source_.variables) key_ = derive_key(derive_key(key_, name), value);
-}
 
-std::string ChatFormat::render(const std::vector<Message>& chat, jinja::Dict variables) const {
-  return run_template(source_, template_, chat, std::move(variables), today_);
+ private:
+  ChatTemplate source_;
+  bool for_tools_;
+  const Tokenizer& tokenizer_;
+  std::tm today_;
+  mutable std::mutex mutex_;
+  mutable std::shared_ptr<const ChatRenderer> renderer_;
+  mutable std::map<std::string, std::shared_ptr<const Ready>> ready_;
+};
+
+ChatFormat::ChatFormat(const ChatTemplate& chat_template, const Tokenizer& tokenizer, const std::tm& today)
+    : tokenizer_(tokenizer),
+      source_(chat_template.source + chat_template.tool_source),
+      key_(key_of(chat_template, source_, today)),
+      usual_(std::make_shared<const Writer>(chat_template, false, tokenizer, today)),
+      for_tools_(chat_template.tool_source.empty()
+                     ? usual_
+                     : std::make_shared<const Writer>(chat_template, true, tokenizer, today)) {
+  // The template for tools is left until a chat needs it, so that a fault in it stops no other chats.
+  usual_->prepare(OrderedJson::object());
 }
 
 Sample ChatFormat::encode_chat(const Chat& chat) const {
-  require(chat.variables.empty(), "the template's arguments are not supported");
-  return encode(chat.messages.get<std::vector<Message>>(), {.untrained = chat.untrained});
+  const auto ready = (has_tools(chat.variables) ? for_tools_ : usual_)->prepare(chat.variables);
+  jinja::Budget budget;
+  Conversation conversation(*ready->renderer, chat, ready->conventions.dialect, budget);
+  const Transcript transcript = conversation.render(conversation.size());
+  refuse_omissions(conversation, transcript);
+  std::vector<Turn> turns = find_turns(conversation, transcript, ready->conventions);
+  std::erase_if(turns, [&](const Turn& turn) { return chat.untrained.contains(turn.message); });
+
+  const std::vector<int32_t> tokens = tokenizer_.encode(transcript.text.view());
+  follow_tokenizer(turns, transcript.text.view(), tokens, tokenizer_);
+  return mark_targets(tokens, turns, tokenizer_);
 }
 
-Sample ChatFormat::encode(std::vector<Message> chat, const Options& options) const {
-  // The template ends each turn. An answer that was saved with its own end would have two.
-  for (Message& message : chat) {
-    std::string& words = message.at("content");
-    const std::string_view bare = strip_right(words);
-    if (message.at("role") == "assistant" && bare.ends_with(markers_.end))
-      words.resize(bare.size() - markers_.end.size());
+std::vector<int32_t> ChatFormat::end_of_turn() const {
+  std::vector<int32_t> tokens;
+  for (const auto& writer : {usual_, for_tools_}) {
+    try {
+      for (const auto ready = writer->prepare(OrderedJson::object());
+           const std::string& stop : ready->conventions.stops) {
+        const std::optional<int32_t> token = tokenizer_.find_added(stop);
+        if (token && std::ranges::count(tokens, *token) == 0) tokens.push_back(*token);
+      }
+    } catch (const Error&) {
+      break;  // The template for tools cannot be used, so it has ended no turn.
+    }
   }
-
-  // Turns are found in a copy whose only markers are the template's, so that nobody's words can pass for one.
-  const std::string text = render(chat, options.variables);
-  const std::vector<Message> plain_chat = without_markers(chat);
-  const std::string plain = plain_chat == chat ? text : render(plain_chat, options.variables);
-  const auto require_plain_turns = [&](bool condition) {
-    require(condition, "{} does not write each of the assistant's messages as one turn. {}", source_.origin, kRemedy);
-  };
-  require_plain_turns(plain.size() == text.size());
-
-  const std::string header = fmt::format("{}{}", markers_.start, markers_.role);
-  const std::vector<int32_t> header_tokens = tokenizer_.encode(header);
-  Sample sample;
-  size_t done = 0;
-  const auto encode_until = [&](size_t end) {
-    const size_t begin = std::exchange(done, end);
-    return tokenizer_.encode(std::string_view(text).substr(begin, end - begin));
-  };
-  for (size_t index = 0; index < chat.size(); ++index) {
-    if (chat[index].at("role") != "assistant") continue;
-    const size_t start = plain.find(header, done);
-    const size_t end = plain.find(markers_.end, start);
-    require_plain_turns(end != std::string::npos);
-    sample.add_context(encode_until(start));
-    // If the words start with white space, a token may hold both that and the header's end. It is a target.
-    const std::vector<int32_t> turn = encode_until(end + markers_.end.size());
-    const auto words = options.untrained.contains(index) ? turn.end() : std::ranges::mismatch(turn, header_tokens).in1;
-    sample.add_context({turn.begin(), words});
-    sample.add_targets({words, turn.end()});
-  }
-  // Some templates always end by prompting for another turn.
-  require_plain_turns(plain.find(header, done) >= plain.size() - std::min(header.size(), plain.size()));
-  sample.add_context(encode_until(text.size()));
-  return sample;
+  return tokens;
 }
 
 }  // namespace fsdp::data

@@ -1,65 +1,40 @@
 #pragma once
 
-#include <map>
-#include <set>
-#include <string>
-#include <vector>
+#include <memory>
 
 #include "data/chat/chat.h"
-#include "data/chat/template.h"
+#include "data/chat/chat_template.h"
 #include "data/sample.h"
 #include "data/tokenizer/tokenizer.h"
 
 namespace fsdp::data {
 
-struct ChatTemplate {
-  std::string source;
-  std::string origin;                            // Error messages name the template by it.
-  std::map<std::string, std::string> variables;  // These are the special tokens, such as bos_token.
-};
-
-/// A message has at least a role and a content.
-using Message = std::map<std::string, std::string>;
-
-/// Returns the text that transformers' apply_chat_template gives. `today` is the date that the template may print.
-std::string render_chat(const ChatTemplate& chat_template, const std::vector<Message>& chat, bool add_generation_prompt,
-                        const std::tm& today);
-
-/// Turns chats into the tokens of transformers' apply_chat_template. Threads may share it.
+/// Turns chats into the tokens of transformers' apply_chat_template, and finds their targets. Threads may share it.
 class ChatFormat {
  public:
-  /// Throws unless the template marks turns as ChatML or Llama 3 does. `today` is the date that it may print.
-  ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer, const std::tm& today);
+  /// Throws if the template cannot be run, or ends answers with no token. `today` is the date that it may print.
+  ChatFormat(const ChatTemplate& chat_template, const Tokenizer& tokenizer, const std::tm& today);
 
-  /// These are what a record may say about its chat.
-  struct Options {
-    std::set<size_t> untrained;  // The indices of messages that are context, even if they are the assistant's.
-    jinja::Dict variables;       // The template gets these, as it does apply_chat_template's other arguments.
-  };
-
-  /// The targets are what the assistant says, each time with the token that ends its turn.
-  Sample encode(std::vector<Message> chat, const Options& options = {}) const;
+  /// The targets are what the model must generate in each of the assistant's turns, through the token that ends it.
+  /// Throws if they cannot be found for certain, or if the template would leave out some of the chat.
   Sample encode_chat(const Chat& chat) const;
 
-  std::string_view source() const { return source_.source; }
+  /// Returns the tokens that end the assistant's turns and never occur within one. A model that reads bytes has none.
+  std::vector<int32_t> end_of_turn() const;
 
-  /// Returns a hash of how it writes chats, which changes with the date if that is printed.
+  /// Returns the text of the template, and then that of the one for tools.
+  std::string_view source() const { return source_; }
+
+  /// Returns a hash of how it writes chats, which changes with the date if that may be printed.
   uint64_t key() const { return key_; }
 
-  /// These come before and after the assistant's words.
-  struct Markers {
-    std::string_view start, role, end;
-  };
-
  private:
-  std::string render(const std::vector<Message>& chat, jinja::Dict variables = {}) const;
+  class Writer;
 
-  ChatTemplate source_;
   const Tokenizer& tokenizer_;
-  std::tm today_;
-  jinja::Template template_;
-  Markers markers_;
+  std::string source_;
   uint64_t key_;
+  std::shared_ptr<const Writer> usual_, for_tools_;
 };
 
 }  // namespace fsdp::data

@@ -16,32 +16,13 @@ namespace fsdp::data {
 namespace {
 
 using models::kAddedTokensFile;
-using models::kChatTemplateFile;
 using models::kGenerationFile;
 using models::kSpecialTokensFile;
 using models::kTokenizerFile;
 using models::kTokenizerSettingsFile;
 
-// A model that reads bytes uses these, unless its files say otherwise. No text holds a zero byte.
+// A model that reads bytes ends its records with this, unless its files say otherwise. No text holds a zero byte.
 constexpr int32_t kByteEndOfText = 0;
-constexpr const char* kByteChatTemplate =
-    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
-
-std::string plain_text(std::string_view bytes, const Path& path) {
-  std::string text;
-  decode_text(bytes, path, [&](std::string_view piece) { text += piece; });
-  return text;
-}
-
-/// The entry is one template, or a list of templates by name.
-std::string default_template(const Json& entry) {
-  if (!entry.is_array()) return entry.is_string() ? entry.get<std::string>() : "";
-  for (const Json& each : entry) {
-    if (each.contains("template") && each.value("name", Json()) == "default") return default_template(each["template"]);
-  }
-  return "";
-}
 
 }  // namespace
 
@@ -90,7 +71,7 @@ const Tokenizer& ModelTokenizer::tokenizer() {
   const Json declared = declared_tokens(settings, read_object(kSpecialTokensFile), read_object(kAddedTokensFile));
   try {
     refuse_other_tokenizing(settings, (folder_ / kTokenizerSettingsFile).string());
-    tokenizer_ = make_tokenizer(plain_text(files_[kTokenizerFile], path), declared, path.string());
+    tokenizer_ = make_tokenizer(text_of(kTokenizerFile), declared, path.string());
   } catch (const Error& error) {
     fail("{}. If the file is sound, tokenize the data elsewhere and give a .bin file", error.what());
   }
@@ -99,7 +80,7 @@ const Tokenizer& ModelTokenizer::tokenizer() {
 
 bool ModelTokenizer::amends_tokenizer_file() {
   const uint64_t key = tokenizer().key();  // This also supplies the file of a model that reads bytes.
-  return key != derive_key(0, plain_text(files_.at(kTokenizerFile), folder_ / kTokenizerFile));
+  return key != derive_key(0, text_of(kTokenizerFile));
 }
 
 int32_t ModelTokenizer::end_of_text() {
@@ -124,29 +105,13 @@ std::vector<int32_t> ModelTokenizer::stop_tokens() {
   return stops;
 }
 
-ChatTemplate ModelTokenizer::chat_template() {
-  ChatTemplate found{.variables = special_tokens()};
-  if (!files_.contains(kChatTemplateFile)) {
-    found.origin = fmt::format("the chat template in {}", (folder_ / kTokenizerSettingsFile).string());
-    found.source = default_template(read_object(kTokenizerSettingsFile).value("chat_template", Json()));
-    if (!found.source.empty()) return found;
-    require(tokenizer().is_bytes(),
-            "{} has no chat template, which messages need. Add a {} to it, or give prompts and completions",
-            folder_.string(), kChatTemplateFile);
-    files_[kChatTemplateFile] = kByteChatTemplate;
-  }
-  found.origin = fmt::format("the chat template {}", (folder_ / kChatTemplateFile).string());
-  found.source = plain_text(files_[kChatTemplateFile], folder_ / kChatTemplateFile);
-  return found;
-}
-
 bool ModelTokenizer::stop_where_records_end() {
   std::vector<int32_t> stops = configured_stop_tokens();
   const size_t named = stops.size();
-  const std::optional<int32_t> turn_end = end_of_turn();
-  if (named == 0 && !turn_end) return false;  // The model's maker has chosen that it never stops.
+  const std::vector<int32_t> turn_ends = end_of_turn();
+  if (named == 0 && turn_ends.empty()) return false;  // The model's maker has chosen that it never stops.
   std::vector<int32_t> ends = stop_tokens();
-  if (turn_end) ends.push_back(*turn_end);
+  ends.insert(ends.end(), turn_ends.begin(), turn_ends.end());
   for (const int32_t end : ends) {
     if (end < vocabulary_ && std::ranges::find(stops, end) == stops.end()) stops.push_back(end);
   }
@@ -164,27 +129,16 @@ bool ModelTokenizer::stop_where_records_end() {
   return true;
 }
 
-std::optional<int32_t> ModelTokenizer::end_of_turn() {
-  if (tokenizer().is_bytes()) return {};
-  try {
-    const Sample sample =
-        ChatFormat(chat_template(), tokenizer(), {.tm_mday = 1})
-            .encode({{{"role", "user"}, {"content", "Q"}}, {{"role", "assistant"}, {"content", "A"}}});
-    std::optional<int32_t> last;
-    for (const MarkedToken token : sample.tokens) {
-      if (token.is_target()) last = token.id();
-    }
-    return last;
-  } catch (const Error&) {
-    return {};  // No run has trained this model on chats.
-  }
+std::string ModelTokenizer::text_of(const std::string& name) const {
+  std::string text;
+  decode_text(files_.at(name), folder_ / name, [&](std::string_view piece) { text += piece; });
+  return text;
 }
 
 Json ModelTokenizer::read_object(const char* name) const {
-  const auto file = files_.find(name);
-  if (file == files_.end()) return Json::object();
+  if (!files_.contains(name)) return Json::object();
   try {
-    return parse_json_object(plain_text(file->second, folder_ / name), (folder_ / name).string());
+    return parse_json_object(text_of(name), (folder_ / name).string());
   } catch (const Error& error) {
     fail("{}. Correct the file, or fetch it again", error.what());
   }

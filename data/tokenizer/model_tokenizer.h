@@ -3,7 +3,7 @@
 #include <map>
 #include <memory>
 
-#include "data/chat/chat_format.h"
+#include "data/chat/chat_template.h"
 #include "data/tokenizer/tokenizer.h"
 #include "fsdp/models.h"
 #include "fsdp/tokenizer.h"
@@ -31,6 +31,9 @@ class ModelTokenizer {
   /// Returns the spellings of eos_token and the like, by those names.
   std::map<std::string, std::string> special_tokens() const;
   ChatTemplate chat_template();
+  /// Makes a Jinja file, or "chatml", the model's only chat template, in files() too. Generation then stops where that
+  /// template ends a turn.
+  void replace_chat_template(const std::string& file_or_chatml);
   /// Makes generation_config.json name every token that ends a record or an assistant's turn, since transformers stops
   /// at no others. A base model's often names only the end of a text. Returns false if it named them all already.
   bool stop_where_records_end();
@@ -39,20 +42,26 @@ class ModelTokenizer {
   const std::map<std::string, std::string>& files() const { return files_; }
 
  private:
+  /// Returns one of files() as plain UTF-8.
+  std::string text_of(const std::string& name) const;
   /// Returns an empty object if there is no such file.
   Json read_object(const char* name) const;
-  /// Returns the added token that ends an assistant's turn, if the model can write chats and has one.
-  std::optional<int32_t> end_of_turn();
+  /// Returns the chat templates by name, from where transformers takes them.
+  std::map<std::string, std::string> named_templates() const;
+  std::string chatml_template();
+  /// Returns the added tokens that end the assistant's turns, if the model can write chats.
+  std::vector<int32_t> end_of_turn();
   std::vector<int32_t> configured_stop_tokens() const;
 
   Path folder_;
+  Path template_file_;  // Messages name a template by this, if it has replaced the model's own.
   std::string hub_name_;
   models::Config config_;
   int64_t vocabulary_;
   bool has_weights_;
   fsdp::Tokenizer::Warn warn_;  // It may be empty.
   std::map<std::string, std::string> files_;
-  std::unique_ptr<const Tokenizer> tokenizer_;
+  std::shared_ptr<const Tokenizer> tokenizer_;
 };
 
 }  // namespace fsdp::data

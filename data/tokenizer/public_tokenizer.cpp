@@ -1,4 +1,6 @@
 // The Tokenizer of the installed header, which lets threads share a ModelTokenizer.
+#include <nlohmann/json.hpp>
+
 #include <mutex>
 
 #include "data/text_encoding.h"
@@ -38,6 +40,7 @@ std::tm local_date() {
 /// never changes, so encoding and decoding need none.
 struct Tokenizer::State {
   State(const models::ModelSource& source, Warn warn) : model(source, vocabulary_of(source), std::move(warn)) {}
+  explicit State(data::ModelTokenizer other) : model(std::move(other)) {}
 
   template <class Call>
   decltype(auto) locked(const Call& call) {
@@ -45,6 +48,18 @@ struct Tokenizer::State {
     return std::invoke(call, model);
   }
   const data::Tokenizer& parsed() { return locked(&data::ModelTokenizer::tokenizer); }
+
+  std::string render(const OrderedJson& messages, const ChatOptions& options) {
+    OrderedJson variables = OrderedJson::object();
+    if (!options.variables.empty()) variables = OrderedJson::parse(options.variables);
+    require(variables.is_object(), "ChatOptions::variables is a JSON {}. Make it an object", variables.type_name());
+    if (!options.tools.empty()) {
+      const OrderedJson& tools = variables["tools"] = OrderedJson::parse(options.tools);
+      require(tools.is_array(), "ChatOptions::tools is a JSON {}. Make it an array", tools.type_name());
+    }
+    return data::render_chat(locked(&data::ModelTokenizer::chat_template), messages, variables,
+                             options.add_generation_prompt, options.today ? *options.today : local_date());
+  }
 
   std::mutex mutex;
   data::ModelTokenizer model;
@@ -85,16 +100,30 @@ std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
 }
 
 std::string Tokenizer::render_chat(const std::vector<ChatMessage>& chat, const ChatOptions& options) const {
-  std::vector<data::Message> messages;
-  messages.reserve(chat.size());
+  OrderedJson messages = OrderedJson::array();
   for (const auto& [role, content] : chat) messages.push_back({{"role", role}, {"content", content}});
-  return data::render_chat(state_->locked(&data::ModelTokenizer::chat_template), messages,
-                           options.add_generation_prompt, options.today ? *options.today : local_date());
+  return state_->render(messages, options);
+}
+
+std::string Tokenizer::render_json_chat(std::string_view messages, const ChatOptions& options) const {
+  return state_->render(OrderedJson::parse(messages), options);
 }
 
 std::vector<int32_t> Tokenizer::apply_chat_template(const std::vector<ChatMessage>& chat,
                                                     const ChatOptions& options) const {
   return encode(render_chat(chat, options), /*add_special_tokens=*/false);  // The template writes those itself.
+}
+
+std::vector<int32_t> Tokenizer::apply_chat_template_to_json(std::string_view messages,
+                                                            const ChatOptions& options) const {
+  return encode(render_json_chat(messages, options), /*add_special_tokens=*/false);
+}
+
+Tokenizer Tokenizer::with_chat_template(const std::string& file_or_chatml) const {
+  Tokenizer changed = *this;
+  changed.state_ = state_->locked([](const data::ModelTokenizer& model) { return std::make_shared<State>(model); });
+  changed.state_->model.replace_chat_template(file_or_chatml);
+  return changed;
 }
 
 int32_t Tokenizer::size() const { return state_->parsed().size(); }

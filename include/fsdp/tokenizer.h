@@ -33,6 +33,10 @@ struct ChatOptions {
   bool add_generation_prompt = false;
   /// Some templates print the date, which by default is this process's. Give one to be sure that all ranks agree.
   std::optional<std::tm> today{};
+  /// A JSON array with the schemas of the tools that the assistant may call.
+  std::string tools{};
+  /// A JSON object with the template's other arguments, such as {"enable_thinking": false}.
+  std::string variables{};
 };
 
 /// A model's byte-level BPE tokenizer, with its special tokens and its chat template. A model that comes without a
@@ -62,6 +66,14 @@ class Tokenizer {
   std::vector<int32_t> apply_chat_template(const std::vector<ChatMessage>& chat, const ChatOptions& options = {}) const;
   /// Returns the text of those tokens.
   std::string render_chat(const std::vector<ChatMessage>& chat, const ChatOptions& options = {}) const;
+  /// These take the messages as a JSON array, so they may have tool calls, reasoning or any other keys. As in
+  /// transformers, the template gets them as they are.
+  std::vector<int32_t> apply_chat_template_to_json(std::string_view messages, const ChatOptions& options = {}) const;
+  std::string render_json_chat(std::string_view messages, const ChatOptions& options = {}) const;
+
+  /// Returns this tokenizer with another chat template, as a base model needs: a Jinja file, or "chatml". Its files()
+  /// have that template and no other, and its stop_tokens() include those that end the template's turns.
+  Tokenizer with_chat_template(const std::string& file_or_chatml) const;
 
   /// Returns one more than the highest id. A model's vocabulary is often padded beyond that.
   int32_t size() const;

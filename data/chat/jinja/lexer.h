@@ -11,13 +11,15 @@ struct Lexeme {
   enum class Kind : uint8_t {
     kText,    // Text is what lies outside all tags.
     kString,  // A string's text has neither quotes nor escapes.
-    kNumber,
+    kInteger,
+    kFloat,
     kName,
     kSymbol,  // A symbol is an operator, or one end of a tag.
     kEnd,
   };
   Kind kind;
   std::string text;
+  int line;
 };
 
 /// Cuts a template up, and drops its comments and the white space that trim_blocks, lstrip_blocks and dashes remove.
