@@ -304,6 +304,8 @@ Command parse_tokenize(OptionParser& parser, const Words& words) {
   add_model_option(parser, inputs.model);
   add_data_options(parser, inputs, kTextHelp);
   parser.flag("--json", command.json, "Print the ids, and the labels of records, as JSON Lines");
+  parser.flag("--show", command.show, "Print the first samples as text, with their targets marked");
+  parser.rivals("--json", "--show");
   parser.needs({"--model", "--data"});
   return parse_with_job_options(parser, words, command.job) ? Command(command) : Printout{parser.help()};
 }

@@ -51,6 +51,7 @@ struct TokenizeCommand {
   ConnectOptions job;
   Inputs inputs;
   bool json = false;
+  bool show = false;
 };
 
 struct BenchCommand {

@@ -6,10 +6,12 @@ fsdp_add_layer(text
   chat/jinja/template.cpp chat/jinja/tests.cpp chat/jinja/text.cpp chat/jinja/value.cpp
   chat/chat_format.cpp chat/chat_template.cpp chat/conventions.cpp chat/conversation.cpp chat/omissions.cpp
   chat/turns.cpp
-  json_lines.cpp record_reader.cpp records.cpp shared_bytes.cpp
+  json_lines.cpp records.cpp shared_bytes.cpp
   text_encoding.cpp text_file.cpp token_stream.cpp
   tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/pattern.cpp tokenizer/spec.cpp tokenizer/tokenizer.cpp
-  tokenizer/unicode.cpp)
+  tokenizer/unicode.cpp
+  records/cell.cpp records/chat_reader.cpp records/content.cpp records/fields.cpp records/marks.cpp
+  records/record_reader.cpp records/shape.cpp records/token_reader.cpp records/tools.cpp)
 target_link_libraries(fsdp_text PUBLIC fsdp::io PRIVATE fsdp::icu fsdp::pcre2 fsdp::utf8proc)
 
 # Likewise for the files that hold their text, records and tokens.

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "data/records/fields.h"
+#include "data/records/record_reader.h"
 #include "data/text_encoding.h"
 #include "data/tokenizer/unicode.h"
 #include "fsdp/core/format.h"
@@ -17,26 +19,84 @@ namespace {
 
 constexpr size_t kMaxLineBytes = size_t{16} << 20;
 
-/// Counts how the records of a piece, or of a whole file, were read.
-struct Tally {
+/// Tells how the records of a piece, or of a whole file, were read. Each piece's is cached as a note.
+class Tally {
+ public:
+  Tally() = default;
+  explicit Tally(const Columns& columns) {
+    for (const auto& [key, column] : columns) {
+      if (column != kNoColumn) lacking_.emplace(key, column);
+    }
+  }
+
+  static Tally sum(std::span<const std::string_view> notes) {
+    Tally all;
+    for (const std::string_view& note : notes) {
+      const Json piece = parse_json_object(note, "a note in the cache");
+      for (const Json& each : piece["counts"]) {
+        all.counts_[{each[0].get<size_t>(), each[1].get<std::string>()}] += each[2].get<int64_t>();
+      }
+      all.add_unused(piece["unused"].get<std::set<std::string>>());
+      if (&note == notes.data()) all.lacking_ = piece["lacking"].get<Columns>();
+      std::erase_if(all.lacking_, [&](const auto& named) { return !piece["lacking"].contains(named.first); });
+    }
+    return all;
+  }
+
+  void add(const RecordContents& record) {
+    ++counts_[{static_cast<size_t>(record.kind), record.source}];
+    add_unused(record.unused);
+    for (const std::string& key : record.located) lacking_.erase(key);
+  }
+
+  std::string note() const {
+    Json counts = Json::array();
+    for (const auto& [reading, count] : counts_) counts.push_back({reading.first, reading.second, count});
+    // The names in --columns need not be UTF-8, and quote() may cut one within a character.
+    return Json{{"counts", counts}, {"unused", unused_}, {"lacking", lacking_}}.dump(-1, ' ', false,
+                                                                                     Json::error_handler_t::replace);
+  }
+
+  std::string describe(std::string_view file) const {
+    constexpr std::array<std::string_view, 4> kNouns{"text", "completion", "chat", "tokenized record"};
+    std::string text;
+    for (const auto& [reading, count] : counts_) {
+      const auto& [kind, source] = reading;
+      text += (text.empty() ? "" : ", ") + counted(count, kNouns.at(kind)) + (source.empty() ? "" : " from " + source);
+    }
+    size_t shown = 0;
+    for (const std::string& key : unused_) {
+      text += shown == kMostKeys ? " and others" : (shown == 0 ? ". Unused keys: " : ", ") + quote(key);
+      ++shown;
+    }
+    for (const auto& [key, column] : lacking_) {
+      fail("no record in {} has {}, which --columns names as the {}. Correct the name. The file has {}", file,
+           quote(column), key, text);
+    }
+    return text;
+  }
+
+ private:
   static constexpr size_t kMostKeys = 12;
 
   /// Keeps the first keys in alphabetical order, and one more to show that there are others.
   void add_unused(const std::set<std::string>& keys) {
-    unused.insert(keys.begin(), keys.end());
-    while (unused.size() > kMostKeys + 1) unused.erase(std::prev(unused.end()));
+    unused_.insert(keys.begin(), keys.end());
+    while (unused_.size() > kMostKeys + 1) unused_.erase(std::prev(unused_.end()));
   }
 
-  std::array<int64_t, 3> kinds{};  // RecordContents::Kind is the index.
-  std::set<std::string> unused;
+  std::map<std::pair<size_t, std::string>, int64_t> counts_;  // The key is a record's kind and its source.
+  std::set<std::string> unused_;
+  Columns lacking_;  // --columns names these, and no record has had them.
 };
 
-Json parse_record(std::string_view line) {
-  require(line.size() <= kMaxLineBytes, "the line is longer than the limit of {}. Divide it into several records",
-          format_bytes(kMaxLineBytes));
+OrderedJson parse_record(std::string_view line) {
+  if (line.size() > kMaxLineBytes) {
+    fail("the record is longer than the limit of {}. Divide it into several", format_bytes(kMaxLineBytes));
+  }
   require(find_invalid_utf8(line) == std::string_view::npos, "the line is not valid UTF-8. Save the file as that");
   try {
-    return parse_json_object(line, "the line");
+    return parse_ordered_json(line, "the line");
   } catch (const Error& error) {
     fail("{}. JSON Lines has one whole object on each line. If the file is plain text, add --format text",
          error.what());
@@ -53,8 +113,14 @@ void end_last_answer(Sample& sample, int32_t end_of_text) {
 
 }  // namespace
 
+JsonLinesEncoding::JsonLinesEncoding(const Tokenizer& tokenizer, int32_t end_of_text, Chats chats,
+                                     const Columns& columns)
+    : tokenizer_(tokenizer), end_of_text_(end_of_text), chats_(std::move(chats)), columns_(check_columns(columns)) {}
+
 uint64_t JsonLinesEncoding::key() const {
-  const uint64_t key = derive_key(derive_key(tokenizer_.key(), "records"), end_of_text_);
+  constexpr uint64_t kVersion = 2;  // Raise this when any record comes to be read otherwise.
+  uint64_t key = derive_key(derive_key(derive_key(tokenizer_.key(), "records"), kVersion), end_of_text_);
+  for (const auto& [usual, column] : columns_) key = derive_key(derive_key(key, usual), column);
   return derive_key(key, chats_.format ? chats_.format->key() : 0);
 }
 
@@ -65,55 +131,50 @@ size_t JsonLinesEncoding::next_cut(const TextFile& file, size_t from) const {
 std::string JsonLinesEncoding::encode(const TextFile& file, size_t begin, size_t end) const {
   const std::string_view chat_template = chats_.format ? chats_.format->source() : "";
   std::string bytes;
-  Tally tally;
+  Tally tally(columns_);
   for (size_t at = begin; at < end;) {
     const std::string_view line = file.text().substr(at, next_cut(file, at) - at);
     try {
       if (line.find_first_not_of(" \t\r") != std::string_view::npos) {
-        const RecordContents record = read_record(parse_record(line), chat_template);
-        Records::append(bytes, encode_record(record));
-        ++tally.kinds[static_cast<size_t>(record.kind)];
-        tally.add_unused(record.unused);
+        const RecordContents record = read_record(parse_record(line), columns_, chat_template);
+        if (record.kind != RecordContents::Kind::kBlank) {
+          Records::append(bytes, encode_record(record));
+          tally.add(record);
+        }
       }
     } catch (const Error& error) {
       fail("{}: {}", file.place(at), error.what());
     }
     at += line.size() + 1;
   }
-  Records::append_note(bytes, Json{{"kinds", tally.kinds}, {"unused", tally.unused}}.dump());
+  Records::append_note(bytes, tally.note());
   return bytes;
 }
 
 std::string JsonLinesEncoding::describe(const Records& records) {
-  constexpr std::array<std::string_view, 3> kNouns{"text", "completion", "chat"};
-  Tally all;
-  for (const std::string_view note : records.notes()) {
-    const Json piece = parse_json_object(note, "a note in the cache");
-    for (size_t kind = 0; kind < kNouns.size(); ++kind) all.kinds[kind] += piece["kinds"][kind].get<int64_t>();
-    all.add_unused(piece["unused"].get<std::set<std::string>>());
-  }
-  std::string text;
-  for (size_t kind = 0; kind < kNouns.size(); ++kind) {
-    if (all.kinds[kind] > 0) text += (text.empty() ? "" : ", ") + counted(all.kinds[kind], kNouns[kind]);
-  }
-  size_t shown = 0;
-  for (const std::string& key : all.unused) {
-    text += shown == Tally::kMostKeys ? " and others" : (shown == 0 ? ". Unused keys: " : ", ") + quote(key);
-    ++shown;
-  }
-  return text;
+  return Tally::sum(records.notes()).describe(records.name());
 }
 
 Sample JsonLinesEncoding::encode_record(const RecordContents& record) const {
-  const bool is_chat = record.kind == RecordContents::Kind::kChat;
-  require(!is_chat || chats_.format.has_value(), "{}", chats_.why_not);
-  Sample sample =
-      is_chat ? chats_.format->encode_chat({record.chat, record.chat_options.variables, record.chat_options.untrained})
-              : encode_completion(record.prompt, record.completion);
-  if (is_chat && tokenizer_.is_bytes()) end_last_answer(sample, end_of_text_);
+  using enum RecordContents::Kind;
+  Sample sample = record.kind == kTokens ? record.tokens
+                  : record.kind == kChat ? encode_chat(record)
+                                         : encode_completion(record.prompt, record.completion);
   if (!record.trained) {
     for (MarkedToken& token : sample.tokens) token = {token.id(), false};
   }
+  return sample;
+}
+
+Sample JsonLinesEncoding::encode_chat(const RecordContents& record) const {
+  if (!chats_.format) {
+    require(record.as_plain_text.empty(),
+            "{} are read as a chat, but {}. To learn them as plain text instead, add --columns {}", record.source,
+            chats_.why_not, record.as_plain_text);
+    fail("{}", chats_.why_not);
+  }
+  Sample sample = chats_.format->encode_chat(record.chat);
+  if (tokenizer_.is_bytes()) end_last_answer(sample, end_of_text_);
   return sample;
 }
 

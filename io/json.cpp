@@ -13,9 +13,16 @@ namespace fsdp {
 namespace {
 
 /// A first pass that builds nothing, so that a bad document is refused before memory is spent on it.
-class Validator final : public nlohmann::json_sax<Json> {
+class Validator : public nlohmann::json_sax<Json> {
  public:
-  Validator(std::string_view origin, bool one_line) : origin_(origin), one_line_(one_line) {}
+  explicit Validator(std::string_view origin) : origin_(origin) {}
+
+  void read(std::string_view text) {
+    // The parser would take a zero byte for the end, and ignore the rest.
+    require(text.find('\0') == std::string_view::npos, "{} is not valid JSON: it has a zero byte", origin_);
+    one_line_ = text.find('\n') == std::string_view::npos;
+    Json::sax_parse(text, this);
+  }
 
   bool null() override { return true; }
   bool boolean(bool /*value*/) override { return true; }
@@ -55,17 +62,76 @@ class Validator final : public nlohmann::json_sax<Json> {
   }
 
   std::string_view origin_;
-  bool one_line_;  // Such a text may be any line of a file, and only the caller knows which.
+  bool one_line_ = false;  // Such a text may be any line of a file, and only the caller knows which.
   std::vector<std::unordered_set<std::string>> keys_;
+};
+
+/// Builds a value as it is validated. OrderedJson's own parser searches an object for each new key, and copies all of
+/// its values whenever it grows, so this one makes an object only when it ends.
+class OrderedBuilder final : public Validator {
+ public:
+  using Validator::Validator;
+
+  OrderedJson take() { return std::move(open_.front().values.front()); }
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(number_integer_t value) override { return add(value); }
+  bool number_unsigned(number_unsigned_t value) override { return add(value); }
+  bool number_float(number_float_t value, const string_t& /*text*/) override { return add(value); }
+  bool string(string_t& value) override { return add(std::move(value)); }
+  bool start_object(size_t size) override { return Validator::start_object(size) && open(); }
+  bool start_array(size_t size) override { return Validator::start_array(size) && open(); }
+  bool end_array() override { return Validator::end_array() && add(close().values); }
+
+  bool key(string_t& name) override {
+    open_.back().keys.push_back(name);
+    return Validator::key(name);
+  }
+
+  bool end_object() override {
+    auto [keys, values] = close();
+    OrderedJson::object_t members;
+    members.reserve(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) members.emplace_back(std::move(keys[i]), std::move(values[i]));
+    return Validator::end_object() && add(std::move(members));
+  }
+
+ private:
+  struct Container {
+    std::vector<std::string> keys;
+    OrderedJson::array_t values;
+  };
+
+  bool add(OrderedJson value) {
+    open_.back().values.push_back(std::move(value));
+    return true;
+  }
+
+  bool open() {
+    open_.emplace_back();
+    return true;
+  }
+
+  Container close() {
+    Container last = std::move(open_.back());
+    open_.pop_back();
+    return last;
+  }
+
+  std::vector<Container> open_ = std::vector<Container>(1);  // The first receives the whole value.
 };
 
 }  // namespace
 
+OrderedJson parse_ordered_json(std::string_view text, std::string_view origin) {
+  OrderedBuilder builder(origin);
+  builder.read(text);
+  return builder.take();
+}
+
 Json parse_json_object(std::string_view text, std::string_view origin) {
-  // The parser would take a zero byte for the end, and ignore the rest.
-  require(text.find('\0') == std::string_view::npos, "{} is not valid JSON: it has a zero byte", origin);
-  Validator validator(origin, text.find('\n') == std::string_view::npos);
-  Json::sax_parse(text, &validator);
+  Validator(origin).read(text);
   Json json = Json::parse(text);
   require(json.is_object(), "{} holds a JSON {}, and an object is needed", origin, json.type_name());
   return json;

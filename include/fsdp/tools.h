@@ -59,6 +59,10 @@ class TokenizedData {
   };
   Record read_record(int64_t index) const;
 
+  /// Returns a token's bytes, which need not be whole characters. There are none if the tokenizer lacks that id. Data
+  /// that is tokenized already needs no tokenizer until this is called, so it throws if the model's is unsupported.
+  std::string decode(int32_t token) const;
+
  private:
   struct State;
   std::shared_ptr<const State> state_;

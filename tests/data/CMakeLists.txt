@@ -8,4 +8,8 @@ fsdp_add_suite(data
     containers_test.cpp data_paths_test.cpp token_cache_test.cpp
   LINK fsdp::archive fsdp::data test_image_files test_ranks fmt::fmt)
 
+fsdp_add_suite(records
+  SOURCES record_reader_test.cpp record_shapes_test.cpp
+  LINK fsdp::text test_expect fmt::fmt)
+
 add_subdirectory(../fuzz fuzz)

@@ -164,22 +164,12 @@ TEST_F(HostData, RecordsAreTheSameHoweverTheyWereSaved) {
 }
 
 TEST_F(HostData, ABadRecordIsNamedByItsLineAndLeavesNothingInTheCache) {
-  const std::vector<std::pair<std::string, std::string_view>> cases{
-      {R"({"text": "a",})", "not valid JSON: column 14"},
-      {R"({"text": "a"})"s + '\1', "not valid JSON"},
-      {R"({"text": "\ud83d"})", "surrogate"},
-      {"{\"text\": \"caf\xE9\"}", "UTF-8"},
-      {R"([{"text": "a"}])", "one whole object on each line"},
-      {R"({"text": "a", "text": "b"})", "twice"},
-      {R"({"body": "a"})", "body"},
-      {R"({"text": 7})", R"(number as its "text")"},
-      {R"({"prompt": "a", "response": "b"})", R"(no "completion")"},
-      {R"({"completion": "a"})", R"(no "prompt")"},
-      {R"({"messages": "a"})", "not a list"},
-      {R"({"messages": [7]})", R"(message 1 has no "role")"},
-      {R"({"messages": [{"role": "human", "content": "a"}]})", "'human'"},
-      {R"({"messages": [{"role": "user", "content": [{}]}]})", R"(array as its "content")"},
-      {R"({"messages": [{"role": "assistant", "tool_calls": [{}]}]})", "tool_calls"}};
+  const std::vector<std::pair<std::string, std::string_view>> cases{{R"({"text": "a",})", "not valid JSON: column 14"},
+                                                                    {R"({"text": "a"})"s + '\1', "not valid JSON"},
+                                                                    {R"({"text": "\ud83d"})", "surrogate"},
+                                                                    {"{\"text\": \"caf\xE9\"}", "UTF-8"},
+                                                                    {R"({"text": "a", "text": "b"})", "twice"},
+                                                                    {R"({"body": "a"})", "body"}};
   const std::string good = "{\"text\": \"a good record\"}\n\n";
   for (const auto& each : cases) {
     const std::string lines = fmt::format("{0}{0}{1}\n{0}bad too", good, each.first);
@@ -213,7 +203,7 @@ TEST_F(HostData, CountsTheRecordsThatLoseTargets) {
   const Records all = records(R"({"text": "fits"}
                                  {"text": "toolong"}
                                  {"prompt": "prompt", "completion": "a"}
-                                 {"text": ""})");
+                                 {"text": "none", "weight": 0})");
   const std::string losses = all.describe_losses(4);
   for (const char* part : {"2 of the 4 records", "--seq-len 4", "2 are left with no target", "needs 7"}) {
     EXPECT_NE(losses.find(part), std::string::npos) << losses;
@@ -275,37 +265,6 @@ TEST_F(HostData, KeysThatSayWhatToLearnAreHonoured) {
   EXPECT_EQ(chat("", R"(, "system": "rules")"), "..im.start..system.rules" + end + both);
   EXPECT_EQ(chat("", R"(, "chat_template_kwargs": {"brief": true})"), "brief" + both);
   EXPECT_EQ(chat(R"(, "function_call": null)", R"(, "label": true, "tools": [], "system": "")"), both);
-}
-
-TEST_F(HostData, KeysThatCannotBeHonouredAreRefused) {
-  const std::vector<std::pair<std::string, std::string_view>> cases{
-      {R"({"messages": [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]})", "function_call"},
-      {R"({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]})", "weigh the same"},
-      {R"({"messages": [{"role": "assistant", "content": "a", "reasoning_content": "b"}]})", "leaves out"},
-      {R"({"messages": [{"role": "user", "content": "a", "train": true}]})", "only the assistant's"},
-      {R"({"messages": [{"role": "system", "content": "a"}], "system": "b"})", "another system message"},
-      {R"({"messages": [{"role": "user", "content": "a"}], "completion": "b"})", "never see"},
-      {R"({"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": {"tools": [1]}})", "'tools'"},
-      {R"({"prompt": "a", "completion": "b", "label": false})", "bad example"},
-      {R"({"prompt": "a", "completion": "b", "system": "c"})", "never see"},
-      {R"({"prompt": "a", "completion": "b", "label": -1})", "bad example"},
-      {R"({"prompt": "a", "completion": "b", "reasoning": "c"})", "never see"},
-      {R"({"prompt": "a", "completion": "b", "image_url": "c"})", "cannot see"},
-      {R"({"prompt": "a", "text": "b"})", "never see"},
-      {R"({"text": "a", "response": "b"})", "never see"},
-      {R"({"text": "a", "target": "b"})", "never see"},
-      {R"({"messages": [{"role": "assistant", "content": "x"}], "prompt": "Q"})", "never see"},
-      {R"({"messages": [{"role": "user", "content": "x"}], "context": "C"})", "never see"},
-      {R"({"messages": [{"role": "user", "content": "x"}], "system": "S", "system_prompt": "T"})", "never see"},
-      {R"({"messages": [{"role": "assistant", "content": "a", "label": false}]})", "bad example"},
-      {R"({"messages": [{"role": "assistant", "content": "a", "mask": true}]})", "masks"},
-      {R"({"messages": [{"role": "assistant", "content": "", "refusal": "no"}]})", "never see"},
-      {R"({"messages": [{"role": "user", "content": "a", "images": ["b"]}]})", "cannot see"},
-      {R"({"prompt": "a", "chosen": "b", "rejected": "c"})", "preferences"},
-      {R"({"instruction": "a", "input": "", "output": "b", "text": "a b"})", "unclear what to learn"}};
-  for (const auto& each : cases) EXPECT_TRUE(test::fails_with([&] { records(each.first); }, {"line 1", each.second}));
-  EXPECT_EQ(show(records(R"({"text": "review", "label": 0})")), "rEVIEW.\n");
-  EXPECT_EQ(show(records(R"({"text": "review", "prompt": "", "completion": "", "messages": []})")), "rEVIEW.\n");
 }
 
 TEST_F(HostData, SpecialTokensThatTheDataHasAreNotDoubled) {

@@ -106,6 +106,86 @@ def test_chats_are_those_of_apply_chat_template(tmp_path, family, monkeypatch):
     assert_same_chats(tmp_path, tokenizer, tmp_path, llama=family == "llama3")
 
 
+TOOL_TEMPLATE = r"""
+{%- if tools %}{{ '<|im_start|>system\n' }}
+    {%- for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}{{ '<|im_end|>\n' }}
+{%- endif %}
+{%- for m in messages %}
+    {{- '<|im_start|>' + m.role + '\n' }}
+    {%- if m.role == 'assistant' %}
+        {%- generation %}
+            {%- if m.reasoning_content %}{{ '<think>' + m.reasoning_content + '</think>' }}{% endif %}
+            {{- m.content }}
+            {%- for call in m.tool_calls %}{{ '<tool>' + call.function | tojson }}{% endfor %}
+            {{- '<|im_end|>' }}
+        {%- endgeneration %}
+    {%- else %}{{ m.content + '<|im_end|>' }}
+    {%- endif %}
+    {{- '\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+"""
+
+
+def make_tool_chat(seed):
+    """Returns a record in the form that transformers takes. Its tool has keys that no other record's has."""
+
+    def words(index):
+        text = "We" + hard_text(6, 10 * seed + index) + "."
+        for marker in CHATML:
+            text = text.replace(marker, "")
+        return text
+
+    arguments = {f"z{seed}": words(0), "amount": seed / 4, "also": [True, {"deep": seed}]}
+    schema = {"type": "object", "properties": {key: {"description": words(1)} for key in arguments}}
+    call = {"type": "function", "function": {"name": "look_up", "arguments": arguments}}
+    messages = [
+        {"role": "user", "content": words(2)},
+        {"role": "assistant", "content": "", "reasoning_content": words(3), "tool_calls": [call] * (1 + seed % 2)},
+        {"role": "tool", "content": words(4)},
+        {"role": "assistant", "content": words(5), "reasoning_content": words(6)},
+    ]
+    return {
+        "messages": messages,
+        "tools": [{"type": "function", "function": {"name": "look_up", "parameters": schema}}],
+    }
+
+
+def as_sharegpt(record):
+    question, calls, result, answer = record["messages"]
+    functions = json.dumps([call["function"] for call in calls["tool_calls"]])
+    turns = [
+        {"from": "human", "value": question["content"]},
+        {"from": "function_call", "value": functions, "reasoning": calls["reasoning_content"]},
+        {"from": "observation", "value": result["content"]},
+        {
+            "from": "gpt",
+            "value": [{"type": "text", "text": answer["content"]}],
+            "thinking": answer["reasoning_content"],
+        },
+    ]
+    return {"conversations": turns, "tools": json.dumps([tool["function"] for tool in record["tools"]])}
+
+
+def as_pandas_row(record):
+    """Writing a CSV file, pandas gives each list to repr."""
+    first, *rest = record["messages"]
+    return {"Prompt": repr([first]), "Completion": repr(rest), "Tools": repr(record["tools"])}
+
+
+def test_tools_and_reasoning_in_any_shape_are_those_of_apply_chat_template(tmp_path):
+    tokenizer, records = save_model(tmp_path, "qwen2", TOOL_TEMPLATE), [make_tool_chat(seed) for seed in range(40)]
+    expected = []
+    for record in records:
+        sample = tokenizer.apply_chat_template(
+            record["messages"], tools=record["tools"], return_dict=True, return_assistant_tokens_mask=True
+        )
+        labels = [t if keep else IGNORED for t, keep in zip(sample.input_ids, sample.assistant_masks, strict=True)]
+        expected.append({"input_ids": sample.input_ids, "labels": labels})
+    shapes = [records, map(as_sharegpt, records), map(as_pandas_row, records), expected]
+    assert tokenize(tmp_path, write_records(tmp_path / "all.jsonl", itertools.chain(*shapes))) == expected * len(shapes)
+
+
 def test_the_date_can_be_fixed(tmp_path, monkeypatch):
     monkeypatch.setenv("SOURCE_DATE_EPOCH", "1000000000")
     tokenizer, chat = save_model(tmp_path, "llama3", TEMPLATES["llama3"]), make_chats(1)[0]

@@ -11,12 +11,14 @@ struct TokenizedData::State {
   }
 
   data::Data tokens;
+  mutable data::ModelTokenizer model;  // It parses its files at their first use.
 };
 
 TokenizedData::TokenizedData(Job& job, const Inputs& inputs) {
   const JobState& state = JobAccess::state(job);
   trainer::TextModel declared(models::ModelSource::find(inputs.model), inputs, state.log());
-  state_ = std::make_shared<State>(State{declared.open_data(state, inputs.data).data});
+  data::Data tokens = declared.open_data(state, inputs.data).data;
+  state_ = std::make_shared<State>(State{std::move(tokens), std::move(declared.text)});
 }
 
 std::optional<int64_t> TokenizedData::records() const {
@@ -44,5 +46,7 @@ TokenizedData::Record TokenizedData::read_record(int64_t index) const {
   }
   return record;
 }
+
+std::string TokenizedData::decode(int32_t token) const { return std::string(state_->model.tokenizer().decode(token)); }
 
 }  // namespace fsdp
