@@ -51,10 +51,10 @@ struct Tokenizer::State {
 
   std::string render(const OrderedJson& messages, const ChatOptions& options) {
     OrderedJson variables = OrderedJson::object();
-    if (!options.variables.empty()) variables = OrderedJson::parse(options.variables);
+    if (!options.variables.empty()) variables = parse_ordered_json(options.variables, "ChatOptions::variables");
     require(variables.is_object(), "ChatOptions::variables is a JSON {}. Make it an object", variables.type_name());
     if (!options.tools.empty()) {
-      const OrderedJson& tools = variables["tools"] = OrderedJson::parse(options.tools);
+      const OrderedJson& tools = variables["tools"] = parse_ordered_json(options.tools, "ChatOptions::tools");
       require(tools.is_array(), "ChatOptions::tools is a JSON {}. Make it an array", tools.type_name());
     }
     return data::render_chat(locked(&data::ModelTokenizer::chat_template), messages, variables,
@@ -106,7 +106,7 @@ std::string Tokenizer::render_chat(const std::vector<ChatMessage>& chat, const C
 }
 
 std::string Tokenizer::render_json_chat(std::string_view messages, const ChatOptions& options) const {
-  return state_->render(OrderedJson::parse(messages), options);
+  return state_->render(parse_ordered_json(messages, "the chat"), options);
 }
 
 std::vector<int32_t> Tokenizer::apply_chat_template(const std::vector<ChatMessage>& chat,
