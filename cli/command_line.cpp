@@ -15,9 +15,11 @@ using Words = std::vector<std::string>;
 constexpr uint64_t kMaxSteps = 1'000'000'000;
 constexpr uint64_t kMaxBatch = uint64_t{1} << 24;
 constexpr uint64_t kMaxSeed = std::numeric_limits<uint64_t>::max();
-constexpr const char* kTextHelp = "Text, JSON Lines, or tokens in a .bin file; may be repeated";
+constexpr const char* kTextHelp =
+    "A file, folder or glob of text, records (JSON, CSV, Parquet) or tokens; may be repeated";
 constexpr const char* kDataHelp =
-    "Text, JSON Lines or .bin tokens, which may be repeated; or a folder of IDX files or of images by class";
+    "A file, folder or glob of text, records (JSON, CSV, Parquet) or tokens, which may be repeated; or a folder of "
+    "images";
 constexpr const char* kCheckpointHelp = "A step-N folder, or a run's folder for its newest";
 
 const std::vector<std::pair<std::string_view, DType>> kDTypes{
@@ -47,8 +49,8 @@ bool parse_with_job_options(OptionParser& parser, const Words& words, ConnectOpt
               "Seconds to wait for another rank before ending the job (default: 600)");
   if (!parser.parse(words)) return false;
   // Files may lie elsewhere on another rank. Their contents are compared instead.
-  options.summary =
-      parser.summary({"--model", "--data", "--val-data", "--out", "--offload-dir", "--threads", "--timeout"});
+  options.summary = parser.summary(
+      {"--model", "--data", "--val-data", "--chat-template", "--out", "--offload-dir", "--threads", "--timeout"});
   return true;
 }
 
@@ -66,6 +68,10 @@ void add_data_options(OptionParser& parser, Inputs& inputs, const char* help) {
   parser.repeated("--data", "PATH", inputs.data, help);
   parser.choice<data::Format>("--format", inputs.format, {data::kFormats.begin(), data::kFormats.end()},
                               "How to read the data files (default: as their contents suggest)");
+  parser.assignments("--columns", inputs.columns,
+                     "The data's own names for the usual columns, such as prompt=question,completion=answer");
+  parser.text("--chat-template", "FILE|chatml", inputs.chat_template,
+              "A Jinja chat template for a model that has none, or in place of its own; the export gets it too");
 }
 
 void add_image_size_option(OptionParser& parser, data::ImageOptions& options) {
@@ -82,8 +88,8 @@ class StepOptionReader {
     parser.whole("--global-batch", options.global_batch, 1, kMaxBatch,
                  fmt::format("Samples in a step, over all ranks (default: {})", default_batch));
     parser.whole("--micro-batch", options.micro_batch, 1, kMaxBatch,
-                 "Samples in one forward pass on one rank; gradient accumulation makes up the global batch (default: "
-                 "chosen for the memory)");
+                 "Samples in one forward pass on one rank, on average for records; gradient accumulation makes up the "
+                 "global batch (default: chosen for the memory)");
     parser.whole("--seq-len", inputs.seq_len, 1, kMaxBatch,
                  "Tokens in a sample (default: the longest record, or 1024 for a stream, within the model's context)");
     parser.whole("--seed", options.seed, 0, kMaxSeed,
@@ -107,13 +113,15 @@ class StepOptionReader {
     parser.real("--weight-decay", weight_decay_, kNotNegative,
                 "Weight decay, applied to matrices only (default: 0.01 for adamw, 0 for sgd)");
     parser.real("--clip", options.clip, kNotNegative, "Limit on the gradient's norm, or 0 for none (default: 1)");
-    parser.choice<Schedule>("--schedule", options.schedule,
-                            {{"cosine", Schedule::kCosine}, {"constant", Schedule::kConstant}},
-                            "How the learning rate changes after warm-up (default: cosine)");
-    parser.whole(
-        "--warmup", options.warmup, 0, kMaxSteps,
-        "Steps over which the rate rises to --lr (default: 0, but on loaded weights a tenth of the run, up to 100)");
-    parser.real("--min-lr", options.min_lr, kNotNegative, "The learning rate at which the cosine ends (default: 0)");
+    parser.choice<Schedule>(
+        "--schedule", options.schedule, {kSchedules.begin(), kSchedules.end()},
+        "How the learning rate changes after warm-up; wsd holds it until a linear cooldown (default: cosine)");
+    parser.steps("--warmup", options.warmup,
+                 "Steps, or the share of the run, over which the rate rises to --lr (default: 0, but on loaded weights "
+                 "a tenth of the run, up to 100 steps)");
+    parser.steps("--cooldown", options.cooldown,
+                 "Steps, or the share of the run, over which --schedule wsd decays at the end (default: 20%)");
+    parser.real("--min-lr", options.min_lr, kNotNegative, "The learning rate at which the decay ends (default: 0)");
 
     parser.section("Model and sharding");
     parser.real("--dropout", inputs.dropout, kFraction, "The dropout probability, in place of the model's own");
@@ -155,9 +163,11 @@ class StepOptionReader {
             "--betas has no effect with --optimizer sgd. Leave it out, or give --momentum");
     require(sgd_ || momentum_ == 0 || !parser_.given("--momentum", "--optimizer"),
             "--momentum has no effect with --optimizer adamw. Give --betas, or --optimizer sgd");
-    require(options_.schedule == Schedule::kCosine || options_.min_lr == 0 || options_.min_lr == adamw_.lr ||
+    require(options_.schedule != Schedule::kConstant || options_.min_lr == 0 || options_.min_lr == adamw_.lr ||
                 !parser_.given("--min-lr", "--schedule"),
             "--min-lr has no effect with --schedule constant. Leave it out");
+    // A schedule on the command line replaces one in the file, with its cooldown.
+    if (options_.schedule != Schedule::kWsd && !parser_.given("--cooldown", "--schedule")) options_.cooldown.reset();
     if (parser_.given("--no-reshard")) options_.reshard = !no_reshard_;
     if (parser_.given("--recompute")) options_.recompute = recompute_;
     AdamW adamw = adamw_;
@@ -193,11 +203,15 @@ bool parse_train_options(OptionParser& parser, const Words& words, TrainCommand&
   parser.real("--epochs", options.epochs, {0, false, 1e6},
               "The run's length in passes over the data, in place of --steps (default: 1)");
   parser.repeated("--val-data", "PATH", inputs.val_data,
-                  "Data to validate on; may be repeated (default: an IDX folder's t10k files)");
+                  "Data to validate on; may be repeated (default: the validation part of a folder of images)");
   parser.real("--val-fraction", inputs.val_fraction, kFraction,
               "The share of --data to validate on in place of --val-data, such as 0.1: random records, or the end of a "
               "text or of each class");
-  parser.whole("--eval-every", options.eval_every, 0, kMaxSteps, "Validate every N steps, as well as at the end");
+  parser.whole("--eval-every", options.eval_every, 0, kMaxSteps,
+               "Validate every N steps, as well as before the first and after the last");
+  parser.flag("--keep-best", options.keep_best,
+              "Make the run's model that of the step with the lowest validation loss; without --eval-every, validate "
+              "ten times");
   parser.rivals("--steps", "--epochs");
   parser.rivals("--val-data", "--val-fraction");
   parser.section("Checkpoints");

@@ -7,6 +7,7 @@
 
 #include "cli/check.h"
 #include "cli/config_file.h"
+#include "cli/other_trainers.h"
 
 namespace fsdp::cli {
 namespace {
@@ -89,6 +90,37 @@ void OptionParser::duration(const std::string& name, std::optional<double>& seco
   });
 }
 
+void OptionParser::steps(const std::string& name, std::optional<StepCount>& count, const std::string& help) {
+  add(name, "N|P%", 1, help, [name, &count](const Values& given) {
+    constexpr uint32_t kMostSteps = 1'000'000'000;
+    const std::string& text = given[0];
+    uint32_t whole = 0;
+    double percent = -1;
+    const bool is_share = text.ends_with('%') && parse_number(text.substr(0, text.size() - 1), percent);
+    require(is_share ? percent >= 0 && percent <= 100 : parse_number(text, whole) && whole <= kMostSteps,
+            "{} takes a whole number of steps up to {}, or a share of the run such as 3%, not {}", name, kMostSteps,
+            quote(text));
+    count = is_share ? StepCount::share(percent / 100) : StepCount(whole);
+  });
+}
+
+void OptionParser::assignments(const std::string& name, std::map<std::string, std::string>& values,
+                               const std::string& help) {
+  add(name, "A=B,...", kAnyCount, help, [name, &values](const Values& given) {
+    require_not_empty(name, given);
+    for (const std::string& list : given) {
+      for (const std::string& each : CLI::detail::split(list, ',')) {
+        const size_t sign = std::min(each.find('='), each.size());
+        const std::string key = CLI::detail::trim_copy(each.substr(0, sign));
+        const std::string value = CLI::detail::trim_copy(each.substr(std::min(sign + 1, each.size())));
+        require(!key.empty() && !value.empty(), "{} takes pairs such as prompt=question,completion=answer, not {}",
+                name, quote(list));
+        require(values.emplace(key, value).second, "{} names {} twice. Give it once", name, quote(key));
+      }
+    }
+  });
+}
+
 void OptionParser::add_choice(const std::string& name, const std::vector<std::string_view>& names,
                               const std::string& help, const std::function<void(size_t)>& set) {
   std::string value_name;
@@ -116,6 +148,19 @@ double OptionParser::parse_real(const std::string& name, const std::string& valu
   return number;
 }
 
+/// Returns the remedy for an option that the command does not have, which may be another trainer's name for one.
+std::string OptionParser::advise_on(const std::string& unknown) const {
+  std::string name = unknown.substr(0, unknown.find('='));
+  std::ranges::replace(name, '_', '-');
+  const bool respelt = name != unknown && name.starts_with("--") && options_.contains(name);
+  const std::optional<Counterpart> ours = respelt ? Counterpart{name} : find_counterpart(name);
+  std::string advice;
+  if (ours && options_.contains(std::string(ours->option))) {
+    advice = ours->advice.empty() ? fmt::format("Give {}. ", ours->option) : fmt::format("{}. ", ours->advice);
+  }
+  return fmt::format("{}See fsdp {} --help", advice, command_);
+}
+
 bool OptionParser::read_command_line(const std::vector<std::string>& arguments) {
   // CLI11 would take the next option for a value that was left out.
   for (size_t at = 0; at < arguments.size(); ++at) {
@@ -137,8 +182,8 @@ bool OptionParser::read_command_line(const std::vector<std::string>& arguments) 
     fail("{}. See fsdp {} --help", error.what(), command_);
   }
   if (const std::vector<std::string> extras = app_->remaining(); !extras.empty()) {
-    fail("{} {}. See fsdp {} --help", extras[0].starts_with("-") ? "there is no option" : "unexpected argument",
-         quote(extras[0]), command_);
+    fail("{} {}. {}", extras[0].starts_with("-") ? "there is no option" : "unexpected argument", quote(extras[0]),
+         advise_on(extras[0]));
   }
   for (const auto& [name, option] : options_) {
     if (option.count == kAnyCount) continue;
@@ -156,8 +201,8 @@ bool OptionParser::read_command_line(const std::vector<std::string>& arguments) 
 void OptionParser::read_file(const std::string& path) {
   for (ConfigEntry& entry : read_config_file(path, command_)) {
     const auto found = options_.find(entry.name);
-    require(found != options_.end() && entry.name != kConfig, "{}: fsdp {} has no option {}. See fsdp {} --help",
-            entry.origin, command_, quote(entry.name.substr(2)), command_);
+    require(found != options_.end() && entry.name != kConfig, "{}: fsdp {} has no option {}. {}", entry.origin,
+            command_, quote(entry.name.substr(2)), advise_on(entry.name));
     Option& option = found->second;
     require(option.count == kAnyCount || entry.values.size() == std::max<size_t>(option.count, 1), "{}: {} takes {}",
             entry.origin, entry.name, option.count == 2 ? "a list of two values" : "one value");

@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "fsdp/trainer.h"
+
 namespace CLI {
 class App;
 }
@@ -63,6 +65,12 @@ class OptionParser {
 
   /// Such as 90s, 30m, 2h or 0.
   void duration(const std::string& name, std::optional<double>& seconds, const std::string& help);
+
+  /// Such as 100 or 3%.
+  void steps(const std::string& name, std::optional<StepCount>& count, const std::string& help);
+
+  /// Such as prompt=question,completion=answer. The option may be repeated.
+  void assignments(const std::string& name, std::map<std::string, std::string>& values, const std::string& help);
 
   template <class Target>
   void whole(const std::string& name, Target& target, uint64_t low, uint64_t high, const std::string& help) {
@@ -141,6 +149,7 @@ class OptionParser {
   void add_choice(const std::string& name, const std::vector<std::string_view>& names, const std::string& help,
                   const std::function<void(size_t)>& set);
   bool on_command_line(const std::string& name) const;
+  std::string advise_on(const std::string& unknown) const;
   bool read_command_line(const std::vector<std::string>& arguments);
   void read_file(const std::string& path);
   void read_inherited();

@@ -58,6 +58,7 @@ TrainCommand as_resumed(const TrainCommand& command, int ranks) {
   // These would be refused for having no effect.
   options.erase(has_value(options, "--optimizer", "sgd") ? "--betas" : "--momentum");
   if (has_value(options, "--schedule", "constant")) options.erase("--min-lr");
+  if (!has_value(options, "--schedule", "wsd")) options.erase("--cooldown");
   TrainCommand resumed = parse_train(command.words, options, run->origin);
   const std::filesystem::path start = resumed.inputs.model;
   require(!command.inputs.model.empty() || !start.is_absolute() || exists(start),
@@ -69,7 +70,8 @@ TrainCommand as_resumed(const TrainCommand& command, int ranks) {
 Arguments to_inherit(Arguments options) {
   for (const char* name : {"--out", "--resume", "--overwrite", "--stop-after", "--trace"}) options.erase(name);
   for (auto& [name, values] : options) {
-    if (name != "--data" && name != "--val-data" && name != "--offload-dir") continue;
+    if (name != "--data" && name != "--val-data" && name != "--offload-dir" && name != "--chat-template") continue;
+    if (name == "--chat-template" && values.front() == "chatml") continue;
     for (std::string& value : values) value = std::filesystem::absolute(value);
   }
   return options;

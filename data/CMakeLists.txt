@@ -39,8 +39,8 @@ target_link_libraries(fsdp_image_files PUBLIC fsdp::io
   PRIVATE fsdp::text fsdp::exif fsdp::stb fsdp::webp_demux fsdp::webp ZLIB::ZLIB)
 
 fsdp_add_layer(data
-  cache_folder.cpp data_paths.cpp splits.cpp
-  data.cpp dataset.cpp open_text.cpp sample_order.cpp text_datasets.cpp token_cache.cpp
+  cache_folder.cpp data.cpp data_paths.cpp dataset.cpp open_text.cpp sample_order.cpp sequences.cpp splits.cpp
+  text_datasets.cpp token_cache.cpp
   tokenizer/model_templates.cpp tokenizer/model_tokenizer.cpp tokenizer/public_tokenizer.cpp
   tokenizer/settings.cpp
   images/class_folders.cpp images/folder_listing.cpp images/idx_folder.cpp images/image_data.cpp images/image_loader.cpp

@@ -43,8 +43,8 @@ OpenedData tokenize_files(const JobState& job, const std::vector<Path>& files, M
   return open_data(found, tokenizer, job.host(), {format, today, cache, columns});
 }
 
-std::unique_ptr<Dataset> open_text(Job& job, const std::vector<Path>& files, const fsdp::Tokenizer& tokenizer,
-                                   const TextOptions& options) {
+std::unique_ptr<SequenceDataset> open_text(Job& job, const std::vector<Path>& files, const fsdp::Tokenizer& tokenizer,
+                                           const TextOptions& options) {
   const JobState& state = JobAccess::state(job);
   require(options.seq_len >= 1, "seq_len is {}. Give 1 or more", options.seq_len);
   const OpenedData opened = tokenize_files(state, files, TokenizerAccess::model(tokenizer), options.format,

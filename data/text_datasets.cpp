@@ -10,27 +10,6 @@
 #include "runtime/check.h"
 
 namespace fsdp::data {
-namespace {
-
-/// The rows of a batch on the host. They start as padding, which is no target.
-class TokenRows {
- public:
-  TokenRows(int64_t rows, int64_t columns)
-      : shape_{rows, columns}, inputs_(shape_.numel(), 0), targets_(shape_.numel(), kIgnoreTarget) {}
-
-  void set(int64_t row, int64_t column, int32_t input, int32_t target) {
-    inputs_[row * shape_.columns() + column] = input;
-    targets_[row * shape_.columns() + column] = target;
-  }
-
-  Batch upload(nn::Context& context) const { return {{context, inputs_, shape_}, {context, targets_, shape_}}; }
-
- private:
-  Shape shape_;
-  std::vector<int32_t> inputs_, targets_;
-};
-
-}  // namespace
 
 Batch TextDataset::stand_in(nn::Context& context, int64_t rows, int64_t length) const {
   const auto unwritten = [&] {
@@ -52,23 +31,14 @@ StreamDataset::StreamDataset(TokenStream tokens, int64_t length, int64_t vocabul
   samples_ = tail == Tail::kPadded ? ceil_div(tokens_.size() - 1, length_) : (tokens_.size() - 1) / length_;
 }
 
-int64_t StreamDataset::count_targets(int64_t sample) const {
-  return std::min(length_, tokens_.size() - 1 - sample * length_);
-}
-
-Batch StreamDataset::load(nn::Context& context, const Samples& samples) const {
-  TokenRows rows(samples.size(), length_);
-  for (int64_t row = 0; row < samples.size(); ++row) {
-    const int64_t sample = samples.indices[row];
-    std::vector<int32_t> tokens(count_targets(sample) + 1);
-    try {
-      tokens_.read(sample * length_, tokens, vocabulary_);
-    } catch (const Error& error) {
-      throw BadData(error.what());
-    }
-    for (int64_t i = 1; i < std::ssize(tokens); ++i) rows.set(row, i - 1, tokens[i - 1], tokens[i]);
+Sequence StreamDataset::read(int64_t sample) const {
+  std::vector<int32_t> tokens(length(sample) + 1);
+  try {
+    tokens_.read(sample * length_, tokens, vocabulary_);
+  } catch (const Error& error) {
+    throw BadData(error.what());
   }
-  return rows.upload(context);
+  return {{tokens.begin(), tokens.end() - 1}, {tokens.begin() + 1, tokens.end()}};
 }
 
 void StreamDataset::check_tokens(Communicator& ranks) const {
@@ -102,19 +72,14 @@ int64_t RecordDataset::count_targets(int64_t sample) const {
   return std::ranges::count_if(records_.cut(sample, length_), &MarkedToken::is_target);
 }
 
-Batch RecordDataset::load(nn::Context& context, const Samples& samples) const {
-  // Few shapes mean few plans for the libraries to make. Attention is causal, so padding at the end affects nothing.
-  constexpr int64_t kColumnStep = 32;
-  int64_t longest = 1;
-  for (const int64_t sample : samples.indices) longest = std::max(longest, length(sample));
-  TokenRows rows(samples.size(), std::min(round_up(longest, kColumnStep), length_));
-  for (int64_t row = 0; row < samples.size(); ++row) {
-    const std::span tokens = records_.cut(samples.indices[row], length_);
-    for (int64_t i = 1; i < std::ssize(tokens); ++i) {
-      rows.set(row, i - 1, tokens[i - 1].id(), tokens[i].is_target() ? tokens[i].id() : kIgnoreTarget);
-    }
+Sequence RecordDataset::read(int64_t sample) const {
+  const std::span tokens = records_.cut(sample, length_);
+  Sequence sequence;
+  for (size_t i = 1; i < tokens.size(); ++i) {
+    sequence.inputs.push_back(tokens[i - 1].id());
+    sequence.targets.push_back(tokens[i].is_target() ? tokens[i].id() : kIgnoreTarget);
   }
-  return rows.upload(context);
+  return sequence;
 }
 
 std::unique_ptr<TextDataset> make_text_dataset(const Data& data, int64_t length, int64_t vocabulary,

@@ -1,4 +1,4 @@
-// Datasets for next-token prediction. Inputs and targets are int32 [samples, length].
+// Datasets for next-token prediction.
 #pragma once
 
 #include "data/data.h"
@@ -6,11 +6,10 @@
 
 namespace fsdp::data {
 
-class TextDataset : public Dataset {
+class TextDataset : public SequenceDataset {
  public:
   int64_t max_length() const final { return length_; }
   Batch stand_in(nn::Context& context, int64_t rows, int64_t length) const final;
-  std::string target_noun() const final { return "tokens"; }
   std::string describe() const final;
   std::string fingerprint() const final;
 
@@ -29,10 +28,10 @@ class BlankText final : public TextDataset {
   BlankText(int64_t samples, int64_t length) : TextDataset(length), samples_(samples) {}
 
   int64_t size() const override { return samples_; }
-  int64_t count_targets(int64_t /*sample*/) const override { return length_; }
-  Batch load(nn::Context& context, const Samples& samples) const override {
-    return stand_in(context, samples.size(), length_);
+  Sequence read(int64_t /*sample*/) const override {
+    return {std::vector<int32_t>(length_), std::vector<int32_t>(length_)};
   }
+  bool lengths_vary() const override { return false; }
 
  private:
   int64_t samples_;
@@ -48,8 +47,10 @@ class StreamDataset final : public TextDataset {
   StreamDataset(TokenStream tokens, int64_t length, int64_t vocabulary, Tail tail = Tail::kDropped);
 
   int64_t size() const override { return samples_; }
-  int64_t count_targets(int64_t sample) const override;
-  Batch load(nn::Context& context, const Samples& samples) const override;
+  Sequence read(int64_t sample) const override;
+  int64_t length(int64_t sample) const override { return std::min(length_, tokens_.size() - 1 - sample * length_); }
+  int64_t count_targets(int64_t sample) const override { return length(sample); }
+  bool lengths_vary() const override { return false; }
   bool may_fail() const override { return tokens_.may_change(); }
 
   /// Makes sure that all ranks have the same data, and looks for tokens outside the vocabulary, each rank in its own
@@ -62,8 +63,7 @@ class StreamDataset final : public TextDataset {
   int64_t samples_;
 };
 
-/// Each record that has a target within `length` inputs is a sample, cut to that length. A micro-batch is padded to a
-/// little over its own longest.
+/// Each record that has a target within `length` inputs is a sample, cut to that length.
 class RecordDataset final : public TextDataset {
  public:
   /// Throws if a token is outside the vocabulary, or if there are no targets at all.
@@ -71,9 +71,8 @@ class RecordDataset final : public TextDataset {
 
   int64_t size() const override { return records_.size(); }
   int64_t count_targets(int64_t sample) const override;
-  Batch load(nn::Context& context, const Samples& samples) const override;
+  Sequence read(int64_t sample) const override;
   bool may_fail() const override { return false; }
-  bool lengths_vary() const override { return true; }
   int64_t length(int64_t sample) const override { return std::ssize(records_.cut(sample, length_)) - 1; }
 
  private:

@@ -96,8 +96,9 @@ Gpt2Block::Gpt2Block(const Gpt2Options& options) : heads_(options.heads), activa
   residual_dropout_ = add_module<nn::Dropout>("dropout", options.residual_dropout);
 }
 
-Variable Gpt2Block::forward(const Variable& input) const {
-  const Variable mixed = nn::causal_attention(qkv_(attention_norm_(input)), heads_, attention_dropout_->probability());
+Variable Gpt2Block::forward(const Variable& input, const nn::Documents& documents) const {
+  const Variable mixed =
+      nn::causal_attention(qkv_(attention_norm_(input)), heads_, attention_dropout_->probability(), documents);
   const Variable x = add_to_stream(input, out_, mixed);
   return add_to_stream(x, down_, up_(mlp_norm_(x), activation_));
 }
@@ -112,7 +113,10 @@ class Gpt2::Positions : public nn::Module {
  public:
   Positions(int64_t count, int64_t width, Init init) : weight_(add_parameter("weight", {count, width}, init)) {}
 
-  Variable forward(const Variable& x) const { return x + nn::slice(weight_, 0, x.shape()[1]); }
+  Variable forward(const Variable& x, const nn::Documents& documents) const {
+    return x +
+           (documents.defined() ? nn::embedding(documents.positions(), weight_) : nn::slice(weight_, 0, x.shape()[1]));
+  }
 
  private:
   nn::Parameter weight_;
@@ -129,14 +133,13 @@ Gpt2::Gpt2(const Gpt2Options& options) : options_(options) {
   dropout_ = add_module<nn::Dropout>("transformer.drop", options.embedding_dropout);
   layers_ = add_blocks<Gpt2Block>("transformer.h", options.layers, options);
   norm_ = add_module<nn::LayerNorm>("transformer.ln_f", options.width, options.norm_epsilon);
-  head_ = add_head(tokens_, options.tied_head, init);
+  add_head(tokens_, options.tied_head, init);
 }
 
-Variable Gpt2::forward(const Variable& tokens) const {
-  check_tokens(tokens);
-  Variable x = dropout_(positions_(tokens_(tokens)));
-  for (const auto& layer : layers_) x = layer(x);
-  return head_(norm_(x));
+Variable Gpt2::hidden_states(const Variable& tokens, const nn::Documents& documents) const {
+  Variable x = dropout_(positions_(tokens_(tokens), documents));
+  for (const auto& layer : layers_) x = layer(x, documents);
+  return norm_(x);
 }
 
 std::optional<std::string> Gpt2::parameter_name(const std::string& stored) const {

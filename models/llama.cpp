@@ -134,19 +134,20 @@ LlamaBlock::LlamaBlock(const LlamaOptions& options) : heads_(options.heads) {
   down_ = add_linear("mlp.down_proj", options.hidden_width, options.width, options.mlp_bias);
 }
 
-Variable LlamaBlock::forward(const Variable& input, const nn::RopeAngles& angles) const {
-  const Variable x = out_(attend(attention_norm_(input), angles), /*residual=*/input);
+Variable LlamaBlock::forward(const Variable& input, const nn::RopeAngles& angles,
+                             const nn::Documents& documents) const {
+  const Variable x = out_(attend(attention_norm_(input), angles, documents), /*residual=*/input);
   return down_(expand(mlp_norm_(x)), /*residual=*/x);
 }
 
 // Each projection is a statement of its own: the order of operations is that of the sums in backward, and compilers
 // differ in the order of arguments.
 
-Variable LlamaBlock::attend(const Variable& x, const nn::RopeAngles& angles) const {
+Variable LlamaBlock::attend(const Variable& x, const nn::RopeAngles& angles, const nn::Documents& documents) const {
   const Variable q = nn::rope(query_(x), angles);
   const Variable k = nn::rope(key_(x), angles);
   const Variable v = value_(x);
-  return nn::attention(q, k, v, {.heads = heads_, .dropout = dropout_->probability()});
+  return nn::attention(q, k, v, {.heads = heads_, .documents = documents, .dropout = dropout_->probability()});
 }
 
 Variable LlamaBlock::expand(const Variable& x) const {
@@ -163,15 +164,14 @@ Llama::Llama(const LlamaOptions& options)
       add_module<nn::Embedding>("model.embed_tokens", options.vocabulary, options.width, init, options.padding_token);
   layers_ = add_blocks<LlamaBlock>("model.layers", options.layers, options);
   norm_ = add_module<nn::RmsNorm>("model.norm", options.width, options.norm_epsilon);
-  head_ = add_head(tokens_, options.tied_head, init);
+  add_head(tokens_, options.tied_head, init);
 }
 
-Variable Llama::forward(const Variable& tokens) const {
-  check_tokens(tokens);
-  const nn::RopeAngles angles = rope_.angles(tokens.context(), tokens.shape()[1]);
+Variable Llama::hidden_states(const Variable& tokens, const nn::Documents& documents) const {
+  const nn::RopeAngles angles = rope_.angles(tokens, documents);
   Variable x = tokens_(tokens);
-  for (const auto& layer : layers_) x = layer(x, angles);
-  return head_(norm_(x));
+  for (const auto& layer : layers_) x = layer(x, angles, documents);
+  return norm_(x);
 }
 
 std::optional<std::string> Llama::parameter_name(const std::string& stored) const {

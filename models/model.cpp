@@ -34,20 +34,42 @@ void Stack::shard(nn::JobContext& context, const nn::ShardOptions& options) {
   nn::fully_shard(*this, context, options);
 }
 
-nn::Handle<nn::Linear> LanguageModel::add_head(const nn::Handle<nn::Embedding>& embedding, bool tied, Init init) {
-  if (tied) return add_module<nn::Linear>("lm_head", embedding->weight);
-  const Shape& shape = embedding->weight.shape();
-  auto head = add_module<nn::Linear>("lm_head", shape[1], shape[0], nn::LinearOptions{.bias = false, .init = init});
-  make_own_unit(embedding);
-  make_own_unit(head);
-  return head;
+nn::Variable LanguageModel::forward(const nn::Variable& tokens, const nn::Documents& documents) const {
+  check_call(tokens, documents);
+  return head_(hidden_states(tokens, documents));
 }
 
-void LanguageModel::check_tokens(const nn::Variable& tokens) const {
+nn::Variable LanguageModel::forward(const nn::Variable& tokens, const nn::Documents& documents,
+                                    const nn::Targets& targets, nn::LossTiming timing) const {
+  check_call(tokens, documents);
+  return head_(hidden_states(tokens, documents), targets, timing);
+}
+
+void LanguageModel::add_head(const nn::Handle<nn::Embedding>& embedding, bool tied, Init init) {
+  if (tied) {
+    head_ = add_module<nn::Linear>("lm_head", embedding->weight);
+    return;
+  }
+  const Shape& shape = embedding->weight.shape();
+  head_ = add_module<nn::Linear>("lm_head", shape[1], shape[0], nn::LinearOptions{.bias = false, .init = init});
+  make_own_unit(embedding);
+  make_own_unit(head_);
+}
+
+void LanguageModel::check_call(const nn::Variable& tokens, const nn::Documents& documents) const {
+  require(head_.shared() != nullptr, "the language model has no head. Call add_head in its constructor");
   const Shape& shape = tokens.shape();
-  require(shape.dims() == 2 && shape[1] <= context(),
-          "the model takes tokens as [batch, length], with a length of at most {}, not {}", context(),
-          to_string(shape));
+  if (!documents.defined()) {
+    require(shape.dims() == 2 && shape[1] <= context(),
+            "the model takes tokens as [batch, length], with a length of at most {}, not {}", context(),
+            to_string(shape));
+    return;
+  }
+  require(shape == documents.ids().shape(),
+          "the model has tokens of {}, but documents for {}. Give those of the tokens", to_string(shape),
+          to_string(documents.ids().shape()));
+  require(documents.longest() <= context(), "the model takes documents of at most {} tokens, not {}", context(),
+          documents.longest());
 }
 
 nn::Handle<LanguageModel> make_language_model(const Config& config, std::optional<float> dropout) {

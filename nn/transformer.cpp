@@ -41,13 +41,15 @@ AttentionResult attend(Context& context, const kernels::Qkv& qkv, const Shape& s
                        std::optional<int64_t> keys = {}) {
   const auto dropout = options.dropout == 0 ? kernels::DropoutMask()
                                             : context.next_mask(options.dropout, shape[0], options.heads * shape[1]);
+  const std::span lengths = options.documents.lengths();
   AttentionResult result{.qkv = qkv,
                          .settings = {.dropout = dropout,
                                       .causal = options.causal,
                                       .scale = options.scale,
                                       .window = options.window,
-                                      .documents = value_of(options.documents),
-                                      .keys = keys},
+                                      .documents = value_of(options.documents.ids()),
+                                      .keys = keys,
+                                      .document_lengths = {lengths.begin(), lengths.end()}},
                          .y = context.empty(shape, (qkv.packed.defined() ? qkv.packed : qkv.q).dtype()),
                          .log_sum_exp = context.empty({shape[0], options.heads, shape[1]}, DType::kFloat32)};
   kernels::attention(context.backend(), result.y, result.log_sum_exp, qkv, result.settings);
@@ -153,6 +155,11 @@ RopeAngles RopeTable::angles(const Variable& positions, int64_t limit) const {
   return {make_variable(context, std::move(chosen)), head_size_};
 }
 
+RopeAngles RopeTable::angles(const Variable& tokens, const Documents& documents) const {
+  return documents.defined() ? angles(documents.positions(), documents.longest())
+                             : angles(tokens.context(), tokens.shape()[1]);
+}
+
 Variable rope(const Variable& x, const RopeAngles& angles) {
   const Tensor& table = value_of(angles.values_);
   Tensor y = x.context().empty(x.shape(), x.dtype());
@@ -191,17 +198,17 @@ Variable attention(const Variable& q, const Variable& k, const Variable& v, cons
   }
   const AttentionResult result = attend(context, qkv, q.shape(), options, keys);
   if (cache != nullptr) cache->length_ += k.shape()[1];
-  return record(result.y, {q, k, v, options.documents}, result);
+  return record(result.y, {q, k, v, options.documents.ids()}, result);
 }
 
-Variable causal_attention(const Variable& qkv, int64_t heads, float dropout) {
+Variable causal_attention(const Variable& qkv, int64_t heads, float dropout, const Documents& documents) {
   const Shape& shape = qkv.shape();
   require(shape.dims() == 3 && heads > 0 && shape[2] % (3 * heads) == 0,
           "attention with {} heads needs a shape of [batch, length, 3 * heads * head size], not {}", heads, shape);
   const Variable packed = cast(qkv, qkv.context().autocast().value_or(qkv.dtype()));
-  const AttentionResult result =
-      attend(qkv.context(), value_of(packed), shape.with(2, shape[2] / 3), {.heads = heads, .dropout = dropout});
-  return record(result.y, {packed}, result);
+  const AttentionResult result = attend(qkv.context(), value_of(packed), shape.with(2, shape[2] / 3),
+                                        {.heads = heads, .documents = documents, .dropout = dropout});
+  return record(result.y, {packed, documents.ids()}, result);
 }
 
 KvCache::KvCache(int64_t capacity) : capacity_(capacity) {

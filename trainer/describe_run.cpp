@@ -90,10 +90,12 @@ RunState describe_run(const JobState& job, const TrainOptions& options, const De
                      {"lr", text(schedule.lr)},
                      {"min-lr", text(schedule.min_lr)},
                      {"warmup", text(schedule.warmup_steps)},
-                     {"schedule", schedule.kind == Schedule::kCosine ? "cosine" : "constant"},
+                     {"schedule", text(schedule.name())},
                      {"keep", text(keep)},
                      {"clip", text(settings.clip)},
                      {"weight-decay", text(settings.rule.weight_decay().value_or(0))}});
+  if (schedule.kind == Schedule::kWsd) state.free["cooldown"] = text(schedule.cooldown_steps);
+  if (options.keep_best) state.free[kKeepBest] = "true";
   if (const auto* adamw = settings.rule.target<AdamW>())
     state.free["betas"] = fmt::format("{} {}", adamw->beta1, adamw->beta2);
   if (const auto* sgd = settings.rule.target<Sgd>()) state.free["momentum"] = text(sgd->momentum);

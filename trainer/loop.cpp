@@ -26,31 +26,29 @@ void add_groups_by_decay(JobState& job, const UpdateRule& rule) {
   job.add_group(rule.without_weight_decay(), others);
 }
 
-/// Deals out the `count` samples from `start` on, and returns this rank's micro-batch in round `round`. A rank that has
-/// run out gets an empty one.
-Samples deal(const Communicator& ranks, const data::SampleOrder& order, int64_t start, int64_t count,
-             int64_t micro_batch, int64_t round) {
-  const int64_t first = std::min((round * ranks.size() + ranks.rank()) * micro_batch, count);
-  Samples samples{std::vector<int64_t>(std::min(micro_batch, count - first)), start + first};
-  for (int64_t i = 0; i < samples.size(); ++i) samples.indices[i] = order[samples.position + i];
-  return samples;
+/// Returns this rank's micro-batch in a round. A rank that has run out gets an empty one.
+Samples own_in_round(const Communicator& ranks, std::span<const Samples> micro_batches, int64_t round) {
+  const int64_t index = round * ranks.size() + ranks.rank();
+  if (index < std::ssize(micro_batches)) return micro_batches[index];
+  return {.position = micro_batches.back().position + micro_batches.back().size()};
 }
 
 /// If a sample is damaged, this notes the first such complaint and returns an empty batch, so the rank stays in step.
-Batch load_or_complain(nn::JobContext& context, const Dataset& data, const Samples& samples,
+Batch load_or_complain(nn::JobContext& context, const Dealer& dealer, const Samples& samples,
                        std::optional<std::string>& complaint) {
   Device& device = JobAccess::state(context.job()).device();
   const Span span(device.timeline(), device.compute(), "batch", {Activity::kData});
   try {
-    return data.load(context, samples);
+    return dealer.load(context, samples);
   } catch (const OutOfMemory&) {
     throw;
   } catch (const PeerError&) {
     throw;
   } catch (const std::exception& error) {
-    if (!data.may_fail()) fail("{}", error.what());  // The other ranks will not ask, so this one must end the job.
+    // If the other ranks will not ask, this one must end the job.
+    if (!dealer.data().may_fail()) fail("{}", error.what());
     if (!complaint) complaint = error.what();
-    return data.load(context, {});
+    return dealer.load(context, {});
   }
 }
 
@@ -59,10 +57,10 @@ void throw_first_complaint(Engine& engine, const std::optional<std::string>& com
 }
 
 /// All ranks hear of a damaged sample before any begins its forward pass, so they can still save.
-Batch load_together(nn::JobContext& context, const Dataset& data, const Samples& samples) {
+Batch load_together(nn::JobContext& context, const Dealer& dealer, const Samples& samples) {
   std::optional<std::string> complaint;
-  Batch batch = load_or_complain(context, data, samples, complaint);
-  if (data.may_fail()) throw_first_complaint(nn::engine_of(context), complaint, "samples read");
+  Batch batch = load_or_complain(context, dealer, samples, complaint);
+  if (dealer.data().may_fail()) throw_first_complaint(nn::engine_of(context), complaint, "samples read");
   return batch;
 }
 
@@ -84,7 +82,8 @@ TrainingLoop::TrainingLoop(nn::JobContext& context, Task task, TrainSettings set
       task_(std::move(task)),
       modes_(task_.model()),
       settings_(std::move(settings)),
-      order_(order_samples(task_, settings_)) {
+      order_(order_samples(task_, settings_)),
+      dealer_(task_.objective, *task_.training, settings_.micro_batch) {
   const int ranks = job_.topology().size;
   add_groups_by_decay(job_, settings_.rule);
   task_.check_last_pass(settings_.global_batch, ranks, settings_.micro_batch);
@@ -111,8 +110,11 @@ StepMetrics TrainingLoop::step(int64_t number) {
   StepMetrics metrics{.step = number, .lr = settings_.schedule.rate(number, settings_.steps)};
   const int64_t count =
       number == settings_.steps && settings_.last_batch ? *settings_.last_batch : settings_.global_batch;
+  const bool has_tokens = dynamic_cast<const SequenceDataset*>(task_.training.get()) != nullptr;
   for (int64_t i = 0; i < count; ++i) {
-    metrics.targets += task_.objective.count(*task_.training, order_[samples_taken_ + i]);
+    const int64_t sample = order_[samples_taken_ + i];
+    metrics.targets += task_.objective.count(*task_.training, sample);
+    if (has_tokens) metrics.tokens += task_.training->length(sample);
   }
   if (scaler_) metrics.loss_scale = scaler_->scale();
   engine.set_step(number);
@@ -130,24 +132,23 @@ void TrainingLoop::update(StepMetrics& metrics, int64_t count) {
   const Dataset& data = *task_.training;
   const float scale = metrics.loss_scale.value_or(1);
   const uint64_t dropout_key = derive_key(derive_key(settings_.seed, "dropout"), static_cast<uint64_t>(metrics.step));
-  const int64_t rounds = ceil_div(count, engine.host().size() * settings_.micro_batch);
-  const auto samples_in = [&](int64_t round) {
-    // The round after the last is the next step's first.
-    return deal(engine.host(), order_, samples_taken_ + round / rounds * count, count, settings_.micro_batch,
-                round % rounds);
-  };
+  const std::vector<Samples> micro_batches = dealer_.divide(order_, samples_taken_, count);
+  const int64_t rounds = ceil_div(std::ssize(micro_batches), engine.host().size());
 
   modes_.restore();
   LossTotals totals(engine);
   for (int64_t round = 0; round < rounds; ++round) {
-    const Samples samples = samples_in(round);
-    data.prefetch(samples_in(round + 1));
-    engine.set_sync(round + 1 < rounds ? Sync::kShardGroup : Sync::kAll);
+    const bool last = round + 1 == rounds;
+    const Samples samples = own_in_round(engine.host(), micro_batches, round);
+    data.prefetch(last ? own_in_round(engine.host(), dealer_.divide(order_, samples_taken_ + count, count), 0)
+                       : own_in_round(engine.host(), micro_batches, round + 1));
+    engine.set_sync(last ? Sync::kAll : Sync::kShardGroup);
     context_.seed_dropout(dropout_key, samples.position - samples_taken_, samples.size());
-    const Loss loss = task_.objective.loss(load_together(context_, data, samples));
-    totals.add(loss, samples);
+    const Loss loss = task_.objective.loss(load_together(context_, dealer_, samples));
+    totals.check(loss);
     // An empty batch only keeps this rank in step. A term that it has all the same, such as a penalty, must not count.
     loss.sum.backward(samples.size() == 0 ? 0 : static_cast<float>(scale / static_cast<double>(metrics.targets)));
+    totals.add(loss, samples);
   }
   totals.reduce();
   optimizer.set_lr(metrics.lr);
@@ -171,19 +172,25 @@ Evaluation evaluate(nn::JobContext& context, const detail::BoundObjective& objec
   for (int64_t sample = 0; sample < data.size(); ++sample) targets += objective.count(data, sample);
   require(targets > 0, "there is no loss to evaluate, since no sample has a target");
   Engine& engine = nn::engine_of(context);
-  const auto samples_in = [&](int64_t round) {
-    return deal(engine.host(), {data.size(), std::nullopt}, 0, data.size(), micro_batch, round);
-  };
+  const Dealer dealer(objective, data, micro_batch);
+  constexpr int64_t kMicroBatchesAtOnce = 1024;  // The memory for dealing does not grow with the data.
+  const int64_t window = kMicroBatchesAtOnce * micro_batch;
 
   const nn::NoGrad no_grad(context);
   const TrainingModes modes(*objective.model);
   objective.model->eval();
   LossTotals totals(engine);
   std::optional<std::string> complaint;
-  for (int64_t round = 0; round < ceil_div(data.size(), engine.host().size() * micro_batch); ++round) {
-    data.prefetch(samples_in(round + 1));
-    const Samples samples = samples_in(round);
-    totals.add(objective.loss(load_or_complain(context, data, samples, complaint)), samples);
+  for (int64_t start = 0; start < data.size(); start += window) {
+    const std::vector<Samples> micro_batches =
+        dealer.divide({data.size(), std::nullopt}, start, std::min(window, data.size() - start));
+    for (int64_t round = 0; round < ceil_div(std::ssize(micro_batches), engine.host().size()); ++round) {
+      data.prefetch(own_in_round(engine.host(), micro_batches, round + 1));
+      const Samples samples = own_in_round(engine.host(), micro_batches, round);
+      const Loss loss = objective.loss(load_or_complain(context, dealer, samples, complaint));
+      totals.check(loss);
+      totals.add(loss, samples);
+    }
   }
   modes.restore();
   throw_first_complaint(engine, complaint, "evaluated");

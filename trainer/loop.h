@@ -5,6 +5,7 @@
 #include "data/sample_order.h"
 #include "fsdp/trainer.h"
 #include "nn/fully_shard.h"
+#include "trainer/dealer.h"
 #include "trainer/schedule.h"
 #include "trainer/task.h"
 #include "trainer/training_modes.h"
@@ -22,6 +23,7 @@ struct TrainSettings {
   uint64_t seed = 0;
   bool shuffle = true;
   bool scale_loss = false;
+  int64_t eval_every = 0;             // With 0, a run validates only at its start and its end.
   std::optional<int64_t> last_batch;  // The samples of the last step, if the epochs end before it is full.
 };
 
@@ -60,6 +62,7 @@ class TrainingLoop {
   TrainingModes modes_;
   TrainSettings settings_;
   data::SampleOrder order_;
+  Dealer dealer_;
   std::optional<LossScaler> scaler_;
   int64_t samples_taken_ = 0;
 };

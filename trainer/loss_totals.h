@@ -11,7 +11,10 @@ class LossTotals {
  public:
   explicit LossTotals(Engine& engine);
 
-  /// A batch of no samples adds nothing, but must have the same metrics.
+  /// Throws unless the terms are scalars, and the metrics those of earlier batches. It reads no value, so it can come
+  /// before a backward pass that computes the loss.
+  void check(const Loss& loss);
+  /// Adds a loss that has been checked. A batch of no samples adds nothing.
   void add(const Loss& loss, const Samples& samples);
   /// Enqueues the sums over all ranks. Collective.
   void reduce();

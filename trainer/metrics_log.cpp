@@ -56,12 +56,16 @@ void MetricsLog::record(const StepMetrics& metrics) const {
   add("lr", metrics.lr);
   add("step_ms", std::round(metrics.step_ms * 1000) / 1000);
   add("peak_bytes", metrics.peak_bytes);
+  if (metrics.tokens > 0) add("tokens", metrics.tokens);
   if (metrics.loss_scale) add("loss_scale", *metrics.loss_scale);
   for (const auto& [name, value] : metrics.metrics) add(name, value);
-  if (const auto& validation = metrics.validation) {
-    add("val_loss", validation->loss);
-    for (const auto& [name, value] : validation->metrics) add("val_" + name, value);
-  }
+  const auto add_validation = [&](const std::string& prefix, const std::optional<Evaluation>& validation) {
+    if (!validation) return;
+    add(prefix + "loss", validation->loss);
+    for (const auto& [name, value] : validation->metrics) add(prefix + name, value);
+  };
+  add_validation("initial_val_", metrics.initial_validation);
+  add_validation("val_", metrics.validation);
   lines_.append(line + "}\n");
   events_.record(metrics.step, scalars);
 }

@@ -13,6 +13,8 @@ class Progress {
  public:
   Progress(Logger log, std::string_view target_noun, int64_t first_step, int64_t steps);
 
+  /// Logs the validation of the starting weights, as step 0.
+  void report_start(const Evaluation& validation) const;
   /// Call after every step. Validation, the first step and the last are always logged.
   void report(const StepMetrics& metrics);
 
@@ -30,6 +32,7 @@ class Progress {
   double logged_at_seconds_ = 0;
   int64_t unlogged_targets_ = 0;
   double unlogged_loss_ = 0;  // Summed over those targets.
+  int64_t unlogged_tokens_ = 0;
   int64_t unlogged_skips_ = 0;
   double unlogged_ms_ = 0;
 };

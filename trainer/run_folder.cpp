@@ -54,9 +54,10 @@ bool RunFolder::uses(const Path& run, const Path& path) {
   const Path inside = resolve_path(path).lexically_relative(resolve_path(run));
   if (inside.empty()) return false;
   const std::string first = inside.begin()->string();
-  constexpr std::array kOwn{
-      ".",        ".lock", RunRecord::kFile, RunRecord::kDraft, "checkpoints",       "checkpoints.new",
-      "diverged", "model", "model.partial",  "metrics.jsonl",   "metrics.jsonl.old", "tensorboard"};
+  constexpr std::array kOwn{".",           ".lock",           RunRecord::kFile,   RunRecord::kDraft,
+                            "checkpoints", "checkpoints.new", "checkpoints.best", "diverged",
+                            "model",       "model.partial",   "metrics.jsonl",    "metrics.jsonl.old",
+                            "tensorboard"};
   return std::ranges::find(kOwn, first) != kOwn.end();
 }
 
@@ -106,7 +107,7 @@ void RunFolder::refuse_strangers() const {
   if (!holds_run && present(model() / models::kConfigFile)) refuse_stranger(model(), "a model");
   if (!holds_run && present(partial_model())) refuse_stranger(partial_model());
   if (present(incoming(path_).folder())) refuse_stranger(incoming(path_).folder());
-  for (const CheckpointSeries& series : {checkpoints(path_), diverged(path_)}) {
+  for (const CheckpointSeries& series : {checkpoints(path_), diverged(path_), best(path_)}) {
     if (present(series.folder()) && fs::is_regular_file(series.folder())) refuse_stranger(series.folder());
     if (holds_run) continue;
     for (const int64_t step : series.steps()) {
@@ -201,6 +202,7 @@ void RunFolder::begin(Recipe recipe, int64_t steps_done) {
     store(std::move(record));
     if (present(metrics_path()) && !present(old_metrics())) commit(metrics_path(), old_metrics());
   } else {
+    if (steps_done == 0) forget_best();
     store(taken_over());
   }
   metrics_.emplace(path_, steps_done);
@@ -246,7 +248,13 @@ RunRecord RunFolder::taken_over() const {
   return record;
 }
 
+/// An earlier run's best step goes before the folder becomes this run's.
+void RunFolder::forget_best() const {
+  if (!best(path_).steps().empty()) best(path_).clear();
+}
+
 void RunFolder::commit_incoming() {
+  forget_best();
   RunRecord record = taken_over();
   record.installs_checkpoint = true;
   store(std::move(record));
@@ -263,6 +271,7 @@ Path RunFolder::begin_model() {
 
 void RunFolder::commit_model(const std::string& stamp) {
   sync();
+  if (overwrites_) forget_best();
   RunRecord record = taken_over();
   record.model_files.clear();
   record.model_contents.clear();

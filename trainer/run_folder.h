@@ -21,6 +21,8 @@ class RunFolder {
   static CheckpointSeries incoming(const Path& run) { return CheckpointSeries(run / "checkpoints.new"); }
   /// The state before a step that was not finite.
   static CheckpointSeries diverged(const Path& run) { return CheckpointSeries(run / "diverged"); }
+  /// The weights of the step with the lowest validation loss, under --keep-best.
+  static CheckpointSeries best(const Path& run) { return CheckpointSeries(run / "checkpoints.best"); }
   static Path model(const Path& run) { return run / "model"; }
 
   /// Whether `path` is the folder, or is or lies in anything that a run writes there.
@@ -84,6 +86,7 @@ class RunFolder {
   /// Makes the changes that the record announces. It may be repeated after a kill.
   void finish_changes();
   void install_model() const;
+  void forget_best() const;
   void restore_metrics();
   void try_metrics(const std::function<void()>& write);
 

@@ -95,6 +95,7 @@ void RunState::check_continues(const RunState& saved, const Logger& log) const {
           refused);
   Options result = free;
   result.erase("keep");
+  result.erase(kKeepBest);
   result.erase(kValidationData);
   if (const std::string allowed = changes(free, saved.free); !allowed.empty()) {
     log.warn(fmt::format(

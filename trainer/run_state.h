@@ -12,10 +12,13 @@ namespace fsdp::trainer {
 /// The setting under which a run records what it validates on.
 inline constexpr const char* kValidationData = "val-data (its contents)";
 
+/// A run has this setting only if its model is that of its best step.
+inline constexpr const char* kKeepBest = "keep-best";
+
 /// The rules by which data is divided into samples and steps. A run keeps those that it began with.
 enum class Sampling : uint8_t {
-  /// Holds out the last records or images, drops the end of a stream, fills up the last step of --epochs, and leaves
-  /// out WebP and BMP files.
+  /// Holds out the last records or images, drops the end of a stream, fills up the last step of --epochs, leaves
+  /// out WebP and BMP files, and gives each record a row, on which its dropout masks depend.
   kVersion1 = 1,
   kVersion2 = 2,
 };

@@ -29,9 +29,11 @@ int64_t bytes_on_disk(const std::vector<Slot>& slots, DType dtype, const models:
 
 }  // namespace
 
-std::string model_stamp(int64_t steps, const ExportOptions& exported) {
-  return fmt::format("step {}, {}, files of {} bytes{}\n", steps, exported.dtype, exported.max_file_bytes,
-                     exported.rounding == Rounding::kNearest ? ", rounded to the nearest" : "");
+std::string model_stamp(int64_t steps, const TrainOptions& options) {
+  const ExportOptions& exported = options.exported;
+  return fmt::format("step {}, {}, files of {} bytes{}{}\n", steps, exported.dtype, exported.max_file_bytes,
+                     exported.rounding == Rounding::kNearest ? ", rounded to the nearest" : "",
+                     options.keep_best ? ", from the best step" : "");
 }
 
 RunWriter::RunWriter(JobState& job, const TrainOptions& options)
@@ -50,9 +52,9 @@ void RunWriter::claim_folder() {
   if (!outsider) return;
   const std::string problem = fmt::format(
       "rank {} does not see what rank 0 writes to {}, so no checkpoint can be saved", *outsider, options_.out.string());
-  require(
-      options_.save_every == 0 && !options_.stop_after && !options_.resume && options_.save_interval.value_or(0) == 0,
-      "{}. Choose an --out on a file system that all ranks share", problem);
+  require(options_.save_every == 0 && !options_.stop_after && !options_.resume && !options_.keep_best &&
+              options_.save_interval.value_or(0) == 0,
+          "{}. Choose an --out on a file system that all ranks share", problem);
   save_interval_ = 0;
   job_.log().warn(problem + ", by the clock or on a signal. Rank 0 will still write the model");
 }
@@ -65,12 +67,13 @@ void RunWriter::begin(Run run) {
   if (folder_) claim_room();
   overwrites_ = job_.engine().any_rank(folder_ && folder_->overwrites());
   if (folder_) folder_->begin(run_.recipe, run_.steps_done);
+  if (options_.keep_best && run_.steps_done > 0) find_earlier_best();
   last_save_ = Clock::now();
 }
 
 bool RunWriter::saves_last_step() const {
   return options_.save_every > 0 || options_.stop_after == last_step(options_, run_.steps) || options_.resume ||
-         saved_step_ > 0;
+         options_.keep_best || saved_step_ > 0;
 }
 
 /// Returns the most checkpoints, beyond those on the disk now, that the options will have there at once.
@@ -78,7 +81,8 @@ int64_t RunWriter::planned_checkpoints() const {
   const int64_t last = last_step(options_, run_.steps);
   if (run_.steps_done >= last || !saves_last_step()) return 0;
   const int64_t every = options_.save_every;
-  const int64_t saves = 1 + (every > 0 ? (last - 1) / every - run_.steps_done / every : 0);
+  // --keep-best saves once with its first best step.
+  const int64_t saves = (options_.keep_best ? 2 : 1) + (every > 0 ? (last - 1) / every - run_.steps_done / every : 0);
   // The oldest goes only after the newest is committed.
   return run_.keep == 0 ? saves : std::clamp<int64_t>(run_.keep + 1 - std::ssize(series_.steps()), 1, saves);
 }
@@ -95,16 +99,20 @@ void RunWriter::claim_room() {
   const int64_t model_bytes = bytes_on_disk(slots, options_.exported.dtype, files);
   folder_->claim_room(model_bytes, options_.exported.max_file_bytes);
 
+  // A best step's weights go only after the next one's are committed.
+  const int64_t best_bytes = options_.keep_best ? 2 * bytes_on_disk(slots, DType::kFloat32, files) : 0;
   for (Slot& slot : optimizer_slots(job_.optimizer())) slots.push_back(std::move(slot));
   const int64_t checkpoint_bytes = bytes_on_disk(slots, DType::kFloat32, files);
   const std::optional<int64_t> room = folder_->free_bytes();
   if (!room) return;
   const int64_t count = planned_checkpoints();
-  require(*room / checkpoint_bytes >= count,
-          "{} has {} free beside the model's {}, and the run will need {} of {} each. Free some space, choose "
+  require((*room - best_bytes) / checkpoint_bytes >= count,
+          "{} has {} free beside the model's {}, and the run will need {} of {} each{}. Free some space, choose "
           "another --out{}",
           options_.out.string(), format_bytes(*room), format_bytes(model_bytes), counted(count, "more checkpoint"),
-          format_bytes(checkpoint_bytes), count > 2 ? ", or give a lower --keep" : "");
+          format_bytes(checkpoint_bytes),
+          best_bytes > 0 ? fmt::format(", and {} for --keep-best", format_bytes(best_bytes)) : "",
+          count > 2 ? ", or give a lower --keep" : "");
   if (*room >= checkpoint_bytes) return folder_->claim_spare_room(checkpoint_bytes);
   if (run_.steps_done == run_.steps) return;
   job_.log().warn(fmt::format(
@@ -141,7 +149,8 @@ void RunWriter::finish_save() {
   if (writer_) survive([&] { writer_->wait(); });
 }
 
-void RunWriter::start_save(const CheckpointSeries& series, int64_t step, const Position& position, bool ending) {
+void RunWriter::start_save(const CheckpointSeries& series, int64_t step, const Position& position, bool ending,
+                           std::optional<double> best_loss) {
   finish_save();
   // A quota does not show in the free space, so a job's last save and one after a failure always get the spare room.
   if (folder_) folder_->release_spare_room(ending || save_failure_);
@@ -159,7 +168,17 @@ void RunWriter::start_save(const CheckpointSeries& series, int64_t step, const P
   }
   run_.state.position = position;
   if (folder_) folder_->sync();
-  writer_->save(step, &job_.optimizer(), folder_ ? run_.state.to_extra() : ExtraState());
+  ExtraState extra = folder_ ? run_.state.to_extra() : ExtraState();
+  if (best_loss) extra[kBestLoss] = fmt::format("{}", *best_loss);
+  writer_->save(step, best_loss ? nullptr : &job_.optimizer(), std::move(extra));
+}
+
+void RunWriter::remove_all_but(const CheckpointSeries& series, int64_t step) {
+  on_folder("superseded states are removed", [&] {
+    for (const int64_t other : series.steps()) {
+      if (other != step) series.remove(other);
+    }
+  });
 }
 
 void RunWriter::save(int64_t step, const Position& position, bool ending) {
@@ -193,17 +212,14 @@ void RunWriter::save_diverged(int64_t step, const Position& position, const Dive
   start_save(aside, step, position, true);
   finish_save();
   if (save_failure_) throw Diverged(fmt::format("{}. Also, {}", error.what(), *save_failure_));
-  on_folder("earlier divergences are removed", [&] {
-    for (const int64_t earlier : aside.steps()) {
-      if (earlier != step) aside.remove(earlier);
-    }
-  });
+  remove_all_but(aside, step);
   throw Diverged(
       fmt::format("{}. The weights after the last update are in {}", error.what(), aside.committed(step).string()));
 }
 
 void RunWriter::export_model(const Position& position) {
   finish_save();
+  const bool went_back = restore_best();
   try {
     Path partial;
     on_folder("the model is begun", [&] {
@@ -215,9 +231,12 @@ void RunWriter::export_model(const Position& position) {
   } catch (const PeerError&) {
     throw;
   } catch (const Error& error) {
+    if (went_back)
+      fail("{}. The best step's weights are saved, so fsdp export {} can write them", error.what(),
+           options_.out.string());
     save_and_fail(run_.steps, position, error);
   }
-  on_folder("the model is committed", [&] { folder_->commit_model(model_stamp(run_.steps, options_.exported)); });
+  on_folder("the model is committed", [&] { folder_->commit_model(model_stamp(run_.steps, options_)); });
 }
 
 /// Runs `action` on the rank that holds the folder. If it fails, all ranks throw.

@@ -49,17 +49,36 @@ class RunWriter {
   /// The step that was not finite has changed nothing. The one before may be to blame, though, so this state displaces
   /// no checkpoint and --resume does not take it.
   [[noreturn]] void save_diverged(int64_t step, const Position& position, const Diverged& error);
-  /// If the model cannot be written, a checkpoint keeps the training.
+
+  // run_writer_best.cpp has what --keep-best takes.
+
+  struct Best {
+    int64_t step = 0;
+    double loss = 0;  // In validation.
+  };
+  /// Saves the weights if no earlier step had so low a loss, and waits for that.
+  void keep_if_best(const Best& candidate, const Position& position);
+  const std::optional<Best>& best() const { return best_; }
+
+  /// The model gets the weights of the best step, if one is kept. If the model cannot be written, a checkpoint keeps
+  /// the training.
   void export_model(const Position& position);
 
  private:
   using Clock = std::chrono::steady_clock;
+  /// The name under which the best step's checkpoint has its validation loss.
+  static constexpr const char* kBestLoss = "val_loss";
 
   int64_t planned_checkpoints() const;
   void claim_room();
   void survive(const std::function<void()>& part_of_save);
   void finish_save();
-  void start_save(const CheckpointSeries& series, int64_t step, const Position& position, bool ending);
+  /// With a `best_loss`, it saves that in place of the optimizer's state.
+  void start_save(const CheckpointSeries& series, int64_t step, const Position& position, bool ending,
+                  std::optional<double> best_loss = {});
+  void remove_all_but(const CheckpointSeries& series, int64_t step);
+  void find_earlier_best();
+  bool restore_best();
   void on_folder(std::string_view label, const std::function<void()>& action);
 
   JobState& job_;
@@ -71,13 +90,14 @@ class RunWriter {
   std::optional<CheckpointWriter> writer_;  // It ends before the folder's lock does.
   Path writer_folder_;
   std::optional<std::string> save_failure_;  // Why the last save failed.
+  std::optional<Best> best_;
   Clock::time_point last_save_;
   bool overwrites_ = false;  // The folder is still an earlier run's.
   int64_t saved_step_ = 0;   // The last step at which a save began.
 };
 
 /// Returns the text by which a run's record tells whether model/ is the result of these options.
-std::string model_stamp(int64_t steps, const ExportOptions& exported);
+std::string model_stamp(int64_t steps, const TrainOptions& options);
 
 /// Returns the last step that a job with these options takes, of a run of `steps`.
 inline int64_t last_step(const TrainOptions& options, int64_t steps) {

@@ -4,9 +4,23 @@
 #include <cmath>
 #include <numbers>
 
+#include "data/sample_order.h"
 #include "fsdp/core/format.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
+
+namespace fsdp {
+
+StepCount StepCount::share(double fraction) {
+  require(fraction >= 0 && fraction <= 1, "{} is no share of a run. Give one from 0 to 1, such as 0.03", fraction);
+  StepCount count = 0;
+  count.share_ = fraction;
+  return count;
+}
+
+int64_t StepCount::of(int64_t run_steps) const { return share_ > 0 ? data::share_of(run_steps, share_) : steps_; }
+
+}  // namespace fsdp
 
 namespace fsdp::trainer {
 namespace {
@@ -27,13 +41,32 @@ int64_t default_warmup(StartingWeights weights, int64_t steps) {
   return std::clamp<int64_t>(ceil_div(steps, 10), 2, 100);
 }
 
+std::string describe_decay(const LrSchedule& schedule) {
+  switch (schedule.kind) {
+    case Schedule::kCosine: return fmt::format("a cosine to {}", schedule.min_lr);
+    case Schedule::kLinear: return fmt::format("a linear decay to {}", schedule.min_lr);
+    case Schedule::kWsd:
+      return fmt::format("constant until a linear decay to {} over the last {}", schedule.min_lr,
+                         counted(schedule.cooldown_steps, "step"));
+    case Schedule::kConstant: break;
+  }
+  return "constant";
+}
+
 }  // namespace
 
 double LrSchedule::rate(int64_t step, int64_t steps) const {
   if (step <= warmup_steps) return lr * static_cast<double>(step) / static_cast<double>(warmup_steps);
   if (kind == Schedule::kConstant) return lr;
-  const double progress = static_cast<double>(step - 1 - warmup_steps) / static_cast<double>(steps - warmup_steps);
+  const int64_t stable_until = kind == Schedule::kWsd ? std::max(steps - cooldown_steps, warmup_steps) : warmup_steps;
+  if (step <= stable_until) return lr;
+  const double progress = static_cast<double>(step - 1 - stable_until) / static_cast<double>(steps - stable_until);
+  if (kind != Schedule::kCosine) return min_lr + (lr - min_lr) * (1 - progress);
   return min_lr + (lr - min_lr) * (1 + std::cos(std::numbers::pi * progress)) / 2;
+}
+
+std::string_view LrSchedule::name() const {
+  return std::ranges::find(kSchedules, kind, &decltype(kSchedules)::value_type::second)->first;
 }
 
 LrSchedule choose_schedule(const TrainOptions& options, StartingWeights weights, int64_t steps) {
@@ -41,10 +74,14 @@ LrSchedule choose_schedule(const TrainOptions& options, StartingWeights weights,
   const double lr = given ? options.optimizer.lr() : default_rate(options.optimizer, weights);
   require(options.min_lr <= lr, "--min-lr {} is above --lr {}{}. Lower it, or give a higher --lr", options.min_lr, lr,
           given ? "" : ", which is the default for this model");
+  require(options.schedule == Schedule::kWsd || !options.cooldown,
+          "--cooldown has an effect only with --schedule wsd. Give that, or leave it out");
+  constexpr double kUsualCooldown = 0.2;
   return {.kind = options.schedule,
           .lr = lr,
           .min_lr = options.min_lr,
-          .warmup_steps = options.warmup.value_or(default_warmup(weights, steps))};
+          .warmup_steps = options.warmup.value_or(default_warmup(weights, steps)).of(steps),
+          .cooldown_steps = options.cooldown.value_or(StepCount::share(kUsualCooldown)).of(steps)};
 }
 
 std::string describe_schedule(const LrSchedule& schedule, const TrainOptions& given, StartingWeights weights) {
@@ -57,7 +94,7 @@ std::string describe_schedule(const LrSchedule& schedule, const TrainOptions& gi
           ? "no warm-up"
           : fmt::format("a warm-up of {}{}", counted(schedule.warmup_steps, "step"), note(given.warmup.has_value()));
   return fmt::format("learning rate {}{}, with {}, then {}", schedule.lr, note(given.optimizer.lr() != kAutoLr), warmup,
-                     schedule.kind == Schedule::kCosine ? fmt::format("a cosine to {}", schedule.min_lr) : "constant");
+                     describe_decay(schedule));
 }
 
 }  // namespace fsdp::trainer

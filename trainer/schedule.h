@@ -5,15 +5,19 @@
 
 namespace fsdp::trainer {
 
-/// A linear warm-up, then a constant rate or the half cosine of PyTorch's CosineAnnealingLR.
+/// A linear warm-up, then a constant rate, the half cosine of PyTorch's CosineAnnealingLR, or a straight line. A decay
+/// would reach `min_lr` one step after the last.
 struct LrSchedule {
   /// `step` runs from 1 to `steps`.
   double rate(int64_t step, int64_t steps) const;
+  /// Returns the kind as --schedule spells it.
+  std::string_view name() const;
 
   Schedule kind = Schedule::kCosine;
   double lr = 1e-3;
   double min_lr = 0;
   int64_t warmup_steps = 0;
+  int64_t cooldown_steps = 0;  // Only WSD uses them.
 };
 
 /// What a run starts from. The rate that suits random weights wipes out what loaded ones have learned.

@@ -24,6 +24,12 @@ class OptionList {
     if (value) add(name, *value, least);
   }
 
+  /// Shares that differ give other steps in a long enough run.
+  void add(std::string_view name, const std::optional<StepCount>& count, double least) {
+    constexpr int64_t kLongRun = 1'000'000'000;
+    if (count) add(name, count->of(kLongRun), least);
+  }
+
   std::string text;
 };
 
@@ -43,6 +49,7 @@ std::string check_and_list(const TrainOptions& options) {
   list.add("shuffle", options.shuffle, 0);
   list.add("schedule", options.schedule, 0);
   list.add("warmup", options.warmup, 0);
+  list.add("cooldown", options.cooldown, 0);
   list.add("min-lr", options.min_lr, 0);
   list.add("clip", options.clip, 0);
   list.add("shard-size", options.shard_size, 0);
@@ -52,6 +59,7 @@ std::string check_and_list(const TrainOptions& options) {
   list.add("save-every", options.save_every, 0);
   list.add("save-interval", options.save_interval, 0);
   list.add("keep", options.keep, 0);
+  list.add("keep-best", options.keep_best, 0);
   list.add("stop-after", options.stop_after, 1);
   list.add("max-file-size", options.exported.max_file_bytes, 1);
   return options.optimizer.describe() + list.text;
@@ -122,15 +130,20 @@ TrainSettings choose_settings(const TrainOptions& options, const Task& task, Sta
                               int64_t steps, int64_t samples) {
   constexpr int64_t kDefaultGlobalBatch = 16;
   require(task.training->size() > 0, "the dataset has no samples. Give it some");
-  require(options.eval_every == 0 || task.validation,
-          "--eval-every has no data to validate on. Add --val-data or --val-fraction");
-  TrainSettings settings = make_settings(options, ranks, kDefaultGlobalBatch, task.training->usual_micro_batch());
+  require((options.eval_every == 0 && !options.keep_best) || task.validation,
+          "--{} has no data to validate on. Add --val-data or --val-fraction",
+          options.keep_best ? "keep-best" : "eval-every");
+  TrainSettings settings =
+      make_settings(options, ranks, kDefaultGlobalBatch, usual_micro_batch(task.objective, *task.training));
   const int64_t samples_left = data::share_of(task.training->size(), options.epochs) - samples;
   const int64_t rest = samples_left % settings.global_batch;
   const int64_t length = options.steps.value_or(steps + samples_left / settings.global_batch + (rest > 0 ? 1 : 0));
   if (!options.steps && rest > 0) settings.last_batch = rest;
   require(steps <= length, "the run is at step {}, past its end. Raise --steps or --epochs", steps);
   set_length(settings, options, weights, length);
+  constexpr int64_t kValidationsForBest = 10;
+  settings.eval_every =
+      options.keep_best && options.eval_every == 0 ? ceil_div(length, kValidationsForBest) : options.eval_every;
   return settings;
 }
 

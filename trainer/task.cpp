@@ -1,8 +1,10 @@
 #include "trainer/task.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "fsdp/nn/batch_norm.h"
+#include "trainer/dealer.h"
 
 namespace fsdp::trainer {
 
@@ -13,6 +15,10 @@ void Task::check_last_pass(int64_t global_batch, int ranks, int64_t micro_batch)
 }
 
 int64_t Task::micro_batch_to_validate(const Dataset& data, int64_t micro_batch) const {
+  if (packs(objective, data) && packs(objective, *training)) {
+    const double ratio = std::min(Lengths(*training).mean / Lengths(data).mean, 1.0);
+    return std::max<int64_t>(std::llround(static_cast<double>(micro_batch) * ratio), 1);
+  }
   if (data.max_length() <= training->max_length()) return micro_batch;
   return std::max<int64_t>(micro_batch * training->max_length() / data.max_length(), 1);
 }

@@ -16,6 +16,12 @@ nn::Handle<models::LanguageModel> declare(const models::Config& config, std::opt
   return models::make_language_model(config, dropout);
 }
 
+std::string describe_columns(const data::Columns& columns) {
+  std::string text;
+  for (const auto& [usual, own] : columns) text += fmt::format("{}{}={}", text.empty() ? "" : ",", usual, own);
+  return text.empty() ? "none" : text;
+}
+
 }  // namespace
 
 void refuse_image_options(const data::ImageOptions& options, std::string_view model) {
@@ -79,6 +85,7 @@ RunState TextModel::describe(const Task& task) const {
   RunState state{.today = today_.value_or(std::tm()),
                  .fixed = {{"data", data_identity_},
                            {"format", data_formats_},
+                           {"columns", describe_columns(inputs_.columns)},
                            {"val-fraction", fmt::format("{}", inputs_.val_fraction)},
                            {"seq-len", std::to_string(resumed_length_.value_or(task.training->max_length()))}},
                  .free = {{"dropout", inputs_.dropout ? fmt::format("{}", *inputs_.dropout) : "the model's"}},

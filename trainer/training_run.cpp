@@ -41,6 +41,7 @@ TrainResult TrainingRun::run() {
   const bool finished = steps_done_ == settings_.steps;
   if (finished) {
     writer_.export_model(loop_->position());
+    if (const auto& best = writer_.best()) announce_best(*best);
     job_.log().info(
         fmt::format("finished in {}. The model is in {}", format_duration(progress.elapsed_seconds()), model));
   } else {
@@ -59,10 +60,11 @@ TrainResult TrainingRun::run() {
 int TrainingRun::train(const StopSignals& signals, Progress& progress) {
   const int64_t last = last_step(options_, settings_.steps);
   buffers_.emplace(job_.engine());
+  if (steps_done_ == 0) validate_start(progress);
   int signal = 0;
   while (signal == 0 && steps_done_ < last) {
     StepMetrics metrics = take_step(steps_done_ + 1);
-    ++steps_done_;
+    if (++steps_done_ == 1) metrics.initial_validation = initial_validation_;
     if (tracer_) tracer_->after_step();
     validate(metrics);
     writer_.add_metrics(metrics);
@@ -73,6 +75,9 @@ int TrainingRun::train(const StopSignals& signals, Progress& progress) {
       if (failure) throw Error(*failure);
       continue;
     }
+
+    if (options_.keep_best && metrics.validation)
+      writer_.keep_if_best({steps_done_, metrics.validation->loss}, loop_->position());
 
     // Signals and clocks differ between the ranks, which must all save or none.
     std::array<int64_t, 3> reasons{signals.received(), writer_.save_is_overdue() ? 1 : 0, failure ? 1 : 0};
@@ -133,14 +138,30 @@ StepMetrics TrainingRun::take_step(int64_t number) {
   }
 }
 
+Evaluation TrainingRun::evaluate_validation_data() {
+  return evaluate(context_, task_.objective, *task_.validation,
+                  task_.micro_batch_to_validate(*task_.validation, settings_.micro_batch));
+}
+
+/// Later losses are judged against this one, and damaged validation data shows before any training is spent.
+void TrainingRun::validate_start(const Progress& progress) {
+  if (!task_.validation) return;
+  try {
+    initial_validation_ = evaluate_validation_data();
+    progress.report_start(*initial_validation_);
+  } catch (const Diverged&) {
+    // Batch norm has no running statistics yet, so this need not mean that training will fail.
+    job_.log().warn("the validation loss of the starting weights is NaN or infinite");
+  }
+}
+
 /// Training is not lost to a fault in the validation data.
 void TrainingRun::validate(StepMetrics& metrics) {
   const bool due =
-      steps_done_ == settings_.steps || (options_.eval_every > 0 && steps_done_ % options_.eval_every == 0);
+      steps_done_ == settings_.steps || (settings_.eval_every > 0 && steps_done_ % settings_.eval_every == 0);
   if (!due || !task_.validation || !std::isfinite(metrics.loss)) return;
   try {
-    metrics.validation = evaluate(context_, task_.objective, *task_.validation,
-                                  task_.micro_batch_to_validate(*task_.validation, settings_.micro_batch));
+    metrics.validation = evaluate_validation_data();
     metrics.peak_bytes = peak_bytes_of_any_rank(job_.engine());
   } catch (const BadData& error) {
     writer_.add_metrics(metrics);
@@ -148,6 +169,15 @@ void TrainingRun::validate(StepMetrics& metrics) {
   } catch (const Diverged& error) {
     writer_.add_metrics(metrics);
     writer_.save_diverged(steps_done_, loop_->position(), error);
+  }
+}
+
+void TrainingRun::announce_best(const RunWriter::Best& best) const {
+  job_.log().info(
+      fmt::format("the model is that of step {}, whose val_loss of {:.4f} is the lowest", best.step, best.loss));
+  if (initial_validation_ && initial_validation_->loss < best.loss) {
+    job_.log().warn(fmt::format("the starting weights had a lower val_loss still, {:.4f}. Try a lower --lr",
+                                initial_validation_->loss));
   }
 }
 

@@ -34,8 +34,11 @@ class TrainingRun {
 
   int train(const StopSignals& signals, Progress& progress);
   StepMetrics take_step(int64_t number);
+  Evaluation evaluate_validation_data();
+  void validate_start(const Progress& progress);
   void validate(StepMetrics& metrics);
   std::optional<std::string> call_on_step(const StepMetrics& metrics) const;
+  void announce_best(const RunWriter::Best& best) const;
   void finish_trace();
 
   nn::JobContext& context_;
@@ -52,6 +55,7 @@ class TrainingRun {
   std::optional<TrainingLoop> loop_;
   std::optional<BufferBackup> buffers_;
   std::optional<Tracer> tracer_;
+  std::optional<Evaluation> initial_validation_;  // Only a job that starts the run has it.
   int64_t steps_done_ = 0;
 };
 

@@ -69,9 +69,11 @@ void TrainingRun::choose_settings_and_plan(const std::optional<RunState>& saved)
   constexpr int64_t kDefaultKeep = 2;
   const int ranks = job_.topology().size;
   keep_ = options_.keep.value_or(kDefaultKeep);
+  const bool first_version = saved && saved->sampling == Sampling::kVersion1;
+  if (first_version) task_.objective.takes_packed = false;
   settings_ = choose_settings(options_, task_, declared_.starting_weights(), ranks, steps_done_,
                               saved ? saved->position.samples : 0);
-  if (saved && saved->sampling == Sampling::kVersion1) settings_.last_batch.reset();
+  if (first_version) settings_.last_batch.reset();
   // The default follows the number of ranks, and the bits of the result follow it. With batch norm they follow the
   // samples of all ranks in one pass instead, which the default keeps as they were.
   const bool keeps_micro_batch = saved && !options_.micro_batch && !task_.mixes_samples();
@@ -80,7 +82,8 @@ void TrainingRun::choose_settings_and_plan(const std::optional<RunState>& saved)
                                .settings = settings_,
                                .task = task_,
                                .job = job_.as_dry_job(),
-                               .keeps_micro_batch = keeps_micro_batch});
+                               .keeps_micro_batch = keeps_micro_batch,
+                               .resumes = saved.has_value()});
   settings_.micro_batch = plan_.strategy.micro_batch;
 }
 
@@ -115,7 +118,7 @@ bool TrainingRun::starting_weights_are_gone(const RunFolder& folder) const {
 
 /// A job that is queued once too often leaves the model alone.
 bool TrainingRun::has_finished(const RunFolder& folder) const {
-  return folder.record().model_stamp == model_stamp(settings_.steps, options_.exported) && folder.has_weights();
+  return folder.record().model_stamp == model_stamp(settings_.steps, options_) && folder.has_weights();
 }
 
 void TrainingRun::announce() const {
@@ -128,8 +131,9 @@ void TrainingRun::announce() const {
                                  settings_.last_batch.value_or(settings_.global_batch);
   log.info(fmt::format("training {} ({} parameters, {}) with {}", declared_.name,
                        format_count(static_cast<double>(count_parameters(task_.model()))), origin, job_.describe()));
-  log.info(fmt::format("{} of {} in micro-batches of {}: {:.3g} epochs over {}", counted(settings_.steps, "step"),
-                       counted(settings_.global_batch, "sample"), settings_.micro_batch,
+  log.info(fmt::format("{} of {} in {}micro-batches of {}: {:.3g} epochs over {}", counted(settings_.steps, "step"),
+                       counted(settings_.global_batch, "sample"),
+                       packs(task_.objective, *task_.training) ? "packed " : "", settings_.micro_batch,
                        static_cast<double>(samples_at_end) / static_cast<double>(task_.training->size()),
                        task_.training->describe()));
   log.info(describe_schedule(settings_.schedule, options_, declared_.starting_weights()));
@@ -138,10 +142,11 @@ void TrainingRun::announce() const {
     log.warn("the run ends during --warmup, so it never reaches --lr");
 }
 
-/// The program may go on to evaluate or export the model. A checkpoint has the master weights, so it is preferred.
+/// The program may go on to evaluate or export the model. A checkpoint has the master weights, so it is preferred,
+/// unless the model may be of an earlier step.
 void TrainingRun::load_finished_model() {
   shard_model(task_, context_, plan_.strategy, options_);
-  if (checkpoint_ && checkpoint_->step() == settings_.steps) {
+  if (checkpoint_ && checkpoint_->step() == settings_.steps && !options_.keep_best) {
     checkpoint_->load(job_.engine(), nullptr);
   } else {
     context_.job().import_weights(RunFolder::model(options_.out));

@@ -5,11 +5,13 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "fsdp/core/data_format.h"
 #include "fsdp/job.h"
+#include "fsdp/nn/documents.h"
 #include "fsdp/nn/variable.h"
 #include "fsdp/tokenizer.h"
 
@@ -27,11 +29,16 @@ struct Samples {
   int64_t position = 0;
 };
 
-/// A micro-batch on the device, with a row for each sample.
+/// A micro-batch on the device. It has a row for each sample, unless it is packed.
 struct Batch {
   nn::Variable inputs{}, targets{};
   /// Whatever else an objective of your own needs, such as a weight for each target.
   std::map<std::string, nn::Variable> extra{};
+
+  /// Only a packed batch has these two. Its one row holds all of its samples end to end, each of them a document.
+  nn::Documents documents{};
+  /// This int32 vector lists the places in that row whose target is not kIgnoreTarget.
+  nn::Variable target_rows{};
 };
 
 /// A dataset throws this, or any other std::exception, when a sample cannot be read. The trainer then saves the last
@@ -62,7 +69,7 @@ class Dataset {
 
   /// The length of the longest sample, in tokens or whatever else a model's work grows with.
   virtual int64_t max_length() const { return 1; }
-  /// Whether a batch is only as wide as its own longest sample. If so, override length() too.
+  /// Whether the size of a batch follows from the lengths of its own samples. If so, override length() too.
   virtual bool lengths_vary() const { return false; }
   virtual int64_t length(int64_t /*sample*/) const { return max_length(); }
   /// As many samples as keep matmuls efficient and activations small. By default they have about 4096 tokens.
@@ -81,6 +88,31 @@ class Dataset {
   virtual std::string fingerprint() const;
 };
 
+/// A sample for next-token prediction. Each target is the token to predict after that input, or kIgnoreTarget.
+struct Sequence {
+  std::vector<int32_t> inputs, targets;
+};
+
+/// Returns a packed batch of at least one sequence. Its inputs and targets are int32, [1, the sum of their lengths].
+Batch pack(nn::Context& context, std::span<const Sequence> sequences);
+
+/// Token sequences by number. It needs size(), max_length() and read(). If the lengths vary and the objective takes
+/// packed batches, the trainer packs the sequences, in micro-batches of about equal tokens.
+class SequenceDataset : public Dataset {
+ public:
+  virtual Sequence read(int64_t sample) const = 0;
+  int64_t max_length() const override = 0;
+
+  /// These two read the sample. Every rank asks them about all the samples of a step, so override them if that is slow.
+  int64_t length(int64_t sample) const override;
+  int64_t count_targets(int64_t sample) const override;
+
+  /// Gives each sample a padded row, for a model that knows no documents. Inputs and targets are [samples, length].
+  Batch load(nn::Context& context, const Samples& samples) const override;
+  bool lengths_vary() const override { return true; }
+  std::string target_noun() const override { return "tokens"; }
+};
+
 namespace data {
 
 struct TextOptions {
@@ -92,10 +124,9 @@ struct TextOptions {
   Columns columns{};
 };
 
-/// Opens text, JSON Lines or token files for next-token prediction, as `fsdp train --data` does. Inputs and targets are
-/// int32 [samples, length], and a target that is not to be learnt is kIgnoreTarget. Collective.
-std::unique_ptr<Dataset> open_text(Job& job, const std::vector<std::filesystem::path>& files,
-                                   const Tokenizer& tokenizer, const TextOptions& options = {});
+/// Opens files of text, records or tokens for next-token prediction, as `fsdp train --data` does. Collective.
+std::unique_ptr<SequenceDataset> open_text(Job& job, const std::vector<std::filesystem::path>& files,
+                                           const Tokenizer& tokenizer, const TextOptions& options = {});
 
 struct ImageOptions {
   /// Images are scaled and cropped to a square of this side. By default they keep an IDX file's size, or get 224.

@@ -8,6 +8,8 @@
 // checkpoints, saves on a signal, resumes on any number of ranks, and exports the weights.
 #pragma once
 
+#include <array>
+#include <concepts>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -26,8 +28,31 @@ namespace fsdp {
 /// As an optimizer's `lr`, this asks for the rate that suits the run: 1e-3, or a lower one for pretrained weights.
 inline constexpr double kAutoLr = -1;
 
-/// What the learning rate does after its linear warm-up.
-enum class Schedule : uint8_t { kCosine, kConstant };
+/// What the learning rate does after its linear warm-up. WSD (warm-up, stable, decay) holds the rate, and then lowers
+/// it linearly over a cooldown at the end.
+enum class Schedule : uint8_t { kCosine, kConstant, kLinear, kWsd };
+
+/// The names that --schedule takes.
+inline constexpr std::array<std::pair<std::string_view, Schedule>, 4> kSchedules{{{"cosine", Schedule::kCosine},
+                                                                                  {"linear", Schedule::kLinear},
+                                                                                  {"wsd", Schedule::kWsd},
+                                                                                  {"constant", Schedule::kConstant}}};
+
+/// A part of a run: a number of steps, as in `.warmup = 100`, or `StepCount::share(0.03)` of them all.
+class StepCount {
+ public:
+  template <std::integral Number>
+  StepCount(Number steps) : steps_(static_cast<int64_t>(steps)) {}  // NOLINT(google-explicit-constructor)
+  /// Throws unless `fraction` is from 0 to 1.
+  static StepCount share(double fraction);
+
+  /// Returns the steps that this is in a run of `run_steps`. A share is rounded up.
+  int64_t of(int64_t run_steps) const;
+
+ private:
+  int64_t steps_;
+  double share_ = 0;
+};
 
 /// Means over all the targets of a dataset.
 struct Evaluation {
@@ -41,6 +66,7 @@ struct Evaluation {
 struct StepMetrics {
   int64_t step = 0;
   int64_t targets = 0;
+  int64_t tokens = 0;  // All that the model read of a SequenceDataset, targets or not. Padding does not count.
   double loss = 0;
   std::map<std::string, double> metrics;  // Those of the objective.
   float grad_norm = 0;                    // Before clipping. It is not finite if the step was skipped.
@@ -49,6 +75,7 @@ struct StepMetrics {
   double step_ms = 0;
   int64_t peak_bytes = 0;  // The most that any rank holds.
   std::optional<Evaluation> validation;
+  std::optional<Evaluation> initial_validation;  // Step 1 has that of the starting weights.
 };
 
 /// A program's own settings by name, such as {"--lr", {"0.1"}}.
@@ -68,8 +95,8 @@ struct TrainOptions {
   double epochs = 1;
   /// The samples in a step, over all ranks. The default is 16.
   std::optional<int64_t> global_batch{};
-  /// The samples in one forward pass on one rank. At a given one, the result has the same bits on any number of ranks,
-  /// unless the model has batch norm or calls a unit twice.
+  /// The samples in one forward pass on one rank, or their mean if they are packed. At a given one, the result has the
+  /// same bits on any number of ranks, unless the model has batch norm or calls a unit twice.
   std::optional<int64_t> micro_batch{};
   /// The seed keys the first weights, the order of the samples and dropout.
   uint64_t seed = 0;
@@ -79,7 +106,9 @@ struct TrainOptions {
   UpdateRule optimizer = AdamW{.lr = kAutoLr};
   Schedule schedule = Schedule::kCosine;
   /// The steps of warm-up. By default only pretrained weights get one.
-  std::optional<int64_t> warmup{};
+  std::optional<StepCount> warmup{};
+  /// The steps over which the WSD schedule decays. The default is a fifth of the run.
+  std::optional<StepCount> cooldown{};
   double min_lr = 0;
   /// The limit on the gradients' norm, or 0 for none.
   float clip = 1;
@@ -99,13 +128,15 @@ struct TrainOptions {
   /// The most bytes for each rank, or 0 for the device's memory less a reserve.
   int64_t memory_budget = 0;
 
-  /// These count steps, and 0 is off. A run with validation data also validates at its end.
+  /// These count steps, and 0 is off. A run with validation data also validates at its start and its end.
   int64_t eval_every = 0;
   int64_t save_every = 0;
   /// The run also saves when this many seconds have passed since its last save. The default is 1800, and 0 is off.
   std::optional<double> save_interval{};
   /// How many of the newest checkpoints to keep, or 0 for all. The default is 2.
   std::optional<int64_t> keep{};
+  /// The run's model is that of the step with the lowest validation loss. Without `eval_every`, it validates ten times.
+  bool keep_best = false;
   /// The run saves and stops after this step.
   std::optional<int64_t> stop_after{};
   ExportOptions exported{};
@@ -128,7 +159,7 @@ struct TrainOptions {
 struct Inputs {
   /// A Hugging Face folder, a model in its cache, or a preset.
   std::string model{};
-  /// Text, JSON Lines or token files, or for an image model one folder.
+  /// Files, folders or globs of text, records or tokens, or for an image model one folder.
   std::vector<std::filesystem::path> data{}, val_data{};
   /// In place of `val_data`, this share of `data` is held out.
   double val_fraction = 0;

@@ -1,6 +1,7 @@
 #include "kernels/attention/attention.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "kernels/attention/calls.h"
 #include "kernels/operands.h"
@@ -79,9 +80,16 @@ void apply_attention_settings(call::AttentionShape& shape, const AttentionSettin
       shape.queries <= shape.keys || !(settings.causal || settings.window || settings.documents.defined()),
       "attention has {} queries for {} keys. More queries than keys need causal = false, no window and no documents",
       shape.queries, shape.keys);
-  const int64_t window = settings.window.value_or(shape.keys);
+  int64_t window = settings.window.value_or(shape.keys);
   require(!settings.window || window > 0, "attention needs a window of at least 1, not {}. Leave it unset for none",
           window);
+  if (const std::vector<int64_t>& lengths = settings.document_lengths; !lengths.empty()) {
+    const int64_t tokens = std::reduce(lengths.begin(), lengths.end());
+    require(settings.documents.defined() && shape.batch == 1 && tokens == shape.keys && std::ranges::min(lengths) > 0,
+            "attention has documents of {} tokens in all, which need one row of as many keys, not {} of {}", tokens,
+            shape.batch, shape.keys);
+    window = std::min(window, std::ranges::max(lengths));
+  }
   shape.causal = settings.causal;
   shape.window = window < shape.keys ? window : 0;
 }
@@ -104,7 +112,10 @@ call::AttentionInputs attention_inputs(const Operands& use, const Tensor& y, con
   }
   const DType dtype = qkv.q.tensor.dtype();
   const auto [q, k, v] = qkv.resolve(use, dtype, shape);
-  return {{{q.data, dtype}, {k.data, dtype}, {v.data, dtype}}, documents, shape, scale, settings.dropout};
+  call::AttentionInputs in{
+      {{q.data, dtype}, {k.data, dtype}, {v.data, dtype}}, documents, shape, scale, settings.dropout};
+  if (shape.queries == shape.keys) in.document_lengths = settings.document_lengths;
+  return in;
 }
 
 }  // namespace
@@ -121,6 +132,13 @@ double call::AttentionShape::matmul_flops() const {
     scores = behind(keys) - behind(keys - queries) + ahead;
   }
   return 2 * static_cast<double>(batch * heads * head_size) * scores;
+}
+
+double call::AttentionInputs::matmul_flops() const {
+  if (document_lengths.empty()) return shape.matmul_flops();
+  double flops = 0;
+  for (const int64_t tokens : document_lengths) flops += shape.of_document(tokens).matmul_flops();
+  return flops;
 }
 
 void attention(Executor on, const Tensor& y, const Tensor& log_sum_exp, const Qkv& qkv,

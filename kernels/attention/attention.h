@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "kernels/operation.h"
 
@@ -28,6 +29,9 @@ struct AttentionSettings {
   Tensor documents;               // Optional: int32, [B, S]. A query sees only its own run of equal values.
   /// For a KV cache, in forward only: S is this, and the later rows of k and v are not read.
   std::optional<int64_t> keys;
+  /// Optional: the length of each document, if B is 1 and `documents` counts them from 0. The work of a GPU then
+  /// follows these lengths and not S, and can go to its fused kernels.
+  std::vector<int64_t> document_lengths;
 };
 
 /// y is [B, T, H * D]. log_sum_exp is fp32, [B, H, T], in natural logarithms.

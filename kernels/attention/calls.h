@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 
 #include "kernels/call.h"
 
@@ -45,15 +46,22 @@ struct AttentionShape {
   int64_t reach(int64_t count) const {
     return window == 0 ? keys : std::min(keys, count + (causal ? 1 : 2) * (window - 1));
   }
-  /// The FLOPs of one matmul over the band. Documents do not lower them, since a plan cannot know values.
+  /// The FLOPs of one matmul over the band.
   double matmul_flops() const;
+  /// The shape of one document of a batch of one, as if it were alone.
+  AttentionShape of_document(int64_t tokens) const {
+    AttentionShape one = *this;
+    one.queries = one.keys = one.key_rows = tokens;
+    one.window = window < tokens ? window : 0;
+    return one;
+  }
 
   int64_t batch, queries, keys, heads, head_size;
   int64_t group_size;  // The query heads that share a key head and a value head.
   int64_t key_rows;    // The tokens that k and v have room for, which in a KV cache are more than `keys`.
   bool packed;         // Whether queries, keys and values lie side by side in one tensor.
   bool causal;
-  int64_t window;  // It is 0 where no window hides a key.
+  int64_t window;  // It is 0 where no window hides a key. The longest document acts as one, if it is known.
 };
 
 /// The first elements of the queries, the keys and the values, or of their gradients.
@@ -64,11 +72,17 @@ struct Parts {
 
 /// What forward and backward share.
 struct AttentionInputs {
+  /// The FLOPs of one matmul. Only documents whose lengths the host knows lower them.
+  double matmul_flops() const;
+  int64_t longest_document() const { return std::ranges::max(document_lengths); }
+
   Parts<In> qkv;
   const int32_t* documents;  // Optional.
   AttentionShape shape;
   float scale;
   DropoutMask dropout;
+  /// These are on the host. They are empty unless they are known and there is a query for each key.
+  std::span<const int64_t> document_lengths;
 };
 
 /// If a document begins at `key`, this gives each of its keys the document's range. Both arrays are one sample's.
@@ -88,7 +102,7 @@ FSDP_HOST_DEVICE inline KeyRange visible_keys(const AttentionShape& shape, const
 
 struct Attention {
   static constexpr const char* kName = "attention";
-  double flops() const { return 2 * in.shape.matmul_flops(); }
+  double flops() const { return 2 * in.matmul_flops(); }
   int64_t cpu_workspace(const cpu::Context& context) const;
   int64_t cuda_workspace() const;
 
@@ -99,7 +113,7 @@ struct Attention {
 
 struct AttentionBackward {
   static constexpr const char* kName = "attention_backward";
-  double flops() const { return 5 * in.shape.matmul_flops(); }
+  double flops() const { return 5 * in.matmul_flops(); }
   int64_t cpu_workspace(const cpu::Context& context) const;
   int64_t cuda_workspace() const;
 

@@ -10,10 +10,11 @@
 #include <string>
 
 #include "fsdp/core/dtype.h"
+#include "kernels/attention/workspace.h"
 
 namespace fsdp::kernels::cuda {
 
-/// Attention without dropout or documents, in bf16 or fp16, on the current GPU.
+/// Attention without dropout, in bf16 or fp16, on the current GPU.
 class FusedAttention {
  public:
   enum class Pass : uint8_t { kForward, kBackward, kDeterministicBackward };
@@ -27,12 +28,19 @@ class FusedAttention {
   struct Lengths {
     int32_t* queries = nullptr;
     int32_t* keys = nullptr;
+    /// For a ragged problem: the element at which each sample starts in a tensor, and then that at which the last ends.
+    /// Problem::offset_kind says which tensors share an array.
+    std::array<int64_t*, kOffsetKinds> offsets{};
   };
 
   struct Problem {
     auto operator<=>(const Problem&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm.
 
     static bool is_shared(Slot slot) { return slot == kK || slot == kV || slot == kDk || slot == kDv; }
+    static int offset_kind(Slot slot) {
+      if (slot == kQ || slot == kDq) return 0;
+      return is_shared(slot) ? 1 : slot == kLogSumExp ? 3 : 2;
+    }
     /// The query heads that share one of this tensor's heads.
     int64_t sharers(Slot slot) const { return is_shared(slot) ? group_size : 1; }
     bool writes(Slot slot) const { return pass == Pass::kForward ? slot >= kY : slot >= kDq; }
@@ -44,6 +52,7 @@ class FusedAttention {
     }
     /// In elements.
     std::array<int64_t, 4> strides(Slot slot) const {
+      if (slot == kLogSumExp && ragged) return {heads * queries, 1, heads, 1};
       if (slot == kLogSumExp) return {heads * queries, queries, 1, 1};
       const bool alone = !packed || slot == kY || slot == kDy;
       const int64_t token = (alone ? all_heads / sharers(slot) : all_heads + 2 * all_heads / group_size) * head_size;
@@ -60,6 +69,9 @@ class FusedAttention {
     bool causal;         // There are then as many queries as keys.
     int64_t window;      // With `causal`, a query sees this many keys, its own included. 0 stands for all.
     bool masks_padding;  // Whether Lengths hide the last keys.
+    /// Whether the samples lie end to end, as Lengths say. `batch`, `queries` and `keys` are then only upper bounds.
+    bool ragged = false;
+    int64_t most_tokens = 0;  // In all the samples of a ragged backward pass. This bounds cuDNN's workspace.
   };
 
   struct Prepared {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/attention/cuda_fused_inputs.h"
 #include "kernels/attention/cuda_tiled.h"
 #include "kernels/attention/workspace.h"
 #include "kernels/cuda/workspace.h"
@@ -111,6 +112,46 @@ Block sample_lengths(const Queue& queue, const Problem& problem, int64_t length)
   return lengths;
 }
 
+Problem dense_problem(Pass pass, const call::AttentionInputs& in, const call::AttentionShape& shape) {
+  return {.pass = pass,
+          .dtype = in.qkv.q.dtype,
+          .batch = shape.batch,
+          .heads = shape.heads,
+          .queries = round_up(shape.queries, kFusedLengthUnit),
+          .keys = round_up(shape.keys, kFusedLengthUnit),
+          .head_size = shape.head_size,
+          .group_size = shape.group_size,
+          .all_heads = shape.heads,
+          .packed = shape.packed,
+          .scale = in.scale,
+          .causal = shape.causal,
+          .window = shape.window,
+          .masks_padding = !shape.causal && shape.keys % kFusedLengthUnit != 0};
+}
+
+/// Each document is a sample.
+Problem ragged_problem(Pass pass, const call::AttentionInputs& in) {
+  Problem problem = dense_problem(pass, in, in.shape.of_document(in.longest_document()));
+  problem.batch = ragged_bound(std::ssize(in.document_lengths), kLeastRaggedBatch);
+  problem.queries = problem.keys = ragged_bound(problem.queries);
+  problem.masks_padding = problem.ragged = true;
+  problem.most_tokens = pass == Pass::kForward ? 0 : ragged_bound(in.shape.queries);
+  return problem;
+}
+
+/// Runs `fused` with a copy of some tokens' log_sum_exp in the problem's layout. Forward writes it, and backward reads
+/// it.
+template <class Fused>
+bool with_statistics_as(const Queue& queue, const Problem& problem, Statistics ours, int64_t tokens, Fused fused) {
+  const Block memory = queue.scratch(problem.heads * tokens * kFloatBytes);
+  auto* const data = reinterpret_cast<float*>(memory.data());
+  const Statistics theirs = problem.ragged ? Statistics{data, 1, problem.heads} : Statistics{data, tokens, 1};
+  if (!problem.writes(kLogSumExp)) copy_statistics(queue, theirs, ours, problem.heads, tokens);
+  if (!fused(data)) return false;
+  if (problem.writes(kLogSumExp)) copy_statistics(queue, ours, theirs, problem.heads, tokens);
+  return true;
+}
+
 }  // namespace
 
 bool AttentionRouter::try_fused(const Queue& queue, const call::Attention& c) {
@@ -142,8 +183,12 @@ bool AttentionRouter::accepts(const call::AttentionInputs& in) {
     return decline(log, "this build has no cuDNN or no cudnn-frontend. docs/gpu.md says how to add them");
   // cuDNN would draw a mask of its own, which depends on how a batch is split.
   if (in.dropout.probability > 0) return decline(log, "it has dropout. --dropout 0 avoids that");
-  if (in.documents != nullptr) return decline(log, "it has document boundaries");
-  if (shape.window > 0 && !shape.causal) return decline(log, "it has a window but is not causal");
+  const bool knows_documents = !in.document_lengths.empty();
+  if (in.documents != nullptr && !knows_documents) {
+    return decline(log, "the lengths of its documents are not known. Make its Documents from those");
+  }
+  const int64_t window = knows_documents ? shape.of_document(in.longest_document()).window : shape.window;
+  if (window > 0 && !shape.causal) return decline(log, "it has a window but is not causal");
   if (shape.key_rows != shape.keys || (shape.causal && shape.queries != shape.keys)) {
     return decline(log, "its queries continue earlier keys, as with a KV cache");
   }
@@ -153,28 +198,72 @@ bool AttentionRouter::accepts(const call::AttentionInputs& in) {
   return true;
 }
 
-/// These reasons may depend on the length of one rank's batch, so each rank gives its own.
 bool AttentionRouter::try_fused(const Queue& queue, Pass pass, const call::AttentionInputs& in, Addresses tensors) {
-  const call::AttentionShape& shape = in.shape;
   tensors[kQ] = const_cast<void*>(in.qkv.q.data);
   tensors[kK] = const_cast<void*>(in.qkv.k.data);
   tensors[kV] = const_cast<void*>(in.qkv.v.data);
-  const Problem whole{.pass = pass,
-                      .dtype = in.qkv.q.dtype,
-                      .batch = shape.batch,
-                      .heads = shape.heads,
-                      .queries = round_up(shape.queries, kFusedLengthUnit),
-                      .keys = round_up(shape.keys, kFusedLengthUnit),
-                      .head_size = shape.head_size,
-                      .group_size = shape.group_size,
-                      .all_heads = shape.heads,
-                      .packed = shape.packed,
-                      .scale = in.scale,
-                      .causal = shape.causal,
-                      .window = shape.window,
-                      .masks_padding = !shape.causal && shape.keys % kFusedLengthUnit != 0};
+  if (in.document_lengths.size() <= 1) return try_dense(queue, dense_problem(pass, in, in.shape), in.shape, tensors);
+  return try_ragged(queue, pass, in, tensors) || try_each_document(queue, pass, in, tensors);
+}
+
+/// cuDNN's ragged backward pass needs Hopper, and is deterministic only with a score for each pair of padded tokens.
+bool AttentionRouter::try_ragged(const Queue& queue, Pass pass, const call::AttentionInputs& in, Addresses tensors) {
+  if (pass == Pass::kDeterministicBackward || !std::ranges::all_of(tensors, aligned)) return false;
+  const Problem problem = ragged_problem(pass, in);
+  const FusedAttention::Prepared& prepared = fused_->prepare(problem);
+  if (!prepared.refusal.empty() || prepared.workspace_bytes > ragged_allowance(in.shape, pass != Pass::kForward)) {
+    return false;
+  }
+
+  const int64_t tokens = in.shape.queries;
+  const Statistics ours{static_cast<float*>(tensors[kLogSumExp]), tokens, 1};
+  return with_statistics_as(queue, problem, ours, tokens, [&](float* theirs) {
+    const int64_t slots = problem.batch + 2;  // An even number keeps each array aligned.
+    const Block lengths = queue.scratch(problem.batch * int64_t{sizeof(int32_t)});
+    const Block offsets = queue.scratch(kOffsetKinds * slots * int64_t{sizeof(int64_t)});
+    LocateDocuments located{.lengths = reinterpret_cast<int32_t*>(lengths.data()),
+                            .documents = in.documents,
+                            .tokens = tokens,
+                            .batch = problem.batch};
+    for (const Slot slot : {kQ, kK, kY, kLogSumExp}) {
+      const int kind = Problem::offset_kind(slot);
+      located.offsets[kind] = reinterpret_cast<int64_t*>(offsets.data()) + kind * slots;
+      located.token_strides[kind] = problem.strides(slot)[2];
+    }
+    run(queue, located);
+    tensors[kLogSumExp] = theirs;
+    const Block workspace = queue.scratch(prepared.workspace_bytes);
+    fused_->run(problem, tensors, {located.lengths, located.lengths, located.offsets}, workspace.data(), queue);
+    return true;
+  });
+}
+
+bool AttentionRouter::try_each_document(const Queue& queue, Pass pass, const call::AttentionInputs& in,
+                                        Addresses tensors) {
+  Statistics ours{static_cast<float*>(tensors[kLogSumExp]), in.shape.queries, 1};
+  for (const int64_t tokens : in.document_lengths) {
+    const call::AttentionShape shape = in.shape.of_document(tokens);
+    const Problem problem = dense_problem(pass, in, shape);
+    const auto fused = [&](float* theirs) {
+      tensors[kLogSumExp] = theirs;
+      return try_dense(queue, problem, shape, tensors);
+    };
+    if (!with_statistics_as(queue, problem, ours, tokens, fused)) return false;
+    ours.data += tokens;
+    for (const Slot slot : {kQ, kK, kV, kY, kDy, kDq, kDk, kDv}) {
+      if (tensors[slot] == nullptr) continue;
+      tensors[slot] =
+          static_cast<std::byte*>(tensors[slot]) + tokens * problem.strides(slot)[2] * size_of(problem.dtype);
+    }
+  }
+  return true;
+}
+
+/// These reasons may depend on the length of one rank's batch, so each rank gives its own.
+bool AttentionRouter::try_dense(const Queue& queue, const Problem& whole, const call::AttentionShape& shape,
+                                const Addresses& tensors) {
   const int64_t max_scores = std::min(deterministic_scores(shape), fused_->max_deterministic_scores());
-  const Problem piece = pass == Pass::kDeterministicBackward ? piece_of(whole, max_scores) : whole;
+  const Problem piece = whole.pass == Pass::kDeterministicBackward ? piece_of(whole, max_scores) : whole;
   if (piece.heads == 0) {
     return decline(log_,
                    "cuDNN's deterministic backward pass needs too much memory for sequences this long. Shorter "
@@ -216,7 +305,8 @@ void run(const Queue& queue, const call::AttentionBackward& c) {
 
 void load_attention(KernelTable& table) {
   add_kernels(table, call::AttentionCalls());
-  preload_attention();
+  preload_tiled_attention();
+  preload_fused_inputs();
 }
 
 }  // namespace fsdp::kernels::cuda

@@ -22,7 +22,7 @@ class AttentionRouter {
         log_(std::move(log)),
         first_rank_log_(log_.once()) {}
 
-  /// Each returns false, with nothing enqueued, if the call is left to the tiled kernels.
+  /// Each returns false if the call is left to the tiled kernels, which overwrite whatever it has written.
   [[nodiscard]] bool try_fused(const Queue& queue, const call::Attention& c);
   [[nodiscard]] bool try_fused(const Queue& queue, const call::AttentionBackward& c);
 
@@ -30,6 +30,13 @@ class AttentionRouter {
   bool accepts(const call::AttentionInputs& in);
   bool try_fused(const Queue& queue, FusedAttention::Pass pass, const call::AttentionInputs& in,
                  FusedAttention::Addresses tensors);
+  /// These take documents: all of them in one call, or else one call for each.
+  bool try_ragged(const Queue& queue, FusedAttention::Pass pass, const call::AttentionInputs& in,
+                  FusedAttention::Addresses tensors);
+  bool try_each_document(const Queue& queue, FusedAttention::Pass pass, const call::AttentionInputs& in,
+                         FusedAttention::Addresses tensors);
+  bool try_dense(const Queue& queue, const FusedAttention::Problem& whole, const call::AttentionShape& shape,
+                 const FusedAttention::Addresses& tensors);
   /// Returns false. A reason is logged once, or once for each `detail` that follows it, and only then formatted.
   bool decline(const Logger& log, std::string_view reason, std::string_view detail = {});
 

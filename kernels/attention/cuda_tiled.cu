@@ -2,7 +2,7 @@
 //
 // Heads are first copied apart, so that one batch stride reaches them all, and padded with zeros to aligned sizes. Each
 // tile of queries then meets only the keys that causality and the window allow it, so memory is linear in T. Documents
-// are masked in the softmax but skip nothing, since the host does not know their boundaries.
+// are masked in the softmax, and the longest acts as a window if the host knows it.
 // The queries that share a key are rows of one matrix, so keys and values are never repeated, and the product for their
 // gradient sums over the group by itself.
 #include <cfloat>
@@ -77,10 +77,6 @@ FSDP_KERNEL mark_documents(KeyRange* ranges, const int32_t* documents, int64_t b
   if (thread_index() >= batch * keys) return;
   const int64_t start = thread_index() / keys * keys;
   mark_document(ranges + start, documents + start, thread_index() - start, keys);
-}
-
-FSDP_KERNEL fill_int32(int32_t* y, int64_t count, int32_t value) {
-  if (thread_index() < count) y[thread_index()] = value;
 }
 
 /// The queries of tokens `first` to `end` in every group, against `keys`. A team takes one query.
@@ -342,12 +338,8 @@ void run_tiled(const Queue& queue, const call::AttentionBackward& c) {
   dv.join(queue, c.dqkv.v);
 }
 
-void fill_lengths(const Queue& queue, int32_t* lengths, int64_t count, int32_t length) {
-  launch_threads(fill_int32, count, queue, lengths, count, length);
-}
-
-void preload_attention() {
-  preload(FSDP_BY_TYPE(split_heads), join_heads, mark_documents, fill_int32, softmax, FSDP_BY_TYPE(softmax_backward));
+void preload_tiled_attention() {
+  preload(FSDP_BY_TYPE(split_heads), join_heads, mark_documents, softmax, FSDP_BY_TYPE(softmax_backward));
 }
 
 }  // namespace fsdp::kernels::cuda

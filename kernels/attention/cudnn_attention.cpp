@@ -32,11 +32,20 @@ fe::DataType_t to_cudnn(DType dtype) {
 int64_t uid_of(int slot) { return slot + 1; }
 constexpr int64_t kQueryLengthsUid = kSlots + 1;
 constexpr int64_t kKeyLengthsUid = kSlots + 2;
+constexpr int64_t kFirstOffsetsUid = kSlots + 3;
 
-Tensor_attributes& describe(Tensor_attributes& tensor, const Problem& p, Slot slot) {
+using Offsets = std::array<std::shared_ptr<Tensor_attributes>, kOffsetKinds>;
+
+std::shared_ptr<Tensor_attributes> add_integers(Graph& graph, int64_t uid, int64_t count, fe::DataType_t type) {
+  Tensor_attributes tensor;
+  return graph.tensor(tensor.set_uid(uid).set_dim({count, 1, 1, 1}).set_stride({1, 1, 1, 1}).set_data_type(type));
+}
+
+Tensor_attributes& describe(Tensor_attributes& tensor, const Problem& p, Slot slot, const Offsets& offsets) {
   const auto extents = p.extents(slot);
   const auto strides = p.strides(slot);
   if (slot == kLogSumExp) tensor.set_data_type(fe::DataType_t::FLOAT);
+  if (p.ragged) tensor.set_ragged_offset(offsets[Problem::offset_kind(slot)]);
   return tensor.set_uid(uid_of(slot))
       .set_dim({extents.begin(), extents.end()})
       .set_stride({strides.begin(), strides.end()});
@@ -50,11 +59,7 @@ Options options_of(Graph& graph, const Problem& p) {
   // cuDNN keeps the scores whose column + bound > row, so its bound counts the query's own key, as our window does.
   if (p.window > 0) options.set_diagonal_band_left_bound(static_cast<int>(p.window));
   if (p.masks_padding) {
-    const auto lengths = [&](int64_t uid) {
-      Tensor_attributes tensor;
-      tensor.set_uid(uid).set_dim({p.batch, 1, 1, 1}).set_stride({1, 1, 1, 1}).set_data_type(fe::DataType_t::INT32);
-      return graph.tensor(tensor);
-    };
+    const auto lengths = [&](int64_t uid) { return add_integers(graph, uid, p.batch, fe::DataType_t::INT32); };
     options.set_padding_mask(true).set_seq_len_q(lengths(kQueryLengthsUid)).set_seq_len_kv(lengths(kKeyLengthsUid));
   }
   return options;
@@ -64,12 +69,16 @@ void add_attention(Graph& graph, const Problem& p) {
   graph.set_io_data_type(to_cudnn(p.dtype))
       .set_intermediate_data_type(fe::DataType_t::FLOAT)
       .set_compute_data_type(fe::DataType_t::FLOAT);
+  Offsets offsets;
+  for (int kind = 0; p.ragged && kind < kOffsetKinds; ++kind) {
+    offsets[kind] = add_integers(graph, kFirstOffsetsUid + kind, p.batch + 1, fe::DataType_t::INT64);
+  }
   const auto input = [&](Slot slot) {
     Tensor_attributes tensor;
-    return graph.tensor(describe(tensor, p, slot));
+    return graph.tensor(describe(tensor, p, slot, offsets));
   };
   const auto outputs = [&](const auto& tensors, int slot) {
-    for (const auto& tensor : tensors) describe(tensor->set_output(true), p, static_cast<Slot>(slot++));
+    for (const auto& tensor : tensors) describe(tensor->set_output(true), p, static_cast<Slot>(slot++), offsets);
   };
   if (p.pass == FusedAttention::Pass::kForward) {
     auto options = options_of<fe::graph::SDPA_attributes>(graph, p);
@@ -78,6 +87,7 @@ void add_attention(Graph& graph, const Problem& p) {
   } else {
     auto options = options_of<fe::graph::SDPA_backward_attributes>(graph, p);
     options.set_deterministic_algorithm(p.pass == FusedAttention::Pass::kDeterministicBackward);
+    if (p.ragged) options.set_max_total_seq_len_q(p.most_tokens).set_max_total_seq_len_kv(p.most_tokens);
     outputs(graph.sdpa_backward(input(kQ), input(kK), input(kV), input(kY), input(kDy), input(kLogSumExp), options),
             kDq);
   }
@@ -100,6 +110,9 @@ class CudnnAttention final : public FusedAttention {
       if (tensors[slot] != nullptr) by_uid.emplace(uid_of(slot), tensors[slot]);
     }
     if (prepared.masks_padding) by_uid.insert({{kQueryLengthsUid, lengths.queries}, {kKeyLengthsUid, lengths.keys}});
+    for (int kind = 0; prepared.ragged && kind < kOffsetKinds; ++kind) {
+      by_uid.emplace(kFirstOffsetsUid + kind, lengths.offsets[kind]);
+    }
     auto status = plans_.at(prepared).graph->execute(handle_.on(stream), by_uid, workspace);
     if (status.is_bad()) fail("cuDNN's attention failed: {}", status.get_message());
   }

@@ -36,9 +36,8 @@ int64_t allowed_scores(const call::AttentionShape& shape) {
 }
 
 /// The padded copies count at every length, so that a plan for the longest batch holds for shorter ones.
-int64_t fused_attention_bytes(const call::AttentionInputs& in, bool backward) {
-  const call::AttentionShape& shape = in.shape;
-  const int64_t element = size_of(in.qkv.q.dtype);
+int64_t fused_attention_bytes(const call::AttentionShape& shape, DType dtype, bool backward) {
+  const int64_t element = size_of(dtype);
   const int64_t rows = shape.batch * shape.heads * round_up(shape.queries, cuda::kFusedLengthUnit);
   const int64_t queries = rows * shape.head_size;
   const int64_t keys = shape.batch * round_up(shape.keys, cuda::kFusedLengthUnit) * shape.width(call::Role::kKey);
@@ -51,14 +50,36 @@ int64_t fused_attention_bytes(const call::AttentionInputs& in, bool backward) {
   return in_blocks({forward, copies, sums, rows * kFloatBytes, allowed_scores(shape) * element});
 }
 
+/// Documents go to cuDNN all at once, or else one by one. Either way, log_sum_exp is copied into cuDNN's layout.
+int64_t fused_documents_bytes(const call::AttentionInputs& in, bool backward) {
+  const call::AttentionShape& shape = in.shape;
+  const int64_t slots = cuda::ragged_bound(shape.queries, cuda::kLeastRaggedBatch) + 2;
+  const int64_t ragged =
+      in_blocks({slots * int64_t{sizeof(int32_t)}, cuda::kOffsetKinds * slots * int64_t{sizeof(int64_t)},
+                 cuda::ragged_allowance(shape, backward)});
+  const int64_t singly = fused_attention_bytes(shape.of_document(in.longest_document()), in.qkv.q.dtype, backward);
+  return in_blocks({shape.heads * shape.queries * kFloatBytes, std::max(ragged, singly)});
+}
+
 /// Only cuDNN can say whether it will take a call, so there is room for either way.
 int64_t cuda_attention_bytes(const call::AttentionInputs& in, bool backward) {
   const int64_t tiled = tiled_attention_bytes(in, backward);
-  const bool never_fused = in.qkv.q.dtype == DType::kFloat32 || in.documents != nullptr;
-  return never_fused ? tiled : std::max(tiled, fused_attention_bytes(in, backward));
+  const DType dtype = in.qkv.q.dtype;
+  if (dtype == DType::kFloat32) return tiled;
+  if (!in.document_lengths.empty()) return std::max(tiled, fused_documents_bytes(in, backward));
+  return in.documents != nullptr ? tiled : std::max(tiled, fused_attention_bytes(in.shape, dtype, backward));
 }
 
 }  // namespace
+
+int64_t cuda::ragged_allowance(const call::AttentionShape& shape, bool backward) {
+  constexpr int64_t kBytesPerToken = 128;  // This is for what cuDNN keeps on each document.
+  const int64_t tokens = ragged_bound(shape.queries);
+  // The fp32 sums of backward have the strides of the gradients, and those of keys and values are for each query head.
+  const int64_t sums = shape.token_stride(call::Role::kQuery) + shape.heads +
+                       (shape.group_size > 1 ? 2 * shape.group_size * shape.token_stride(call::Role::kKey) : 0);
+  return in_blocks({kLeastAllowance, tokens * kBytesPerToken, backward ? tokens * sums * kFloatBytes : 0});
+}
 
 int64_t cuda::tile_scores(const call::AttentionShape& shape) {
   const int64_t queries = std::min(kTileTokens, round_up(shape.queries, kHeadPadding));

@@ -1,6 +1,8 @@
 // The sizes that attention's kernels share with the declaration of their workspace.
 #pragma once
 
+#include <bit>
+
 #include "kernels/attention/calls.h"
 #include "kernels/cpu/workspace.h"
 
@@ -46,6 +48,17 @@ inline constexpr int64_t kHeadPadding = 8;
 /// Fused attention pads lengths to a multiple of this. Few shapes mean few graphs to build, and cuDNN's backward pass
 /// on Hopper can give NaN at lengths of 64 modulo 128.
 inline constexpr int64_t kFusedLengthUnit = 128;
+
+/// cuDNN compiles kernels for each shape, so ragged attention states its bounds as powers of two, from `least` on.
+inline int64_t ragged_bound(int64_t count, int64_t least = kFusedLengthUnit) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max(count, least))));
+}
+inline constexpr int64_t kLeastRaggedBatch = 8;
+/// A ragged call has offsets for queries, for keys and values, for the output and for log_sum_exp.
+inline constexpr int kOffsetKinds = 4;
+
+/// The most workspace that cuDNN is allowed for a ragged call. It follows from the tokens alone, as a plan must.
+int64_t ragged_allowance(const call::AttentionShape& shape, bool backward);
 
 /// The most scores in one tile, for all heads together. A tile's keys are padded at both ends.
 int64_t tile_scores(const call::AttentionShape& shape);

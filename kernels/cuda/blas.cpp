@@ -157,6 +157,9 @@ bool Blas::try_multiply(const Queue& queue, const Gemm& gemm) {
   const Key key = key_of(gemm);
   auto found = state_->plans.find(key);
   if (found == state_->plans.end()) {
+    // Packed batches bring new shapes in every step, and a plan is quick to make again.
+    constexpr size_t kMostPlans = 8192;
+    if (state_->plans.size() == kMostPlans) state_->plans.clear();
     found = state_->plans.emplace(key, make_plan(state_->handle.get(), gemm)).first;
   }
   const Plan& plan = found->second;

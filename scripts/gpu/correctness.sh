@@ -188,7 +188,7 @@ stage_abort() {
   if has_mpi; then beside 'a rank stops under NCCL' 120 survive_a_stopped_rank $route; fi
 }
 
-# like_small_micro_batches SAMPLES LENGTH WIDTH takes steps as one micro-batch, whose logits and MLP activations have
+# like_small_micro_batches SAMPLES LENGTH WIDTH takes steps as one micro-batch, whose MLP activations have
 # SAMPLES * LENGTH * WIDTH elements, and again in ten parts. Only the order of sums differs between the two.
 like_small_micro_batches() {
   local shared=(--model "$scratch/model" --data "$scratch/tokens.bin" --seq-len "$2" --global-batch "$1" --steps 3

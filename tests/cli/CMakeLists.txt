@@ -15,5 +15,5 @@ set_source_files_properties(hosts_test.cpp PROPERTIES COMPILE_DEFINITIONS
 set_source_files_properties(command.cpp PROPERTIES COMPILE_DEFINITIONS
   "FSDP_EXECUTABLE=\"$<TARGET_FILE:fsdp_cli>\";FSDP_MPIRUN=\"${MPIEXEC_EXECUTABLE}\"")
 fsdp_add_suite(defaults
-  SOURCES defaults_test.cpp launch_test.cpp rounding_test.cpp
+  SOURCES defaults_test.cpp habits_test.cpp launch_test.cpp rounding_test.cpp
   LINK test_command fsdp::platform fsdp::sharding)

@@ -17,9 +17,11 @@
 namespace fsdp::test {
 namespace {
 
-// Open MPI leaks, so the leak checker watches only runs without it.
+// Open MPI leaks, so the leak checker watches only runs without it. Launchers that share a session folder can
+// remove it under each other.
 constexpr std::string_view kLauncher =
-    "env ASAN_OPTIONS=detect_leaks=0 '" FSDP_MPIRUN "' --allow-run-as-root --oversubscribe --bind-to none -np";
+    "env ASAN_OPTIONS=detect_leaks=0 OMPI_MCA_orte_top_session_dir=${TMPDIR:-/tmp}/ompi.$$ '" FSDP_MPIRUN
+    "' --allow-run-as-root --oversubscribe --bind-to none -np";
 
 std::vector<std::string> lines_of(const std::string& text) {
   std::vector<std::string> lines;

@@ -127,7 +127,11 @@ TEST_F(ImageCommand, AValidationImageThatCannotBeDecodedLosesNoTraining) {
   // Its scan names a component that the frame lacks. Only every other file is decoded at the start.
   folder().write("valid/cat/007.jpg", std::string(sound).replace(sound.find("\xff\xda") + 5, 1, "\x77"));
   const std::string options = kPets + std::string("--val-data valid --micro-batch 3 ");
-  EXPECT_TRUE(failed_once(train(2, options), {"valid/cat/007.jpg", "Step 3 is saved", "--resume"}));
+  EXPECT_TRUE(failed_once(train(2, options), {"valid/cat/007.jpg"}));
+  EXPECT_TRUE(metrics("run").empty());
+  // A run that resumes meets it only after it has trained.
+  ASSERT_TRUE(succeeded(train(2, kPets + std::string("--micro-batch 3 --stop-after 1"))));
+  EXPECT_TRUE(failed_once(train(2, options + "--resume"), {"valid/cat/007.jpg", "Step 3 is saved", "--resume"}));
   EXPECT_EQ(metrics("run").size(), 3);
   ASSERT_TRUE(succeeded(train(2, options + "--resume")));
   EXPECT_TRUE(fs::exists(folder() / "run/model/model.safetensors"));

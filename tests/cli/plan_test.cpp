@@ -124,7 +124,7 @@ TEST_F(PlanTest, AnEstimateIsTheSumOfItsPartsAndGrowsWithTheBatchUnderEveryOfflo
   }
 }
 
-TEST_F(PlanTest, RecordsOfUnevenLengthGetSmallerMicroBatchesThanFullSamplesSoThatLessIsPadding) {
+TEST_F(PlanTest, PackedRecordsArePlannedForOneLongRecordAndNotForAMicroBatchOfThem) {
   std::string records;
   for (int i = 0; i < 64; ++i)
     records += fmt::format(R"({{"text": "{:a>{}}"}}{})", "b", i % 16 == 0 ? 1024 : 200, '\n');
@@ -132,8 +132,10 @@ TEST_F(PlanTest, RecordsOfUnevenLengthGetSmallerMicroBatchesThanFullSamplesSoTha
   folder().write("deep/config.json", R"({"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 2048,
       "intermediate_size": 8192, "num_attention_heads": 16, "vocab_size": 256})");
   const std::string job = "--model deep --gpu-memory 79GiB";
-  EXPECT_EQ(plan(1, job)["settings"]["micro_batch"], 16);
-  EXPECT_LE(plan(1, job + " --data uneven.jsonl")["settings"]["micro_batch"], 8);
+  const json full = plan(1, job), packed = plan(1, job + " --data uneven.jsonl");
+  EXPECT_EQ(full["settings"]["micro_batch"], 16);
+  EXPECT_EQ(packed["settings"]["micro_batch"], 16);
+  EXPECT_LT(packed["device"]["activations"].get<int64_t>(), full["device"]["activations"].get<int64_t>() / 2);
 }
 
 // A sanitizer's own mappings do not fit under a limit on a process's data.

@@ -23,12 +23,17 @@ using enum FusedAttention::Slot;
 
 constexpr int64_t kWorkspaceBytes = 1024;
 
+/// Where a sample starts in each tensor, and how many of its queries and keys are not masked.
+struct Sample {
+  std::array<int64_t, kSlots> starts;
+  int64_t queries, keys;
+};
+
 /// In one sample, the query heads that share a key and a value.
 class Group {
  public:
-  /// The keys from `real_keys` on are masked padding.
-  Group(const Problem& problem, const std::vector<Elements>& tensors, int64_t sample, int64_t group, size_t real_keys)
-      : problem_(problem), tensors_(tensors), sample_(sample), group_(group), real_keys_(real_keys) {}
+  Group(const Problem& problem, const std::vector<Elements>& tensors, const Sample& sample, int64_t group)
+      : problem_(problem), tensors_(tensors), sample_(sample), group_(group) {}
 
   void forward() const {
     for (int64_t member = 0; member < problem_.group_size; ++member) forward(member);
@@ -88,8 +93,10 @@ class Group {
   size_t first_key(size_t query) const {
     return problem_.window == 0 ? 0 : std::max<int64_t>(static_cast<int64_t>(query) + 1 - problem_.window, 0);
   }
-  size_t end_key(size_t query) const { return problem_.causal ? query + 1 : real_keys_; }
-  Rows zeros(Slot slot = kY) const { return Rows(problem_.length(slot), Row(problem_.extents(slot)[3])); }
+  size_t end_key(size_t query) const { return problem_.causal ? query + 1 : sample_.keys; }
+  Rows zeros(Slot slot = kY) const {
+    return Rows(problem_.ragged ? sample_.queries : problem_.length(slot), Row(problem_.extents(slot)[3]));
+  }
 
   template <class Visit>
   void visit(Slot slot, int64_t member, Rows& rows, Visit each) const {
@@ -97,7 +104,7 @@ class Group {
     const auto strides = problem_.strides(slot);
     for (int64_t t = 0; t < std::ssize(rows); ++t) {
       for (int64_t d = 0; d < std::ssize(rows[t]); ++d) {
-        each(sample_ * strides[0] + head * strides[1] + t * strides[2] + d * strides[3], rows[t][d]);
+        each(sample_.starts[slot] + head * strides[1] + t * strides[2] + d * strides[3], rows[t][d]);
       }
     }
   }
@@ -115,16 +122,45 @@ class Group {
 
   const Problem& problem_;
   const std::vector<Elements>& tensors_;
-  int64_t sample_, group_;
-  size_t real_keys_;
+  Sample sample_;
+  int64_t group_;
 };
 
-Elements reach_tensor(const Problem& p, Slot slot, const void* data) {
+/// Returns the elements that a tensor spans. A ragged one ends with the last of its `tokens`.
+Elements reach_tensor(const Problem& p, Slot slot, const void* data, int64_t tokens) {
   const auto strides = p.strides(slot);
-  const int64_t last_row =
-      (p.batch - 1) * strides[0] + (p.extents(slot)[1] - 1) * strides[1] + (p.length(slot) - 1) * strides[2];
+  const int64_t last_token =
+      p.ragged ? (tokens - 1) * strides[2] : (p.batch - 1) * strides[0] + (p.length(slot) - 1) * strides[2];
+  const int64_t last_row = last_token + (p.extents(slot)[1] - 1) * strides[1];
   if (slot == kLogSumExp) return {data, CUDA_R_32F, last_row + 1, 16, "cuDNN's statistics"};
   return {data, p.dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F, last_row + p.head_size, 16, "cuDNN's tensor"};
+}
+
+/// Elements has no integers, so they are read as the bits of floats. The upper half of an int64 is left out.
+template <class Integer>
+int64_t read_integer(const Integer* array, int64_t count, int64_t index) {
+  constexpr int64_t kWords = sizeof(Integer) / sizeof(float);
+  return std::bit_cast<int32_t>(
+      Elements(array, CUDA_R_32F, count * kWords, 16, "cuDNN's integers").get(index * kWords));
+}
+
+std::vector<Sample> locate_samples(const Problem& p, const FusedAttention::Lengths& lengths) {
+  std::vector<Sample> samples(p.batch, {.queries = p.queries, .keys = p.keys});
+  for (int64_t index = 0; index < p.batch; ++index) {
+    Sample& sample = samples[index];
+    if (p.masks_padding) {
+      sample.queries = read_integer(lengths.queries, p.batch, index);
+      sample.keys = read_integer(lengths.keys, p.batch, index);
+    }
+    expect(sample.queries <= p.queries && sample.keys <= p.keys, "cuDNN: a sample is longer than the graph allows");
+    expect(p.ragged || sample.queries == p.queries, "cuDNN: masked queries would have no statistics");
+    for (int each = 0; each < kSlots; ++each) {
+      const auto slot = static_cast<Slot>(each);
+      sample.starts[slot] = p.ragged ? read_integer(lengths.offsets[Problem::offset_kind(slot)], p.batch + 1, index)
+                                     : index * p.strides(slot)[0];
+    }
+  }
+  return samples;
 }
 
 class EmulatedAttention final : public FusedAttention {
@@ -143,6 +179,10 @@ class EmulatedAttention final : public FusedAttention {
            "cuDNN: the backward pass on Hopper can give NaN at this length");
     expect(!p.causal || p.queries == p.keys, "cuDNN: this causal mask starts at the top left");
     expect(p.window == 0 || p.causal, "cuDNN: a left bound alone is not a window on both sides");
+    expect(!p.ragged || p.masks_padding, "cuDNN: ragged offsets need the padding mask");
+    expect(!p.ragged || p.pass != Pass::kDeterministicBackward, "cuDNN: this would keep every padded score");
+    // Ampere has no ragged backward pass. Here fp16 has none, so that the tests take both ways.
+    if (p.ragged && p.pass == Pass::kBackward && p.dtype == DType::kFloat16) return refused_;
     if (p.head_size % 8 != 0 || p.head_size > 128) return refused_;
     return prepared_.try_emplace(p, Prepared{kWorkspaceBytes}).first->second;
   }
@@ -150,36 +190,32 @@ class EmulatedAttention final : public FusedAttention {
   void run(const Problem& p, const Addresses& addresses, Lengths lengths, void* workspace,
            cudaStream_t stream) override {
     expect(prepared_.contains(p), "cuDNN: this problem has no plan");
-    std::vector<Elements> counts;  // Elements has no int32, so these are read as the bits of floats.
-    if (p.masks_padding) {
-      for (const int32_t* each : {lengths.queries, lengths.keys}) {
-        counts.emplace_back(each, CUDA_R_32F, p.batch, 16, "cuDNN's lengths");
-      }
-    }
     const Elements scratch(workspace, CUDA_R_32F, kWorkspaceBytes / 4, 256, "cuDNN's workspace");
-    std::vector<Elements> tensors;
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (p.pass == Pass::kForward && slot >= kDy) {
-        expect(addresses[slot] == nullptr, "cuDNN: the forward graph has no gradients");
-      } else {
-        tensors.push_back(reach_tensor(p, static_cast<Slot>(slot), addresses[slot]));
-      }
+    for (int slot = kDy; p.pass == Pass::kForward && slot < kSlots; ++slot) {
+      expect(addresses[slot] == nullptr, "cuDNN: the forward graph has no gradients");
     }
-    emulator::enqueue(stream, [p, tensors, counts, scratch] {
+    emulator::enqueue(stream, [p, addresses, lengths, scratch] {
       scratch.spoil();
-      const int64_t groups = p.extents(kK)[1];
-      for (int64_t i = 0; i < p.batch * groups; ++i) {
-        const auto count = [&](int which) { return std::bit_cast<int32_t>(counts[which].get(i / groups)); };
-        expect(counts.empty() || count(0) == p.queries, "cuDNN: masked queries would have no statistics");
-        const Group group(p, tensors, i / groups, i % groups, counts.empty() ? p.keys : count(1));
-        p.pass == Pass::kForward ? group.forward() : group.backward();
+      const std::vector<Sample> samples = locate_samples(p, lengths);
+      int64_t tokens = 0;
+      for (const Sample& sample : samples) tokens += sample.queries;
+      expect(p.most_tokens == 0 || tokens <= p.most_tokens, "cuDNN: the tokens overrun the workspace");
+      std::vector<Elements> tensors;
+      for (int slot = 0; slot < (p.pass == Pass::kForward ? kDy : kSlots); ++slot) {
+        tensors.push_back(reach_tensor(p, static_cast<Slot>(slot), addresses[slot], tokens));
+      }
+      for (const Sample& sample : samples) {
+        for (int64_t index = 0; index < p.extents(kK)[1]; ++index) {
+          const Group group(p, tensors, sample, index);
+          p.pass == Pass::kForward ? group.forward() : group.backward();
+        }
       }
     });
   }
 
  private:
   std::map<Problem, Prepared> prepared_;
-  Prepared refused_{.refusal = "the head size is not supported"};
+  Prepared refused_{.refusal = "the head size or the layout is not supported"};
 };
 
 }  // namespace

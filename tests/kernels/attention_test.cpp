@@ -212,6 +212,23 @@ TEST_P(Kernel, AttentionSlidesAWindowOverLongSequences) {
   check_attention(*this, {{1, 131, 1, 2, 1, 300}, {.causal = false, .window = 5}, {}, false});
 }
 
+/// On the emulated GPU, half types take these to the fused kernels: all documents at once, or one by one.
+TEST_P(Kernel, AttentionStaysWithinDocumentsOfKnownLengths) {
+  const auto check = [&](Extents extents, const std::vector<int64_t>& lengths, kernels::AttentionSettings settings,
+                         bool packed) {
+    AttentionCase c{extents, std::move(settings), {}, packed};
+    c.settings.document_lengths = lengths;
+    for (int32_t id = 0; id < std::ssize(lengths); ++id) c.documents.resize(c.documents.size() + lengths[id], id);
+    check_attention(*this, c);
+  };
+  check({1, 201, 2, 8}, {3, 130, 1, 67}, {}, true);
+  check({1, 45, 4, 8, 2}, {1, 2, 3, 4, 5, 6, 7, 8, 9}, {.window = 4}, false);
+  check({1, 40, 1, 8}, {7, 33}, {.causal = false}, false);
+  check({1, 21, 2, 8}, {21}, {}, true);
+  check({1, 300, 1, 3}, {100, 40, 70, 90}, {.dropout = {0.25f, 5, 0}}, true);
+  check({1, 2, 1, 8, 1, 12}, {9, 3}, {}, false);
+}
+
 /// On the emulated GPU these are fused: with no padding, with masked padding, and in pieces.
 TEST_P(Kernel, CrossAttentionTakesAnyTwoLengths) {
   for (const Extents extents :

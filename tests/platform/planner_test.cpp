@@ -66,6 +66,13 @@ TEST_F(GpuDefaults, EveryMicroBatchTakesFusedAttentionAtRecordLengthsFrom1To300)
   const Result result = fsdp(2, train + "fused", prefix);
   EXPECT_TRUE(logged(result, {"--param-dtype bf16", "finished"}));
   EXPECT_EQ(result.log.find("tiled"), std::string::npos) << result.log;
+  for (const char* packed :
+       {"ragged --micro-batch 5 --steps 2", "singly --micro-batch 5 --steps 2 --seq-len 128 --deterministic"}) {
+    const Result several =
+        fsdp(kNoLauncher, std::string("train --model long --data records.jsonl --out ") + packed, prefix);
+    EXPECT_TRUE(logged(several, {"packed micro-batches of 5", "finished"}));
+    EXPECT_EQ(several.log.find("tiled"), std::string::npos) << several.log;
+  }
   EXPECT_TRUE(failed_once(fsdp(kNoLauncher, train + "tiled --dropout 0.1", prefix), {"cuBLASLt has no algorithm"}));
 }
 

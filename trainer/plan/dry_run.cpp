@@ -1,10 +1,10 @@
 #include "trainer/plan/dry_run.h"
 
-#include <cmath>
 #include <set>
 
 #include "runtime/arithmetic.h"
 #include "sharding/memory_use.h"
+#include "trainer/plan/stand_ins.h"
 #include "trainer/tracer.h"
 
 namespace fsdp::trainer {
@@ -14,39 +14,6 @@ namespace {
 constexpr int64_t kSteps = 3;
 /// A first, a middle and a last micro-batch. More in the middle change nothing but the time.
 constexpr int64_t kRounds = 3;
-
-/// So many samples of one length, with the shapes that a dataset's would have.
-class StandIns final : public Dataset {
- public:
-  StandIns(const Dataset& real, int64_t samples, int64_t length) : real_(real), samples_(samples), length_(length) {}
-
-  int64_t size() const override { return samples_; }
-  Batch load(nn::Context& context, const Samples& samples) const override {
-    return real_.stand_in(context, samples.size(), length_);
-  }
-  bool may_fail() const override { return false; }
-
- private:
-  const Dataset& real_;
-  int64_t samples_, length_;
-};
-
-/// Returns the mean length of the longest among so many samples, which is what a batch of them is padded to.
-int64_t mean_longest(const Dataset& data, int64_t samples) {
-  if (!data.lengths_vary()) return data.max_length();
-  constexpr int64_t kMostLookedAt = 4096;
-  const int64_t count = std::min(data.size(), kMostLookedAt);
-  std::vector<int64_t> lengths(count);
-  for (int64_t i = 0; i < count; ++i) lengths[i] = data.length(i * data.size() / count);
-  std::ranges::sort(lengths);
-  // This is the chance that all the samples are among the `shortest`.
-  const auto chance = [&](int64_t shortest) {
-    return std::pow(static_cast<double>(shortest) / static_cast<double>(count), static_cast<double>(samples));
-  };
-  double mean = 0;
-  for (int64_t i = 0; i < count; ++i) mean += static_cast<double>(lengths[i]) * (chance(i + 1) - chance(i));
-  return std::clamp<int64_t>(std::llround(mean), 1, data.max_length());
-}
 
 /// One rank's first steps, in a dry job and with a twin of the model.
 class Rehearsal {
@@ -71,10 +38,12 @@ class Rehearsal {
   /// Returns the memory that the rank holds. The rank starts with one range of `activation_bytes`.
   MemoryPlan measure_memory(int64_t activation_bytes) {
     device_.pool(Use::kActivations).reserve(activation_bytes);
-    TrainingLoop loop = start(run_.task.training->max_length());
+    TrainingLoop loop = start(Likeness::kLargest);
+    if (may_add_rounds()) loop.set_global_batch(kRounds * round_samples_);
+    if (!run_.resumes) validate();
     const std::optional<int64_t>& last_batch = run_.settings.last_batch;
     const int64_t steps = std::min(run_.settings.steps, kSteps + (last_batch ? 1 : 0));
-    const int64_t eval_every = run_.options.eval_every;
+    const int64_t eval_every = run_.settings.eval_every;
     for (int64_t step = 1; step <= steps; ++step) {
       if (step == steps && last_batch) loop.set_global_batch(shorten(*last_batch, round_samples_, kRounds));
       loop.step(step);
@@ -85,8 +54,7 @@ class Rehearsal {
 
   /// Returns the cost of a step in the middle of the run.
   StepCost measure_time() {
-    // Ranks wait for each other in every round, so the longest sample on any of them sets the pace.
-    TrainingLoop loop = start(mean_longest(*run_.task.training, std::min(round_samples_, settings_.global_batch)));
+    TrainingLoop loop = start(Likeness::kTypical);
     // A first step learns what to prefetch. An offloaded update runs on into the next step, so then it is timed too.
     if (strategy_.offload == Offload::kNone) {
       loop.step(1);
@@ -117,8 +85,16 @@ class Rehearsal {
     return samples - std::max<int64_t>(ceil_div(samples, round_samples) - rounds, 0) * round_samples;
   }
 
-  TrainingLoop start(int64_t length) {
-    twin_.training = std::make_shared<StandIns>(*run_.task.training, settings_.global_batch, length);
+  /// Whether a step of long samples may take more packed micro-batches than usual, whose gradients then accumulate.
+  bool may_add_rounds() const {
+    const Dataset& data = *run_.task.training;
+    const int64_t rows = std::min(strategy_.micro_batch, settings_.global_batch);
+    return packs(run_.task.objective, data) && Lengths(data).capacity(strategy_.micro_batch) < rows * data.max_length();
+  }
+
+  TrainingLoop start(Likeness likeness) {
+    twin_.training = make_stand_ins(run_.task.objective, *run_.task.training, likeness,
+                                    {settings_.global_batch, strategy_.micro_batch, round_samples_});
     freeze(twin_.model(), run_.options.freeze);
     shard_model(twin_, context_, strategy_, run_.options);
     return {context_, twin_, settings_};
@@ -142,8 +118,10 @@ class Rehearsal {
     const Dataset* data = run_.task.validation.get();
     if (data == nullptr) return;
     const int64_t micro_batch = run_.task.micro_batch_to_validate(*data, strategy_.micro_batch);
-    const int64_t samples = shorten(data->size(), run_.job.ranks.size * micro_batch, 2);
-    evaluate(context_, twin_.objective, StandIns(*data, samples, data->max_length()), micro_batch);
+    const int64_t round_samples = run_.job.ranks.size * micro_batch;
+    const StandInSizes sizes{shorten(data->size(), round_samples, 2), micro_batch, round_samples};
+    evaluate(context_, twin_.objective, *make_stand_ins(run_.task.objective, *data, Likeness::kLargest, sizes),
+             micro_batch);
   }
 
   const PlannedRun& run_;

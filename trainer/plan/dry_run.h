@@ -40,6 +40,7 @@ struct PlannedRun {
   DryJob job;
   Rates rates = usual_rates();
   bool keeps_micro_batch = false;  // The planner takes the settings' micro-batch if it can, and else a lower one.
+  bool resumes = false;            // Such a run does not validate before its first step.
   Capacity capacity;
 };
 

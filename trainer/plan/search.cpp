@@ -155,7 +155,8 @@ class Search {
   /// nothing, or saves time, as it can when samples of uneven length are padded to the longest of their micro-batch.
   Strategy with_best_micro_batch(Strategy strategy) {
     // Estimates flatter small matmuls, so they are trusted only for micro-batches of some size.
-    const int64_t usual = run_.task.training->usual_micro_batch();
+    const int64_t usual = usual_micro_batch(run_.task.objective, *run_.task.training);
+    const bool padded = run_.task.training->lengths_vary() && !packs(run_.task.objective, *run_.task.training);
     const int64_t efficient = usual - usual / 4;
     const int64_t ample = 8 * usual;
     strategy.micro_batch = micro_batches_.back();
@@ -164,7 +165,7 @@ class Search {
       Strategy halved = strategy;
       halved.micro_batch = *std::ranges::lower_bound(micro_batches_, strategy.micro_batch / 2);
       const int64_t size = halved.micro_batch;
-      if (size == strategy.micro_batch || size < (run_.task.training->lengths_vary() ? efficient : ample)) break;
+      if (size == strategy.micro_batch || size < (padded ? efficient : ample)) break;
       least_seconds = std::min(least_seconds, step_of(strategy).total_seconds);
       const double cost = step_of(halved).total_seconds / least_seconds;
       if (cost > (size >= ample ? kNegligibleCost : 1 / kLeastGain)) break;

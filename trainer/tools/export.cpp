@@ -59,6 +59,9 @@ std::optional<Path> find_finished_model(const Path& given) {
   if (present(given / models::kConfigFile) && !weight_files_in(given).empty()) return given;
   if (list_model_files(RunFolder::model(given)).empty()) return std::nullopt;
   const RunRecord record = RunRecord::read_or_infer(given);
+  const bool lost_best =
+      record.recipe && record.recipe->free.contains(kKeepBest) && RunFolder::best(given).steps().empty();
+  if (lost_best && record.has_weights(given)) return RunFolder::model(given);
   const std::vector<int64_t> steps = RunFolder::checkpoints(given).steps();
   if (!steps.empty() && (!record.has_weights(given) || steps.back() >= record.finished_step().value_or(0))) {
     return std::nullopt;
@@ -115,13 +118,24 @@ void export_finished_model(const Path& source, const Path& out, const ExportOpti
   log.info(fmt::format("exported {} as {} to {}", source.string(), options.dtype, out.string()));
 }
 
+/// Returns the best step's checkpoint, if `given` is a run whose model that is, or is to be.
+std::optional<Path> find_best_step(const Path& given) {
+  const CheckpointSeries series = RunFolder::best(given);
+  if (series.steps().empty()) return std::nullopt;
+  const std::optional<Recipe> recipe = RunRecord::read_or_infer(given).recipe;
+  return recipe && recipe->free.contains(kKeepBest) ? std::optional(series.committed(series.steps().back()))
+                                                    : std::nullopt;
+}
+
 void export_checkpoint(const Path& given, const Path& out, const ExportOptions& options, const Logger& log) {
-  const Path source = find_checkpoint(given);
+  const std::optional<Path> best = find_best_step(given);
+  const Path source = best ? *best : find_checkpoint(given);
   const ExportFolder folder(out);
   const Checkpoint checkpoint(source);
   ModelFiles files = RunState::files_in(checkpoint.extra());
   // A finished run's model/ may have been given a chat template, say, which a run without checkpoints would export.
-  if (RunRecord::read_or_infer(given).finished_step() == checkpoint.step()) {
+  const std::optional<int64_t> finished = RunRecord::read_or_infer(given).finished_step();
+  if (finished && (best || finished == checkpoint.step())) {
     for (auto& [name, contents] : read_files_beside_weights(RunFolder::model(given))) files[name] = std::move(contents);
   }
   write_model_files(folder.staging(), with_stop_tokens(files), options.dtype);

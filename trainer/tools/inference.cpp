@@ -77,7 +77,7 @@ Evaluation evaluate(Job& job, const Inputs& inputs, const EvalOptions& options) 
   const trainer::Task task = declared->open_for_evaluation(state);
   trainer::load_for_inference(context, *declared, options.param_dtype);
   return trainer::evaluate(context, task.objective, *task.training,
-                           options.micro_batch.value_or(task.training->usual_micro_batch()));
+                           options.micro_batch.value_or(trainer::usual_micro_batch(task.objective, *task.training)));
 }
 
 }  // namespace fsdp

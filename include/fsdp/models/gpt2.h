@@ -30,7 +30,7 @@ class Gpt2Block : public nn::Module {
   explicit Gpt2Block(const Gpt2Options& options);
 
   /// The input and the result are [batch, length, width].
-  nn::Variable forward(const nn::Variable& input) const;
+  nn::Variable forward(const nn::Variable& input, const nn::Documents& documents = {}) const;
 
  private:
   nn::Variable add_to_stream(const nn::Variable& stream, const nn::Handle<nn::Linear>& project,
@@ -47,13 +47,14 @@ class Gpt2 : public LanguageModel {
  public:
   explicit Gpt2(const Gpt2Options& options = {});
 
-  nn::Variable forward(const nn::Variable& tokens) const override;
-
   const Gpt2Options& options() const { return options_; }
   int64_t vocabulary() const override { return options_.vocabulary; }
   int64_t context() const override { return options_.context; }
   nn::Handle<LanguageModel> twin() const override { return nn::make<Gpt2>(options_); }
   std::optional<std::string> parameter_name(const std::string& stored) const override;
+
+ protected:
+  nn::Variable hidden_states(const nn::Variable& tokens, const nn::Documents& documents) const override;
 
  private:
   class Positions;
@@ -64,7 +65,6 @@ class Gpt2 : public LanguageModel {
   nn::Handle<nn::Dropout> dropout_;
   std::vector<nn::Handle<Gpt2Block>> layers_;
   nn::Handle<nn::LayerNorm> norm_;
-  nn::Handle<nn::Linear> head_;
 };
 
 }  // namespace fsdp::models

@@ -60,10 +60,11 @@ class LlamaBlock : public nn::Module {
   explicit LlamaBlock(const LlamaOptions& options);
 
   /// The input and the result are [batch, length, width].
-  nn::Variable forward(const nn::Variable& input, const nn::RopeAngles& angles) const;
+  nn::Variable forward(const nn::Variable& input, const nn::RopeAngles& angles,
+                       const nn::Documents& documents = {}) const;
 
  private:
-  nn::Variable attend(const nn::Variable& x, const nn::RopeAngles& angles) const;
+  nn::Variable attend(const nn::Variable& x, const nn::RopeAngles& angles, const nn::Documents& documents) const;
   nn::Variable expand(const nn::Variable& x) const;
 
   int64_t heads_;
@@ -76,13 +77,14 @@ class Llama : public LanguageModel {
  public:
   explicit Llama(const LlamaOptions& options = {});
 
-  nn::Variable forward(const nn::Variable& tokens) const override;
-
   const LlamaOptions& options() const { return options_; }
   int64_t vocabulary() const override { return options_.vocabulary; }
   int64_t context() const override { return options_.context; }
   nn::Handle<LanguageModel> twin() const override { return nn::make<Llama>(options_); }
   std::optional<std::string> parameter_name(const std::string& stored) const override;
+
+ protected:
+  nn::Variable hidden_states(const nn::Variable& tokens, const nn::Documents& documents) const override;
 
  private:
   LlamaOptions options_;
@@ -90,7 +92,6 @@ class Llama : public LanguageModel {
   nn::Handle<nn::Embedding> tokens_;
   std::vector<nn::Handle<LlamaBlock>> layers_;
   nn::Handle<nn::RmsNorm> norm_;
-  nn::Handle<nn::Linear> head_;
 };
 
 }  // namespace fsdp::models

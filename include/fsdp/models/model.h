@@ -55,7 +55,10 @@ class Stack : public nn::Module {
 class LanguageModel : public Stack {
  public:
   /// Turns int32 tokens of [batch, length] into logits of [batch, length, vocabulary].
-  virtual nn::Variable forward(const nn::Variable& tokens) const = 0;
+  nn::Variable forward(const nn::Variable& tokens, const nn::Documents& documents = {}) const;
+  /// Returns the sum of the targets' cross-entropies. Whole logits never exist, and only targets get any.
+  nn::Variable forward(const nn::Variable& tokens, const nn::Documents& documents, const nn::Targets& targets,
+                       nn::LossTiming timing = nn::LossTiming::kInForward) const;
 
   virtual int64_t vocabulary() const = 0;
   /// Returns the most tokens that a sequence may have.
@@ -68,11 +71,17 @@ class LanguageModel : public Stack {
   virtual std::optional<std::string> parameter_name(const std::string& stored) const { return stored; }
 
  protected:
+  /// Returns what the head reads, as [batch, length, width]. No token may see one of another document.
+  virtual nn::Variable hidden_states(const nn::Variable& tokens, const nn::Documents& documents) const = 0;
+
   /// Adds "lm_head", which is tied to the embedding or else starts as `init`. An untied head and its embedding are a
-  /// unit each.
-  nn::Handle<nn::Linear> add_head(const nn::Handle<nn::Embedding>& embedding, bool tied, Init init);
-  /// Throws unless `tokens` is [batch, length], with a length of at most context().
-  void check_tokens(const nn::Variable& tokens) const;
+  /// unit each. The constructor must call this.
+  void add_head(const nn::Handle<nn::Embedding>& embedding, bool tied, Init init);
+
+ private:
+  void check_call(const nn::Variable& tokens, const nn::Documents& documents) const;
+
+  nn::Handle<nn::Linear> head_;
 };
 
 /// Declares the model that the config's model_type selects, with random weights. `dropout` overrides all of the

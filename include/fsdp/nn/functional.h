@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "fsdp/core/operations.h"
+#include "fsdp/nn/documents.h"
 #include "fsdp/nn/math.h"
 
 namespace fsdp::nn {
@@ -31,7 +32,7 @@ Variable layer_norm(const Variable& x, const Variable& weight, const Variable& b
 Variable embedding(const Variable& ids, const Variable& table, std::optional<int32_t> padding = {});
 /// Causal attention() of transformer.h on one packed input, without copying it apart. qkv is [batch, length, 3 *
 /// width]: all queries, then all keys, then all values. The result is [batch, length, width].
-Variable causal_attention(const Variable& qkv, int64_t heads, float dropout = 0);
+Variable causal_attention(const Variable& qkv, int64_t heads, float dropout = 0, const Documents& documents = {});
 
 // Losses are fp32 sums. A job averages gradients over its ranks, so divide by this rank's count, as in
 // backward(1.0 / count). Where the ranks' counts differ, set sum_gradients, and divide by their total. Targets get no
@@ -40,5 +41,35 @@ Variable causal_attention(const Variable& qkv, int64_t heads, float dropout = 0)
 /// The targets are int32, one for each row of logits, or kIgnoreTarget.
 Variable cross_entropy_sum(const Variable& logits, const Variable& targets);
 Variable squared_error_sum(const Variable& x, const Variable& target);
+
+/// What a language model is to predict.
+struct Targets {
+  /// They are int32, one for each token, or kIgnoreTarget.
+  Variable ids{};
+  /// If given, this int32 vector lists the tokens whose targets count, by their index in the batch. The others then
+  /// cost nothing.
+  Variable rows{};
+};
+
+/// Says when linear_cross_entropy_sum computes its result.
+enum class LossTiming : uint8_t {
+  /// Backward then computes the logits again, unless they were one chunk.
+  kInForward,
+  /// Each chunk of logits is computed once, and gives its loss and its gradients together. All that can be done with
+  /// the result is to call backward() on it, and then to read it. A result that needs no gradient is computed at once.
+  kInBackward,
+};
+
+struct HeadOptions {
+  LossTiming timing = LossTiming::kInForward;
+  WeightLayout layout = WeightLayout::kOutIn;
+  /// The most logits that exist at once, unless 8 rows take more. Each chunk reads the weight and adds to its gradient,
+  /// which takes hundreds of rows to pay for.
+  int64_t chunk_bytes = int64_t{256} << 20;
+};
+
+/// This is cross_entropy_sum(linear(x, weight, bias), targets.ids), a chunk of rows at a time.
+Variable linear_cross_entropy_sum(const Variable& x, const Variable& weight, const Variable& bias,
+                                  const Targets& targets, const HeadOptions& options = {});
 
 }  // namespace fsdp::nn

@@ -28,6 +28,10 @@ class Linear : public Module {
   Variable forward(const Variable& x, Activation activation) const {
     return linear_activate(activation, x, weight, bias, layout_);
   }
+  /// Takes the result for logits, and returns the sum of their cross-entropies without ever holding them all.
+  Variable forward(const Variable& x, const Targets& targets, LossTiming timing = LossTiming::kInForward) const {
+    return linear_cross_entropy_sum(x, weight, bias, targets, {timing, layout_});
+  }
 
   Parameter weight;
   Parameter bias;

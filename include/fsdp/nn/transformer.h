@@ -12,6 +12,7 @@
 #include <optional>
 #include <vector>
 
+#include "fsdp/nn/documents.h"
 #include "fsdp/nn/module.h"
 
 namespace fsdp::nn {
@@ -61,6 +62,8 @@ class RopeTable {
   /// `positions` is int32, [batch, length] or [length], and each is from 0 to below `limit`. As with the ids of an
   /// embedding, any other is an error on the CPU, and gives NaN on a GPU.
   RopeAngles angles(const Variable& positions, int64_t limit) const;
+  /// The positions of tokens of [batch, length] start from 0 in each document, or without those in each row.
+  RopeAngles angles(const Variable& tokens, const Documents& documents) const;
 
  private:
   int64_t head_size_;
@@ -86,9 +89,9 @@ struct AttentionOptions {
   std::optional<float> scale{};
   /// A sliding window: a query sees only the keys that are fewer than this many positions away.
   std::optional<int64_t> window{};
-  /// For records that are packed end to end: int32, [batch, keys]. Each run of equal values is a document, and a query
-  /// sees only its own document. With a cache, it covers the cached keys too.
-  Variable documents{};
+  /// For records that are packed end to end: a query sees only its own document. With a cache, the documents cover the
+  /// cached keys too.
+  Documents documents{};
   /// The probability of dropping each attention weight.
   float dropout = 0;
   /// The keys and values are appended to this cache, and the queries attend to all that it holds. It needs NoGrad.
