@@ -65,7 +65,7 @@ void add_inference_dtype_option(OptionParser& parser, std::optional<DType>& dtyp
 }
 
 void add_data_options(OptionParser& parser, Inputs& inputs, const char* help) {
-  parser.repeated("--data", "PATH", inputs.data, help);
+  parser.paths("--data", inputs.data, help);
   parser.choice<data::Format>("--format", inputs.format, {data::kFormats.begin(), data::kFormats.end()},
                               "How to read the data files (default: as their contents suggest)");
   parser.assignments("--columns", inputs.columns,
@@ -202,8 +202,9 @@ bool parse_train_options(OptionParser& parser, const Words& words, TrainCommand&
   parser.whole("--steps", options.steps, 1, kMaxSteps, "The run's length in optimizer steps");
   parser.real("--epochs", options.epochs, {0, false, 1e6},
               "The run's length in passes over the data, in place of --steps (default: 1)");
-  parser.repeated("--val-data", "PATH", inputs.val_data,
-                  "Data to validate on; may be repeated (default: the validation part of a folder of images)");
+  parser.paths(
+      "--val-data", inputs.val_data,
+      "Data to validate on, given as --data is; may be repeated (default: the validation part of a folder of images)");
   parser.real("--val-fraction", inputs.val_fraction, kFraction,
               "The share of --data to validate on in place of --val-data, such as 0.1: random records, or the end of a "
               "text or of each class");

@@ -60,6 +60,11 @@ void OptionParser::require_not_empty(const std::string& name, const Values& give
   require(std::ranges::none_of(given, &std::string::empty), "{} is empty. Give it a value", name);
 }
 
+void OptionParser::paths(const std::string& name, std::vector<std::filesystem::path>& target, const std::string& help) {
+  repeated(name, "PATH", target, help);
+  app_->get_option(name)->allow_extra_args();
+}
+
 void OptionParser::pair(const std::string& name, double& first, double& second, const Interval& interval,
                         const std::string& help) {
   add(name, "A B", 2, help, [name, interval, &first, &second](const Values& given) {

@@ -58,6 +58,9 @@ class OptionParser {
     });
   }
 
+  /// Like repeated(), but it also takes all the words up to the next option, as a shell makes of a glob.
+  void paths(const std::string& name, std::vector<std::filesystem::path>& target, const std::string& help);
+
   void pair(const std::string& name, double& first, double& second, const Interval& interval, const std::string& help);
 
   /// Such as 2GiB, 500MB or 4096.

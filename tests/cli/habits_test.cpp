@@ -55,6 +55,15 @@ TEST_F(HabitsTest, OtherTrainersOptionsGetAPointerToOurs) {
   EXPECT_TRUE(failed_once(train(kNoLauncher, "--config trl.toml"), {"trl.toml", "--warmup as a percentage"}));
 }
 
+TEST_F(HabitsTest, AGlobMeansTheSameWhetherOrNotTheShellExpandsIt) {
+  for (const char* name : {"b", "a"}) folder().write(fmt::format("parts/{}.txt", name), name);
+  for (const char* glob : {"parts/*.txt", "'parts/*.txt'", "parts"}) {
+    EXPECT_EQ(fsdp(kNoLauncher, fmt::format("tokenize --data {} --model tiny --json", glob)).output,
+              "{\"input_ids\": [97, 98]}\n")
+        << glob;
+  }
+}
+
 TEST_F(HabitsTest, KeepBestEndsWithTheWeightsOfTheLowestValidationLossAcrossAResume) {
   const Result whole = train(kNoLauncher, kOverfit);
   ASSERT_TRUE(succeeded(whole));
