@@ -56,7 +56,8 @@ ImageModel::ImageModel(models::ModelSource from, Inputs inputs)
   source = std::move(from);
   require(!inputs_.seq_len, "--seq-len has no effect on images. Leave it out, or give --image-size");
   require(inputs_.dropout.value_or(0) == 0, "a ResNet has no dropout. Leave out --dropout");
-  require(!inputs_.format, "--format has no effect on images. Leave it out");
+  require(!inputs_.format && inputs_.columns.empty() && inputs_.chat_template.empty(),
+          "--format, --columns and --chat-template have no effect on images. Leave them out");
 }
 
 Task ImageModel::open_for_training(const JobState& job, const TrainOptions& options, const RunState* saved) {

@@ -36,6 +36,7 @@ TextModel::TextModel(models::ModelSource from, Inputs inputs, const Logger& log)
   name = inputs_.model;
   source = std::move(from);
   refuse_image_options(inputs_.images, name);
+  if (!inputs_.chat_template.empty()) text.replace_chat_template(inputs_.chat_template);
   check_weights(language_model);
 }
 
