@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <charconv>
 #include <map>
 #include <set>
 
@@ -125,6 +126,24 @@ void refuse_copies(const Path& given, std::span<const Path> files) {
   }
 }
 
+/// Shards are named as in train-00002-of-00008.parquet. Taking only some may be meant, or be an unfinished download.
+void warn_of_missing_shards(const Path& given, std::span<const Path> files, const Logger& log) {
+  std::map<std::pair<Path, int64_t>, int64_t> present;  // The key is the start of their paths, and their stated number.
+  for (const Path& file : files) {
+    const std::string name = file.filename();
+    const size_t of = name.rfind("-of-");
+    int64_t stated = 0;
+    if (of == std::string::npos || of == 0) continue;
+    std::from_chars(name.data() + of + 4, name.data() + name.size(), stated);
+    const size_t number = name.find_last_not_of("0123456789", of - 1) + 1;
+    if (number < of) ++present[{file.parent_path() / name.substr(0, number), stated}];
+  }
+  for (const auto& [set, count] : present) {
+    if (count >= set.second) continue;
+    log.warn(fmt::format("{} has only {} of the {} shards {}*", given.string(), count, set.second, set.first.string()));
+  }
+}
+
 std::vector<Path> expand(const Path& given, const Logger& log) {
   if (!is_glob(given) && !names_folder(given)) return {given};
   const Listing listing(given);
@@ -142,6 +161,7 @@ std::vector<Path> expand(const Path& given, const Logger& log) {
   }
   refuse_mixed_splits(given, files);
   refuse_copies(given, files);
+  warn_of_missing_shards(given, files, log);
   if (const size_t count = listing.left_out.size(); count > 0) {
     log.info(fmt::format("leaving out {}{}, which {} not data", listing.left_out.front().string(),
                          count > 1 ? fmt::format(" and {} more", count - 1) : "", count > 1 ? "are" : "is"));
@@ -166,6 +186,12 @@ std::vector<std::string> find_data_files(std::span<const Path> paths, const Logg
       require(is_new, "{} is given twice{}. Give each file once", files[earlier->second],
               files[earlier->second] == files.back() ? "" : fmt::format(", also as {}", files.back()));
     }
+  }
+  // Files that are named one by one may be meant, but a shell makes such a list of a glob too.
+  try {
+    if (paths.size() > 1) refuse_mixed_splits("the data", std::vector<Path>(files.begin(), files.end()));
+  } catch (const Error& error) {
+    log.warn(error.what());
   }
   return files;
 }

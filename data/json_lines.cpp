@@ -36,6 +36,7 @@ class Tally {
       for (const Json& each : piece["counts"]) {
         all.counts_[{each[0].get<size_t>(), each[1].get<std::string>()}] += each[2].get<int64_t>();
       }
+      all.shortened_ += piece["shortened"].get<int64_t>();
       all.add_unused(piece["unused"].get<std::set<std::string>>());
       if (&note == notes.data()) all.lacking_ = piece["lacking"].get<Columns>();
       std::erase_if(all.lacking_, [&](const auto& named) { return !piece["lacking"].contains(named.first); });
@@ -43,7 +44,8 @@ class Tally {
     return all;
   }
 
-  void add(const RecordContents& record) {
+  void add(const RecordContents& record, const Sample& sample) {
+    if (sample.lacks_words) ++shortened_;
     ++counts_[{static_cast<size_t>(record.kind), record.source}];
     add_unused(record.unused);
     for (const std::string& key : record.located) lacking_.erase(key);
@@ -53,8 +55,8 @@ class Tally {
     Json counts = Json::array();
     for (const auto& [reading, count] : counts_) counts.push_back({reading.first, reading.second, count});
     // The names in --columns need not be UTF-8, and quote() may cut one within a character.
-    return Json{{"counts", counts}, {"unused", unused_}, {"lacking", lacking_}}.dump(-1, ' ', false,
-                                                                                     Json::error_handler_t::replace);
+    return Json{{"counts", counts}, {"unused", unused_}, {"lacking", lacking_}, {"shortened", shortened_}}.dump(
+        -1, ' ', false, Json::error_handler_t::replace);
   }
 
   std::string describe(std::string_view file) const {
@@ -64,6 +66,10 @@ class Tally {
       const auto& [kind, source] = reading;
       text += (text.empty() ? "" : ", ") + counted(count, kNouns.at(kind)) + (source.empty() ? "" : " from " + source);
     }
+    if (shortened_ > 0)
+      text +=
+          fmt::format(". In {}, the template drops reasoning or other words of an earlier answer, which are not learnt",
+                      counted(shortened_, "chat"));
     size_t shown = 0;
     for (const std::string& key : unused_) {
       text += shown == kMostKeys ? " and others" : (shown == 0 ? ". Unused keys: " : ", ") + quote(key);
@@ -87,6 +93,7 @@ class Tally {
 
   std::map<std::pair<size_t, std::string>, int64_t> counts_;  // The key is a record's kind and its source.
   std::set<std::string> unused_;
+  int64_t shortened_ = 0;
   Columns lacking_;  // --columns names these, and no record has had them.
 };
 
@@ -98,6 +105,9 @@ OrderedJson parse_record(std::string_view line) {
   try {
     return parse_ordered_json(line, "the line");
   } catch (const Error& error) {
+    require(line.find(": NaN") == std::string_view::npos,
+            "{}. Python writes a missing value as NaN, which JSON lacks. Make it null, as pandas' to_json does",
+            error.what());
     fail("{}. JSON Lines has one whole object on each line. If the file is plain text, add --format text",
          error.what());
   }
@@ -118,7 +128,7 @@ JsonLinesEncoding::JsonLinesEncoding(const Tokenizer& tokenizer, int32_t end_of_
     : tokenizer_(tokenizer), end_of_text_(end_of_text), chats_(std::move(chats)), columns_(check_columns(columns)) {}
 
 uint64_t JsonLinesEncoding::key() const {
-  constexpr uint64_t kVersion = 2;  // Raise this when any record comes to be read otherwise.
+  constexpr uint64_t kVersion = 3;  // Raise this when any record comes to be read otherwise.
   uint64_t key = derive_key(derive_key(derive_key(tokenizer_.key(), "records"), kVersion), end_of_text_);
   for (const auto& [usual, column] : columns_) key = derive_key(derive_key(key, usual), column);
   return derive_key(key, chats_.format ? chats_.format->key() : 0);
@@ -138,8 +148,9 @@ std::string JsonLinesEncoding::encode(const TextFile& file, size_t begin, size_t
       if (line.find_first_not_of(" \t\r") != std::string_view::npos) {
         const RecordContents record = read_record(parse_record(line), columns_, chat_template);
         if (record.kind != RecordContents::Kind::kBlank) {
-          Records::append(bytes, encode_record(record));
-          tally.add(record);
+          const Sample sample = encode_record(record);
+          Records::append(bytes, sample);
+          tally.add(record, sample);
         }
       }
     } catch (const Error& error) {

@@ -29,6 +29,7 @@ struct Sample {
   }
 
   std::vector<MarkedToken> tokens;
+  bool lacks_words = false;  // The chat template has dropped a part of an answer that is to be learnt.
 };
 
 }  // namespace fsdp::data

@@ -29,7 +29,10 @@ std::optional<SplitWord> find_split_word(Path path, int64_t shared) {
     // The last word counts, as in train_test_split-val.jsonl.
     for (size_t at = 0, end = 0; (at = lower.find_first_of(kLetters, end)) != lower.npos;) {
       end = std::min(lower.find_first_not_of(kLetters, at), lower.size());
-      const std::string word = lower.substr(at, end - at);
+      std::string word = lower.substr(at, end - at);
+      for (const std::string_view suffix : {"set", "data"}) {
+        if (word.ends_with(suffix)) word.resize(word.size() - suffix.size());
+      }
       const int64_t preference = std::ranges::find(kHeldOutNames, word) - kHeldOutNames.begin();
       if (preference == std::ssize(kHeldOutNames) && std::ranges::count(kTrainingNames, word) == 0) continue;
       // The character before the word keeps *val* from matching interval.

@@ -202,7 +202,7 @@ void RunFolder::begin(Recipe recipe, int64_t steps_done) {
     store(std::move(record));
     if (present(metrics_path()) && !present(old_metrics())) commit(metrics_path(), old_metrics());
   } else {
-    if (steps_done == 0) forget_best();
+    forget_best_after(steps_done);
     store(taken_over());
   }
   metrics_.emplace(path_, steps_done);
@@ -248,13 +248,15 @@ RunRecord RunFolder::taken_over() const {
   return record;
 }
 
-/// An earlier run's best step goes before the folder becomes this run's.
-void RunFolder::forget_best() const {
-  if (!best(path_).steps().empty()) best(path_).clear();
+/// A step that a kill has undone is no part of the run, and nor is any of a run that is replaced.
+void RunFolder::forget_best_after(int64_t last_step) const {
+  for (const int64_t step : best(path_).steps()) {
+    if (step > last_step) best(path_).remove(step);
+  }
 }
 
 void RunFolder::commit_incoming() {
-  forget_best();
+  forget_best_after(0);
   RunRecord record = taken_over();
   record.installs_checkpoint = true;
   store(std::move(record));
@@ -271,7 +273,7 @@ Path RunFolder::begin_model() {
 
 void RunFolder::commit_model(const std::string& stamp) {
   sync();
-  if (overwrites_) forget_best();
+  if (overwrites_) forget_best_after(0);
   RunRecord record = taken_over();
   record.model_files.clear();
   record.model_contents.clear();

@@ -54,8 +54,8 @@ class RunFolder {
   /// What the disk has left, if it says.
   std::optional<int64_t> free_bytes() const;
 
-  /// Records the run, and drops the metrics of any step after `steps_done`. An earlier run that is being overwritten
-  /// keeps its record, its checkpoints, its model and, as metrics.jsonl.old, its metrics.
+  /// Records the run, and drops the metrics and the best weights of any step after `steps_done`. An earlier run that is
+  /// being overwritten keeps its record, its checkpoints, its model and, as metrics.jsonl.old, its metrics.
   void begin(Recipe recipe, int64_t steps_done);
   /// Metrics that cannot be written are only a warning, here and in sync().
   void add_metrics(const StepMetrics& metrics);
@@ -86,7 +86,7 @@ class RunFolder {
   /// Makes the changes that the record announces. It may be repeated after a kill.
   void finish_changes();
   void install_model() const;
-  void forget_best() const;
+  void forget_best_after(int64_t last_step) const;
   void restore_metrics();
   void try_metrics(const std::function<void()>& write);
 

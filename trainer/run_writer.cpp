@@ -99,8 +99,8 @@ void RunWriter::claim_room() {
   const int64_t model_bytes = bytes_on_disk(slots, options_.exported.dtype, files);
   folder_->claim_room(model_bytes, options_.exported.max_file_bytes);
 
-  // A best step's weights go only after the next one's are committed.
-  const int64_t best_bytes = options_.keep_best ? 2 * bytes_on_disk(slots, DType::kFloat32, files) : 0;
+  // The best steps so far and as of the newest checkpoint stay until a better one is committed.
+  const int64_t best_bytes = options_.keep_best ? 3 * bytes_on_disk(slots, DType::kFloat32, files) : 0;
   for (Slot& slot : optimizer_slots(job_.optimizer())) slots.push_back(std::move(slot));
   const int64_t checkpoint_bytes = bytes_on_disk(slots, DType::kFloat32, files);
   const std::optional<int64_t> room = folder_->free_bytes();
@@ -156,7 +156,7 @@ void RunWriter::start_save(const CheckpointSeries& series, int64_t step, const P
   if (folder_) folder_->release_spare_room(ending || save_failure_);
   save_failure_.reset();
   if (!writer_ || writer_folder_ != series.folder()) {
-    CheckpointOptions options{.keep = run_.keep, .log = job_.log()};
+    CheckpointOptions options{.keep = best_loss ? 0 : run_.keep, .log = job_.log()};
     if (job_.engine_options().offload.to != Offload::kDisk) {
       // The pools may not yet have taken all that they will.
       const int64_t unplanned = job_.device().budget().limit() - run_.planned_bytes;
@@ -171,14 +171,6 @@ void RunWriter::start_save(const CheckpointSeries& series, int64_t step, const P
   ExtraState extra = folder_ ? run_.state.to_extra() : ExtraState();
   if (best_loss) extra[kBestLoss] = fmt::format("{}", *best_loss);
   writer_->save(step, best_loss ? nullptr : &job_.optimizer(), std::move(extra));
-}
-
-void RunWriter::remove_all_but(const CheckpointSeries& series, int64_t step) {
-  on_folder("superseded states are removed", [&] {
-    for (const int64_t other : series.steps()) {
-      if (other != step) series.remove(other);
-    }
-  });
 }
 
 void RunWriter::save(int64_t step, const Position& position, bool ending) {
@@ -212,7 +204,11 @@ void RunWriter::save_diverged(int64_t step, const Position& position, const Dive
   start_save(aside, step, position, true);
   finish_save();
   if (save_failure_) throw Diverged(fmt::format("{}. Also, {}", error.what(), *save_failure_));
-  remove_all_but(aside, step);
+  on_folder("earlier divergences are removed", [&] {
+    for (const int64_t earlier : aside.steps()) {
+      if (earlier != step) aside.remove(earlier);
+    }
+  });
   throw Diverged(
       fmt::format("{}. The weights after the last update are in {}", error.what(), aside.committed(step).string()));
 }

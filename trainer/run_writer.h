@@ -76,7 +76,7 @@ class RunWriter {
   /// With a `best_loss`, it saves that in place of the optimizer's state.
   void start_save(const CheckpointSeries& series, int64_t step, const Position& position, bool ending,
                   std::optional<double> best_loss = {});
-  void remove_all_but(const CheckpointSeries& series, int64_t step);
+  void remove_superseded_best();
   void find_earlier_best();
   bool restore_best();
   void on_folder(std::string_view label, const std::function<void()>& action);

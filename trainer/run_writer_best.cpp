@@ -1,6 +1,6 @@
 // --keep-best. The weights of the best step so far are a checkpoint in a series of their own, so they survive a kill
 // and load on any number of ranks.
-#include <array>
+#include <algorithm>
 #include <charconv>
 
 #include "runtime/check.h"
@@ -29,6 +29,21 @@ void RunWriter::find_earlier_best() {
   if (found.step > 0) best_ = found;
 }
 
+/// After a kill the run goes back to its newest checkpoint, so the step that was the best by then stays too.
+void RunWriter::remove_superseded_best() {
+  const auto remove = [&] {
+    const CheckpointSeries series = RunFolder::best(options_.out);
+    const std::vector<int64_t> saved = series_.steps(), steps = series.steps();
+    const auto later = std::ranges::upper_bound(steps, saved.empty() ? 0 : saved.back());
+    for (auto step = steps.begin(); step != steps.end(); ++step) {
+      if (*step != best_->step && step + 1 != later) series.remove(*step);
+    }
+  };
+  const std::optional<std::string> earlier_failure = save_failure_;
+  survive([&] { on_folder("superseded weights are removed", remove); });
+  save_failure_ = earlier_failure;
+}
+
 void RunWriter::keep_if_best(const Best& candidate, const Position& position) {
   if (best_ && candidate.loss >= best_->loss) return;
   // A checkpoint makes the folder this run's, so that the best step is never taken for another run's.
@@ -42,14 +57,16 @@ void RunWriter::keep_if_best(const Best& candidate, const Position& position) {
   finish_save();
   if (!save_failure_) {
     best_ = candidate;
-    survive([&] { remove_all_but(series, candidate.step); });
+    remove_superseded_best();
   }
   save_failure_ = earlier_failure;
 }
 
 /// Returns whether the model has gone back to an earlier step's weights.
 bool RunWriter::restore_best() {
-  if (!best_ || best_->step == run_.steps) return false;
+  if (!best_) return false;
+  remove_superseded_best();
+  if (best_->step == run_.steps) return false;
   Checkpoint(RunFolder::best(options_.out).committed(best_->step), job_.host()).load(job_.engine(), nullptr);
   return true;
 }

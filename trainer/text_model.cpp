@@ -4,7 +4,9 @@
 
 #include "data/data_paths.h"
 #include "data/open_text.h"
+#include "hub/tokenizer_files.h"
 #include "runtime/check.h"
+#include "runtime/hash.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -20,6 +22,10 @@ std::string describe_columns(const data::Columns& columns) {
   std::string text;
   for (const auto& [usual, own] : columns) text += fmt::format("{}{}={}", text.empty() ? "" : ",", usual, own);
   return text.empty() ? "none" : text;
+}
+
+std::string describe_template(const models::ModelFiles& files) {
+  return fmt::format("a template with hash {:08x}", derive_key(0, files.at(models::kChatTemplateFile)) >> 32);
 }
 
 }  // namespace
@@ -91,6 +97,7 @@ RunState TextModel::describe(const Task& task) const {
                            {"seq-len", std::to_string(resumed_length_.value_or(task.training->max_length()))}},
                  .free = {{"dropout", inputs_.dropout ? fmt::format("{}", *inputs_.dropout) : "the model's"}},
                  .files = text.files()};
+  state.fixed["chat-template"] = inputs_.chat_template.empty() ? "the model's" : describe_template(text.files());
   if (!val_data_identity_.empty()) state.free[kValidationData] = val_data_identity_;
   state.files[models::kConfigFile] = language_model->files.at(models::kConfigFile);
   return state;
@@ -98,7 +105,12 @@ RunState TextModel::describe(const Task& task) const {
 
 data::OpenedData TextModel::open_data(const JobState& job, const std::vector<Path>& files) {
   if (!today_) today_ = data::agree_on_date(job.host());
-  return data::tokenize_files(job, files, text, inputs_.format, inputs_.columns, *today_);
+  data::OpenedData opened = data::tokenize_files(job, files, text, inputs_.format, inputs_.columns, *today_);
+  // Validation data may be a stream although the training data is records.
+  require(
+      inputs_.columns.empty() || files != inputs_.data || std::holds_alternative<data::Records>(opened.data),
+      "--columns has no effect on a stream of text or tokens. Leave it out, or give --format if the data is records");
+  return opened;
 }
 
 Task TextModel::task_on(std::shared_ptr<const Dataset> training, std::shared_ptr<const Dataset> validation) const {

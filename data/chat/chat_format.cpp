@@ -130,13 +130,15 @@ Sample ChatFormat::encode_chat(const Chat& chat) const {
   jinja::Budget budget;
   Conversation conversation(*ready->renderer, chat, ready->conventions.dialect, budget);
   const Transcript transcript = conversation.render(conversation.size());
-  refuse_omissions(conversation, transcript);
+  const std::set<size_t> shortened = refuse_omissions(conversation, transcript);
   std::vector<Turn> turns = find_turns(conversation, transcript, ready->conventions);
   std::erase_if(turns, [&](const Turn& turn) { return chat.untrained.contains(turn.message); });
 
   const std::vector<int32_t> tokens = tokenizer_.encode(transcript.text.view());
   follow_tokenizer(turns, transcript.text.view(), tokens, tokenizer_);
-  return mark_targets(tokens, turns, tokenizer_);
+  Sample sample = mark_targets(tokens, turns, tokenizer_);
+  sample.lacks_words = !std::ranges::includes(chat.untrained, shortened);
+  return sample;
 }
 
 std::vector<int32_t> ChatFormat::end_of_turn() const {

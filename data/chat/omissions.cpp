@@ -81,7 +81,7 @@ std::pair<std::string, std::string_view> explain_omission(const Conversation& co
 
 }  // namespace
 
-void refuse_omissions(Conversation& conversation, const Transcript& transcript) {
+std::set<size_t> refuse_omissions(Conversation& conversation, const Transcript& transcript) {
   using Share = Coverage::Share;
   const Coverage coverage(conversation, transcript);
   size_t last_answer = 0;
@@ -90,12 +90,14 @@ void refuse_omissions(Conversation& conversation, const Transcript& transcript) 
   }
 
   std::set<Field::Part> dropped_on_purpose;
+  std::set<size_t> shortened;
   for (size_t number = 0; number < conversation.fields().size(); ++number) {
     const Field field = conversation.fields()[number];
     const Share share = field.may_vanish ? Share::kAll : coverage.share_of(number);
     if (share == Share::kAll) continue;
     // An earlier answer loses its reasoning, which may be a part of its content or, beside a tool call, all of it.
     if (!field.words.empty() && conversation.is_answer(field.index) && field.index + 1 < conversation.size()) {
+      shortened.insert(field.index);
       if ((share == Share::kSome && field.index < last_answer) || dropped_on_purpose.contains(field.part)) continue;
       const std::optional<Transcript> as_last = conversation.try_render(field.index + 1);
       if (as_last && Coverage(conversation, *as_last).share_of(number) == Share::kAll) {
@@ -108,6 +110,7 @@ void refuse_omissions(Conversation& conversation, const Transcript& transcript) 
         "{} leaves out {}, so the model would never see it. {}, or give a template that writes it with --chat-template",
         conversation.renderer().origin(), what, remedy);
   }
+  return shortened;
 }
 
 }  // namespace fsdp::data

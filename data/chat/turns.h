@@ -17,7 +17,7 @@ struct Turn {
 std::vector<Turn> find_turns(Conversation& conversation, const Transcript& transcript, const Conventions& conventions);
 
 /// Throws if the template has left out any of the conversation, other than what it writes of a last turn and drops from
-/// earlier ones, as reasoning usually is.
-void refuse_omissions(Conversation& conversation, const Transcript& transcript);
+/// earlier ones, as reasoning usually is. Returns the messages that have lost words in that way.
+std::set<size_t> refuse_omissions(Conversation& conversation, const Transcript& transcript);
 
 }  // namespace fsdp::data

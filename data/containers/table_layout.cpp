@@ -21,9 +21,10 @@ std::optional<char> declared_separator(std::string_view head) {
 }
 
 bool is_column_name(std::string_view cell, const Columns& columns) {
-  constexpr std::array<std::string_view, 14> kUsual{"answer",      "chosen",   "completion", "content", "context",
-                                                    "input",       "label",    "messages",   "output",  "prompt",
-                                                    "instruction", "question", "response",   "text"};
+  constexpr auto kUsual = std::to_array<std::string_view>(
+      {"answer",        "chat",     "chosen",   "completion", "content",   "context",     "conversation",
+       "conversations", "dialog",   "dialogue", "input",      "input_ids", "instruction", "label",
+       "labels",        "messages", "output",   "prompt",     "question",  "response",    "text"});
   const std::string name = lower_case(std::string(trim_cell(cell, " \t\"")));
   return std::ranges::count(kUsual, name) > 0 ||
          std::ranges::any_of(columns, [&](const auto& column) { return lower_case(column.second) == name; });
@@ -49,14 +50,18 @@ bool is_padded(const TableRow& row, char separator) {
 }
 
 /// Returns true if the rows above `header` can be left out as titles and notes. Rows that are as wide as it may be
-/// data, and need more evidence: two known names in it, or an empty row above it.
+/// data, and need more evidence: an empty row above it, or two known names in it if there is only one such row.
 bool has_only_titles_above(std::span<const TableRow> rows, size_t header, const Columns& columns) {
   const TableRow& names = rows[header];
+  int64_t as_wide = 0;
+  for (const TableRow& row : rows.first(header)) {
+    if (row.filled() < names.filled()) continue;
+    if (count_column_names(row, columns) > 0) return false;
+    ++as_wide;
+  }
+  if (as_wide == 0) return true;
   const int64_t known = count_column_names(names, columns);
-  const bool stands_out = known >= 2 || (known == 1 && header > 0 && rows[header - 1].number + 1 < names.number);
-  return std::ranges::all_of(rows.first(header), [&](const TableRow& row) {
-    return row.filled() < names.filled() || (stands_out && count_column_names(row, columns) == 0);
-  });
+  return rows[header - 1].number + 1 < names.number ? known >= 1 : known >= 2 && as_wide == 1;
 }
 
 /// A table has a header of known names near its top, or any one-word names over rows of as many cells.
@@ -88,8 +93,9 @@ TableLayout TableLayout::find(std::string_view head, char usual, bool fixed, con
       const TableRow& names = rows[header];
       const std::span table = std::span(rows).subspan(header);
       const auto as_wide = [&](const TableRow& row) { return row.cells.size() == names.cells.size(); };
-      const std::tuple score{count_column_names(names, columns),
-                             names.filled() >= 2 ? std::ranges::count_if(table, as_wide) : 0, separator == usual};
+      const int64_t known = count_column_names(names, columns);
+      const std::tuple score{known, names.filled() >= 2 || known > 0 ? std::ranges::count_if(table, as_wide) : 0,
+                             separator == usual};
       if (score <= best_score || !has_only_titles_above(rows, header, columns)) continue;
       best_score = score;
       const bool padded = names.filled() >= 2 && std::ranges::all_of(table, [&](const TableRow& row) {

@@ -16,6 +16,11 @@ namespace {
 constexpr Keys kSystemKeys{"system", "system_prompt", "system_message"};
 constexpr Keys kReasoningKeys{"reasoning", "reasoning_content", "thinking"};
 
+bool is_indexed_column(const OrderedJson& value) {
+  return value.is_object() && !value.empty() &&
+         value.begin().key().find_first_not_of("0123456789") == std::string::npos;
+}
+
 /// Reads one record by its shape, and refuses the other keys that would have changed it.
 class RecordReader {
  public:
@@ -137,7 +142,8 @@ class RecordReader {
       chat.add_turn("assistant", take_answer(answer));
     }
     const std::string said = chat.said();
-    refuse_left_out({"context", "passage", "choices", "options"}, said, "Write it into the question");
+    refuse_left_out({"context", "passage", "choices", "options", "b", "option_b", "choice_b"}, said,
+                    "Write it into the question");
     if (std::string_view(question) != "input") refuse_left_out({"input"}, said, "Write it into the question");
     finish_chat(std::move(chat));
     set_kind(kChat, {question, answer}, "");
@@ -200,6 +206,9 @@ RecordContents read_record(const OrderedJson& record, const Columns& columns, st
           "the line holds a JSON {}, and a record is an object. If the file is plain text, add --format text",
           record.type_name());
   if (std::all_of(record.begin(), record.end(), is_empty)) return {};
+  require(
+      !record.is_object() || !std::all_of(record.begin(), record.end(), is_indexed_column),
+      "the record holds whole columns, as pandas writes them by default. Save it with to_json(path, orient='records')");
   if (record.is_object()) return RecordReader(record, columns, chat_template).read();
   const OrderedJson wrapped{{"messages", record}};
   return RecordReader(wrapped, columns, chat_template).read();

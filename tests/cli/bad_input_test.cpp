@@ -27,7 +27,7 @@ TEST_F(BadInput, Data) {
   expect_refused(3, "--data empty.txt", {"empty.txt", "empty"});
   expect_refused(2, "--data short.txt", {"short.txt", "needs two tokens"});
   expect_refused(3, "--data tokens.bin", {"rank 2", "token 256", "position 850", "vocabulary"});
-  expect_refused(kNoLauncher, "--data tiny", {"tiny", "a folder"});
+  expect_refused(kNoLauncher, "--data tiny", {"tiny/config.json", "unclear what to learn"});
   expect_refused(kNoLauncher, "--val-data missing.txt", {"missing.txt"});
   expect_refused(kNoLauncher, "--val-fraction 0.0005", {"--val-fraction holds out", "too short"});
   expect_refused(2, "--seq-len 13", {"--seq-len 13", "context of 12"});

@@ -81,6 +81,13 @@ TEST_F(HabitsTest, KeepBestEndsWithTheWeightsOfTheLowestValidationLossAcrossARes
   ASSERT_TRUE(succeeded(fsdp(3, "train --out broken --resume")));
   EXPECT_EQ(weights("broken"), weights("run"));
 
+  // A kill can leave the best step ahead of the newest checkpoint. The job that goes on may take another course.
+  ASSERT_TRUE(
+      succeeded(train(kNoLauncher, std::string(kOverfit) + "--out killed --lr 1e-4 --eval-every 1 --stop-after 2")));
+  std::filesystem::copy(folder() / "run/checkpoints.best", folder() / "killed/checkpoints.best",
+                        std::filesystem::copy_options::recursive);
+  EXPECT_TRUE(logged(fsdp(kNoLauncher, "train --out killed --resume --steps 3"), {"that of step 3,"}));
+
   // The last step is kept too, and the best of a run that is overwritten is not.
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "train --out run --resume --keep-best=false")));
   EXPECT_NEAR(score("run/model"), lines.back().at("val_loss"), 1e-6);

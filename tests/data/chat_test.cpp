@@ -126,6 +126,14 @@ TEST_F(HostChatFormat, WhatThePromptSuppliesIsNoTargetAndEarlierReasoningIsDropp
             "<user>q<end><assistant><think></think>[a<end>]");
 }
 
+TEST_F(HostChatFormat, ASampleSaysIfAnAnswerThatIsLearntHasLostWords) {
+  const ChatFormat format = format_of(kThinkingTemplate);
+  Chat chat{{asks("q"), reasons("r", "a"), asks("q"), reasons("s", "b")}};
+  EXPECT_TRUE(format.encode_chat(chat).lacks_words);
+  chat.untrained = {1};
+  EXPECT_FALSE(format.encode_chat(chat).lacks_words);
+}
+
 TEST_F(HostChatFormat, TurnsMayEndInSeveralWaysAndMessagesAreAdaptedToTheTemplate) {
   EXPECT_EQ(show(kChannelTemplate, {says("developer", "d"), asks("q"), calls(), says("tool", "t"), answers("a"),
                                     asks("q"), reasons("r", "")}),

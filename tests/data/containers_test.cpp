@@ -95,6 +95,22 @@ TEST_F(HostContainers, TablesAsSpreadsheetsSaveThemGiveTheTokensOfTheCleanOne) {
   EXPECT_EQ(read("one.csv", "text\na;b\ntext\n"), read("one.jsonl", "{\"text\": \"a;b\"}\n{\"text\": \"text\"}"));
 }
 
+TEST_F(HostContainers, ATableOfOneColumnIsReadWhateverItsCellsHold) {
+  EXPECT_EQ(read("a.csv", "text\nHello, world\nBye\n"),
+            read("a.jsonl", "{\"text\": \"Hello, world\"}\n{\"text\": \"Bye\"}"));
+  const std::string expected = read("b.jsonl", "{\"input_ids\": [1, 2]}\n{\"input_ids\": [3, 4]}");
+  EXPECT_EQ(read("b.csv", ",input_ids\n0,\"[1, 2]\"\n1,\"[3, 4]\"\n"), expected);
+  EXPECT_EQ(read("b.tsv", "input_ids\n[1, 2]\n[3, 4]\n"), expected);
+}
+
+TEST_F(HostContainers, WhatPandasWritesByDefaultAndRowsThatLookLikeAHeaderAreRefusedWithTheCause) {
+  EXPECT_TRUE(
+      refuses("a.json", R"({"instruction":{"3":"a","5":"b"},"output":{"3":"c","5":"d"}})", {"orient='records'"}));
+  EXPECT_TRUE(refuses("a.jsonl", R"({"text": "a", "input": NaN})", {"NaN", "null"}));
+  EXPECT_TRUE(refuses("a.csv", "word,meaning\ncat,animal\nquestion,answer\ndog,pet\n", {"'word' and 'meaning'"}));
+  EXPECT_TRUE(refuses("a.csv", "question,A,B,answer\nWhich?,this,that,B\n", {"'B'", "would never see"}));
+}
+
 TEST_F(HostContainers, QuotesInATsvFileThatQuotesNothingAreText) {
   EXPECT_EQ(read("a.tsv", "prompt\tcompletion\n\"Hi\" he said\t\"Bye\"\n\"Open\tend\n"),
             read("a.jsonl", R"({"prompt": "\"Hi\" he said", "completion": "\"Bye\""})"
@@ -126,7 +142,7 @@ TEST_F(HostContainers, BadJsonIsNamedByItsLineAndABadRecordByItsNumber) {
                     {R"({"text": "b"} {"text": "c"}])", "a comma or ] is missing"},
                     {"\"b\"]", "be an object"},
                     {R"({"text": "b"})", "ends early, in or after record 2"},
-                    {R"({"text": 7}])", "a.json, record 2: "},
+                    {R"({"text": [7]}])", "a.json, record 2: "},
                     {std::string(99, '[') + std::string(100, ']'), "record 2: it nests deeper"}};
   for (const auto& [rest, cause] : cases) EXPECT_TRUE(refuses("a.json", start + rest, {cause}));
   EXPECT_TRUE(

@@ -61,6 +61,11 @@ TEST_F(HostDataPaths, SeveralSplitsAreRefusedWithTheGlobsThatWork) {
   EXPECT_EQ(find({"c/*/*_train*"}), "c/en/web_train_1.bin c/fr/web_train_1.bin ");
   EXPECT_TRUE(refused({"d"}, {"test.jsonl, which is named as a validation or test split", "all.jsonl"}));
   EXPECT_EQ(find({"d/all.jsonl", "d/test.jsonl", "test"}), "d/all.jsonl d/test.jsonl test/a.jsonl test/b.jsonl ");
+  EXPECT_TRUE(logged("the data holds")) << log.str();
+  make({"e/trainset.csv", "e/testset.csv", "f/train-00000-of-00003.csv", "f/train-00002-of-00003.csv"});
+  EXPECT_TRUE(refused({"e"}, {"/e/trainset*' to train"}));
+  find({"f"});
+  EXPECT_TRUE(logged("has only 2 of the 3 shards")) << log.str();
 
   const std::vector<Path> whole{folder / "test"}, part{folder / "test/b.jsonl"};
   EXPECT_TRUE(test::fails_with([&] { require_apart(whole, part); }, {"b.jsonl, which --val-data names too"}));

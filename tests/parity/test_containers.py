@@ -121,7 +121,7 @@ def test_nested_columns_give_the_chats_of_json_lines(tmp_path):
 
 
 def test_a_bad_row_and_a_damaged_file_are_named(tmp_path):
-    table = pa.table({"text": ["a"] * 70 + [None]})
+    table = pa.table({"text": ["a"] * 70 + [None], "id": range(71)})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=9)
     assert "a.parquet, row 71: " in refusal(tmp_path / "a.parquet")
     for path in (tmp_path / "a.parquet", write_ipc(tmp_path / "a.arrow", table)):
