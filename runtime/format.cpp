@@ -32,7 +32,8 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
   const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   const auto unit = units.find(text.substr(std::min(text.find_first_not_of(' ', digits), text.size())));
   double count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + digits, count);
+  const std::string_view number = text.substr(0, digits);
+  const auto [end, error] = std::from_chars(number.data(), number.data() + number.size(), count);
   const bool parsed = unit != units.end() && error == std::errc() && end == text.data() + digits;
   if (!parsed || count * unit->second >= 0x1p62) return {};
   return static_cast<int64_t>(count * unit->second);

@@ -99,14 +99,16 @@ std::vector<std::vector<int64_t>> balance(std::span<const int64_t> lengths, int6
   return items;
 }
 
-Dealer::Dealer(const detail::BoundObjective& objective, const Dataset& data, int64_t micro_batch)
+Dealer::Dealer(const detail::BoundObjective& objective, const Dataset& data, int64_t micro_batch,
+               std::optional<int64_t> packed_parts)
     : data_(data),
       to_pack_(packs(objective, data) ? dynamic_cast<const SequenceDataset*>(&data) : nullptr),
       micro_batch_(micro_batch),
+      packed_parts_(to_pack_ != nullptr ? packed_parts : std::nullopt),
       capacity_(to_pack_ != nullptr ? Lengths(data).capacity(micro_batch) : 0) {}
 
 std::vector<Samples> Dealer::divide(const data::SampleOrder& order, int64_t start, int64_t count) const {
-  const int64_t usual = ceil_div(count, micro_batch_);
+  const int64_t usual = std::min(packed_parts_.value_or(ceil_div(count, micro_batch_)), count);
   std::vector<std::vector<int64_t>> parts(usual);
   if (to_pack_ == nullptr) {
     for (int64_t i = 0; i < count; ++i) parts[i / micro_batch_].push_back(i);

@@ -30,8 +30,10 @@ std::vector<std::vector<int64_t>> balance(std::span<const int64_t> lengths, int6
 
 class Dealer {
  public:
-  /// The data must outlive the dealer.
-  Dealer(const detail::BoundObjective& objective, const Dataset& data, int64_t micro_batch);
+  /// The data must outlive the dealer. If `packed_parts` is given, packed samples are divided into that many
+  /// micro-batches, as far as they go. It must be enough for micro-batches of `micro_batch`.
+  Dealer(const detail::BoundObjective& objective, const Dataset& data, int64_t micro_batch,
+         std::optional<int64_t> packed_parts = {});
 
   /// Returns the micro-batches of the `count` samples from position `start` on. Those that are not packed take the
   /// samples in turn. Packed ones are as many, but have about equal tokens, so ranks do not wait for each other. If one
@@ -45,6 +47,7 @@ class Dealer {
   const Dataset& data_;
   const SequenceDataset* to_pack_;  // It is null unless batches are packed.
   int64_t micro_batch_;
+  std::optional<int64_t> packed_parts_;
   int64_t capacity_;
 };
 

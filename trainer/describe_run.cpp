@@ -95,6 +95,7 @@ RunState describe_run(const JobState& job, const TrainOptions& options, const De
                      {"clip", text(settings.clip)},
                      {"weight-decay", text(settings.rule.weight_decay().value_or(0))}});
   if (schedule.kind == Schedule::kWsd) state.free["cooldown"] = text(schedule.cooldown_steps);
+  if (settings.packed_parts) state.free[kPackedParts] = text(*settings.packed_parts);
   if (options.keep_best) state.free[kKeepBest] = "true";
   if (const auto* adamw = settings.rule.target<AdamW>())
     state.free["betas"] = fmt::format("{} {}", adamw->beta1, adamw->beta2);

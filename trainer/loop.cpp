@@ -83,7 +83,7 @@ TrainingLoop::TrainingLoop(nn::JobContext& context, Task task, TrainSettings set
       modes_(task_.model()),
       settings_(std::move(settings)),
       order_(order_samples(task_, settings_)),
-      dealer_(task_.objective, *task_.training, settings_.micro_batch) {
+      dealer_(task_.objective, *task_.training, settings_.micro_batch, settings_.packed_parts) {
   const int ranks = job_.topology().size;
   add_groups_by_decay(job_, settings_.rule);
   task_.check_last_pass(settings_.global_batch, ranks, settings_.micro_batch);

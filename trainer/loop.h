@@ -23,6 +23,8 @@ struct TrainSettings {
   uint64_t seed = 0;
   bool shuffle = true;
   bool scale_loss = false;
+  /// The micro-batches of a step whose samples are packed. By default they are as many as it would have otherwise.
+  std::optional<int64_t> packed_parts;
   int64_t eval_every = 0;             // With 0, a run validates only at its start and its end.
   std::optional<int64_t> last_batch;  // The samples of the last step, if the epochs end before it is full.
 };

@@ -45,6 +45,8 @@ RunState RunState::read(const Checkpoint& checkpoint) {
           scan(extra, "date", day.tm_year, day.tm_mon, day.tm_mday, day.tm_wday),
       "{} was not written by fsdp train, so it has no place in the data to go on from. Export it, and train from that",
       checkpoint.folder().string());
+  scan(extra, "option/global-batch", state.global_batch);
+  scan(extra, std::string(kOption) + kPackedParts, state.packed_parts);
   if (const auto name = state.fixed.find("param-dtype"); name != state.fixed.end()) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
       if (name->second == to_string(dtype)) state.param_dtype = dtype;

@@ -12,6 +12,9 @@ namespace fsdp::trainer {
 /// The setting under which a run records what it validates on.
 inline constexpr const char* kValidationData = "val-data (its contents)";
 
+/// The setting that says into how many micro-batches a step is divided, if its samples are packed.
+inline constexpr const char* kPackedParts = "micro-batch (their number in a step)";
+
 /// A run has this setting only if its model is that of its best step.
 inline constexpr const char* kKeepBest = "keep-best";
 
@@ -40,7 +43,8 @@ struct RunState {
 
   Position position;
   Sampling sampling = Sampling::kVersion2;
-  // read() takes these five from the options. A checkpoint that names no dtype is from when fp32 was the only default.
+  // read() takes these from the options. A checkpoint that names no dtype is from when fp32 was the only default.
+  int64_t global_batch = 0, packed_parts = 0;  // Either is 0 if the options lack it.
   int64_t micro_batch = 0, keep = 0, warmup_steps = 0;
   double lr = 0;
   DType param_dtype = DType::kFloat32;

@@ -147,11 +147,20 @@ TrainSettings choose_settings(const TrainOptions& options, const Task& task, Sta
   return settings;
 }
 
-void warn_of_idle_ranks(int64_t global_batch, int64_t micro_batch, int ranks, const Logger& log) {
-  const int64_t busy = ceil_div(global_batch, micro_batch);
+void set_micro_batch(TrainSettings& settings, const TrainOptions& options, const Task& task, int ranks,
+                     int64_t micro_batch) {
+  settings.micro_batch = micro_batch;
+  if (!packs(task.objective, *task.training)) return;
+  const int64_t parts = ceil_div(settings.global_batch, micro_batch);
+  settings.packed_parts =
+      options.micro_batch ? parts : std::min<int64_t>(round_up(parts, ranks), settings.global_batch);
+}
+
+void warn_of_idle_ranks(const TrainSettings& settings, int ranks, const Logger& log) {
+  const int64_t busy = settings.packed_parts.value_or(ceil_div(settings.global_batch, settings.micro_batch));
   if (busy >= ranks) return;
   log.warn(fmt::format("a step has samples for only {} of the {} ranks. A --global-batch of {} would use all", busy,
-                       ranks, ranks * micro_batch));
+                       ranks, ranks * settings.micro_batch));
 }
 
 }  // namespace fsdp::trainer

@@ -23,6 +23,10 @@ TrainSettings choose_settings(const TrainOptions& options, const Task& task, Sta
                               int64_t steps = 0, int64_t samples = 0);
 
 /// Warns if a step has fewer micro-batches than there are ranks.
-void warn_of_idle_ranks(int64_t global_batch, int64_t micro_batch, int ranks, const Logger& log);
+void warn_of_idle_ranks(const TrainSettings& settings, int ranks, const Logger& log);
+
+/// Takes the plan's micro-batch. Unless the options gave that, packed samples get as many micro-batches on every rank.
+void set_micro_batch(TrainSettings& settings, const TrainOptions& options, const Task& task, int ranks,
+                     int64_t micro_batch);
 
 }  // namespace fsdp::trainer

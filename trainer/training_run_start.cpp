@@ -84,7 +84,10 @@ void TrainingRun::choose_settings_and_plan(const std::optional<RunState>& saved)
                                .job = job_.as_dry_job(),
                                .keeps_micro_batch = keeps_micro_batch,
                                .resumes = saved.has_value()});
-  settings_.micro_batch = plan_.strategy.micro_batch;
+  set_micro_batch(settings_, options_, task_, ranks, plan_.strategy.micro_batch);
+  const bool same_batches =
+      keeps_micro_batch && settings_.micro_batch == saved->micro_batch && settings_.global_batch == saved->global_batch;
+  if (same_batches && settings_.packed_parts && saved->packed_parts > 0) settings_.packed_parts = saved->packed_parts;
 }
 
 /// Throws if resuming would go on with, or replace the model of, a run that was made from something else.
@@ -137,7 +140,7 @@ void TrainingRun::announce() const {
                        static_cast<double>(samples_at_end) / static_cast<double>(task_.training->size()),
                        task_.training->describe()));
   log.info(describe_schedule(settings_.schedule, options_, declared_.starting_weights()));
-  warn_of_idle_ranks(settings_.global_batch, settings_.micro_batch, job_.topology().size, log);
+  warn_of_idle_ranks(settings_, job_.topology().size, log);
   if (settings_.schedule.warmup_steps > settings_.steps)
     log.warn("the run ends during --warmup, so it never reaches --lr");
 }

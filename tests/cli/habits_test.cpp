@@ -64,6 +64,21 @@ TEST_F(HabitsTest, AGlobMeansTheSameWhetherOrNotTheShellExpandsIt) {
   }
 }
 
+TEST_F(HabitsTest, RecordsKeepEveryRankBusyByDefaultAndAResumedRunKeepsTheirDivision) {
+  std::string records;
+  for (const int32_t length : random_ids(12, 10, 1))
+    records += fmt::format(R"({{"text": "{:a>{}}"}}{})", "b", length + 2, '\n');
+  folder().write("records.jsonl", records);
+  const std::string job = "--data records.jsonl --global-batch 4 ";
+  EXPECT_TRUE(logged(train(3, job + "--micro-batch 2 --out given"), {"only 2 of the 3 ranks"}));
+  const Result whole = train(3, job + "--out whole");
+  EXPECT_TRUE(logged(whole, {"packed micro-batches of 2", "finished"}));
+  EXPECT_FALSE(logged(whole, {"warning"}));
+  ASSERT_TRUE(succeeded(train(3, job + "--stop-after 1")));
+  EXPECT_FALSE(logged(fsdp(2, "train --out run --resume"), {"warning"}));
+  EXPECT_EQ(weights("run"), weights("whole"));
+}
+
 TEST_F(HabitsTest, KeepBestEndsWithTheWeightsOfTheLowestValidationLossAcrossAResume) {
   const Result whole = train(kNoLauncher, kOverfit);
   ASSERT_TRUE(succeeded(whole));

@@ -201,6 +201,7 @@ class EmulatedAttention final : public FusedAttention {
       for (const Sample& sample : samples) tokens += sample.queries;
       expect(p.most_tokens == 0 || tokens <= p.most_tokens, "cuDNN: the tokens overrun the workspace");
       std::vector<Elements> tensors;
+      tensors.reserve(kSlots);
       for (int slot = 0; slot < (p.pass == Pass::kForward ? kDy : kSlots); ++slot) {
         tensors.push_back(reach_tensor(p, static_cast<Slot>(slot), addresses[slot], tokens));
       }

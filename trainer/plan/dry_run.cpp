@@ -86,10 +86,12 @@ class Rehearsal {
   }
 
   /// Whether a step of long samples may take more packed micro-batches than usual, whose gradients then accumulate.
+  /// So may a run that keeps their number from a job on other ranks.
   bool may_add_rounds() const {
     const Dataset& data = *run_.task.training;
     const int64_t rows = std::min(strategy_.micro_batch, settings_.global_batch);
-    return packs(run_.task.objective, data) && Lengths(data).capacity(strategy_.micro_batch) < rows * data.max_length();
+    if (!packs(run_.task.objective, data)) return false;
+    return run_.keeps_micro_batch || Lengths(data).capacity(strategy_.micro_batch) < rows * data.max_length();
   }
 
   TrainingLoop start(Likeness likeness) {

@@ -87,7 +87,8 @@ Plan preview_run(const JobState& job, DeclaredModel& declared, TrainOptions opti
     if (run.has_budget()) fail("{}", explain_misfit(run, chosen));
     job.log().warn("fsdp train would refuse this, since " + explain_misfit(run, chosen));
   }
-  warn_of_idle_ranks(run.settings.global_batch, chosen.strategy.micro_batch, ranks, job.log());
+  set_micro_batch(run.settings, options, task, ranks, chosen.strategy.micro_batch);
+  warn_of_idle_ranks(run.settings, ranks, job.log());
   return estimate(run, chosen, machines);
 }
 

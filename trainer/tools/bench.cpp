@@ -99,7 +99,7 @@ BenchResult bench(Job& job, std::string_view workload_name, const Inputs& inputs
   const Strategy strategy =
       trainer::start_by_plan(state, {.options = options, .settings = settings, .task = task, .job = state.as_dry_job()})
           .strategy;
-  settings.micro_batch = strategy.micro_batch;
+  set_micro_batch(settings, options, task, job.size(), strategy.micro_batch);
   shard_model(task, context, strategy, options);
   trainer::TrainingLoop loop(context, task, settings);
 
