@@ -59,8 +59,6 @@ struct Example {
   std::string error;
 };
 
-std::string_view strip_both(std::string_view text) { return strip_left(strip_right(text)); }
-
 class Learner {
  public:
   Learner(const ChatRenderer& renderer, const OrderedJson& variables, const Tokenizer& tokenizer,

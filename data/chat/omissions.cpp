@@ -37,7 +37,7 @@ class Coverage {
     const std::vector<std::string_view>& pieces = pieces_[field];
     const Share otherwise = pieces.empty() ? Share::kNone : Share::kSome;
     if (words.empty()) return pieces.empty() ? Share::kNone : Share::kAll;
-    if (!pieces.empty() && pieces[0].size() >= strip_left(strip_right(words)).size()) return Share::kAll;
+    if (!pieces.empty() && pieces[0].size() >= strip_both(words).size()) return Share::kAll;
 
     // A template may trim white space, and may take out markup that it knows, such as the tags around reasoning.
     const size_t needed = visible_bytes(words);

@@ -75,8 +75,6 @@ OrderedJson parse_json_or_python(std::string_view text, std::string_view name) {
 
 }  // namespace
 
-std::string_view strip_both(std::string_view text) { return strip_left(strip_right(text)); }
-
 bool is_empty(const OrderedJson& cell) {
   if (!cell.is_string()) return cell.empty();
   return cell.get_ref<const std::string&>().find_first_not_of(" \t") == std::string::npos;

@@ -13,9 +13,6 @@ namespace fsdp::data {
 /// Templates look keys up one by one, so an object that reaches a template may have only this many.
 inline constexpr size_t kMaxTemplateKeys = 1024;
 
-/// Returns the text without the white space at its ends.
-std::string_view strip_both(std::string_view text);
-
 /// Returns true for null, an empty list or object, and a string of nothing but spaces and tabs.
 bool is_empty(const OrderedJson& cell);
 /// Also returns true for other white space, and for an empty list or object that is written as a string. Those are

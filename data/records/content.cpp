@@ -5,6 +5,7 @@
 #include "data/records/cell.h"
 #include "data/records/marks.h"
 #include "data/records/tools.h"
+#include "data/tokenizer/unicode.h"
 #include "fsdp/core/format.h"
 #include "runtime/check.h"
 

@@ -6,6 +6,7 @@
 
 #include "data/lower_case.h"
 #include "data/records/cell.h"
+#include "data/tokenizer/unicode.h"
 #include "fsdp/core/format.h"
 #include "runtime/check.h"
 

@@ -7,6 +7,7 @@
 #include "data/records/marks.h"
 #include "data/records/shape.h"
 #include "data/records/token_reader.h"
+#include "data/tokenizer/unicode.h"
 #include "fsdp/core/format.h"
 #include "runtime/check.h"
 

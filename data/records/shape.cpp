@@ -6,6 +6,7 @@
 
 #include "data/records/cell.h"
 #include "data/records/token_reader.h"
+#include "data/tokenizer/unicode.h"
 #include "fsdp/core/format.h"
 #include "runtime/check.h"
 

@@ -22,5 +22,6 @@ std::string to_nfc(std::string_view text);
 /// These remove the white space at one end, as Python's str.lstrip and str.rstrip define it.
 std::string_view strip_left(std::string_view text);
 std::string_view strip_right(std::string_view text);
+inline std::string_view strip_both(std::string_view text) { return strip_left(strip_right(text)); }
 
 }  // namespace fsdp::data
