@@ -7,6 +7,7 @@
 #include "kernels/distributions/distributions.h"
 #include "kernels/elementwise/elementwise.h"
 #include "kernels/embedding/embedding.h"
+#include "kernels/glu/glu.h"
 #include "kernels/layer_norm/layer_norm.h"
 #include "kernels/losses/losses.h"
 #include "kernels/matmul/matmul.h"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <span>
 #include <tuple>
 #include <utility>
@@ -76,99 +75,54 @@ void copy_tokens(const Variable& to, int64_t first, const Variable& from) {
   kernels::pack_columns(to.context().backend(), by_sequence(to), first * to.shape()[2], by_sequence(from), 1);
 }
 
+/// Without `up`, `gate` holds both factors. `shape` is the product's.
+Variable gated_product(const Variable& gate, const Variable& up, const Shape& shape, Gate function) {
+  const kernels::GateAndUp x{value_of(gate), value_of(up)};
+  Tensor y = gate.context().empty(shape, gate.dtype());
+  kernels::glu(gate.context().backend(), y, x, function);
+  return record(std::move(y), {gate, up}, [x, function](const Gradients& d) {
+    const auto like = [&](const Tensor& of) { return of.defined() ? d.context.empty(of.shape(), of.dtype()) : of; };
+    kernels::GateAndUp dx{like(x.gate), like(x.up)};
+    kernels::glu_backward(d.backend, dx, d.of_output, x, function);
+    d.give(0, std::move(dx.gate));
+    d.give(1, std::move(dx.up));
+  });
+}
+
 }  // namespace
 
-Variable rms_norm(const Variable& x, const Variable& weight, float epsilon) {
+Variable rms_norm(const Variable& x, const Variable& weight, float epsilon, float offset) {
   Context& context = x.context();
   if (context.autocast()) {
     const Autocast off(context, std::nullopt);
     const std::array wide{cast(x, DType::kFloat32), cast(weight, DType::kFloat32)};
-    return rms_norm(wide[0], wide[1], epsilon);
+    return rms_norm(wide[0], wide[1], epsilon, offset);
   }
   if (const std::optional<DType> dtype = narrow_dtype(x, weight)) {
     const std::array narrow{cast(x, *dtype), cast(weight, *dtype)};
-    return rms_norm(narrow[0], narrow[1], epsilon);
+    return rms_norm(narrow[0], narrow[1], epsilon, offset);
   }
   Tensor y = context.empty(x.shape(), x.dtype());
   const Tensor inverse_rms = context.empty({x.shape().rows()}, DType::kFloat32);
-  kernels::rms_norm(context.backend(), y, inverse_rms, value_of(x), value_of(weight), epsilon);
+  kernels::rms_norm(context.backend(), y, inverse_rms, value_of(x), value_of(weight), epsilon, offset);
   return record(std::move(y), {x, weight},
-                [input = value_of(x), w = value_of(weight), inverse_rms](const Gradients& d) {
-                  kernels::rms_norm_backward(d.backend, d.of(0), d.of(1), d.of_output, input, inverse_rms, w);
+                [input = value_of(x), w = value_of(weight), inverse_rms, offset](const Gradients& d) {
+                  kernels::rms_norm_backward(d.backend, d.of(0), d.of(1), d.of_output, input, inverse_rms, w, offset);
                 });
 }
 
-Variable swiglu(const Variable& gate, const Variable& up) {
+Variable glu(const Variable& gate, const Variable& up, Gate function) {
   if (gate.dtype() != up.dtype()) {
     const std::array wide{cast(gate, DType::kFloat32), cast(up, DType::kFloat32)};
-    return swiglu(wide[0], wide[1]);
+    return glu(wide[0], wide[1], function);
   }
-  Tensor y = gate.context().empty(gate.shape(), gate.dtype());
-  kernels::swiglu(gate.context().backend(), y, value_of(gate), value_of(up));
-  return record(std::move(y), {gate, up}, [g = value_of(gate), u = value_of(up)](const Gradients& d) {
-    Tensor dgate = d.context.empty(g.shape(), g.dtype());
-    Tensor dup = d.context.empty(u.shape(), u.dtype());
-    kernels::swiglu_backward(d.backend, dgate, dup, d.of_output, g, u);
-    d.give(0, std::move(dgate));
-    d.give(1, std::move(dup));
-  });
+  return gated_product(gate, up, gate.shape(), function);
 }
 
-RopeTable::RopeTable(int64_t head_size, double theta, std::optional<int64_t> rotated) : head_size_(head_size) {
-  const int64_t count = rotated.value_or(head_size);
-  require(count > 0 && count % 2 == 0 && count <= head_size,
-          "RoPE cannot rotate {} elements of a head of size {}. They must be even in number, from 2 to the head size",
-          count, head_size);
-  require(theta > 0 && std::isfinite(theta), "RoPE needs a theta that is positive and finite, not {}", theta);
-  for (int64_t element = 0; element < count; element += 2) {
-    frequencies_.push_back(std::pow(theta, -static_cast<double>(element) / static_cast<double>(count)));
-  }
-}
-
-RopeTable RopeTable::from_frequencies(int64_t head_size, std::vector<double> frequencies) {
-  RopeTable table(head_size, 1, 2 * std::ssize(frequencies));
-  table.frequencies_ = std::move(frequencies);
-  return table;
-}
-
-RopeAngles RopeTable::angles(Context& context, int64_t length, int64_t offset) const {
-  require(length >= 0 && offset >= 0, "RoPE needs a length and an offset of at least 0, not {} and {}", length, offset);
-  const Shape shape{length, 2 * std::ssize(frequencies_)};
-  const int64_t skipped = shape.with(0, offset).numel();
-  while (std::ssize(known_) < skipped + shape.numel()) {
-    const int64_t next = std::ssize(known_) / shape.columns();
-    const auto position = static_cast<double>(next);
-    for (const double frequency : frequencies_) known_.push_back(static_cast<float>(std::cos(position * frequency)));
-    for (const double frequency : frequencies_) known_.push_back(static_cast<float>(std::sin(position * frequency)));
-  }
-  return {Variable(context, std::span<const float>(known_).subspan(skipped, shape.numel()), shape), head_size_};
-}
-
-RopeAngles RopeTable::angles(const Variable& positions, int64_t limit) const {
-  Context& context = positions.context();
-  const Shape& shape = positions.shape();
-  require(positions.dtype() == DType::kInt32 && (shape.dims() == 1 || shape.dims() == 2),
-          "RoPE takes positions as int32, [batch, length] or [length], not as {}, {}", positions.dtype(), shape);
-  const Variable all = angles(context, limit).values_;
-  Tensor chosen = Tensor::empty(context.device(), shape.append(all.shape().columns()), DType::kFloat32);
-  kernels::embedding(context.backend(), chosen, value_of(all), value_of(positions));
-  return {make_variable(context, std::move(chosen)), head_size_};
-}
-
-RopeAngles RopeTable::angles(const Variable& tokens, const Documents& documents) const {
-  return documents.defined() ? angles(documents.positions(), documents.longest())
-                             : angles(tokens.context(), tokens.shape()[1]);
-}
-
-Variable rope(const Variable& x, const RopeAngles& angles) {
-  const Tensor& table = value_of(angles.values_);
-  Tensor y = x.context().empty(x.shape(), x.dtype());
-  kernels::rope(x.context().backend(), y, value_of(x), table, angles.head_size_);
-  return record(std::move(y), {x, angles.values_}, [table, size = angles.head_size_](const Gradients& d) {
-    Tensor dx = d.context.empty(d.of_output.shape(), d.of_output.dtype());
-    kernels::rope_backward(d.backend, dx, d.of_output, table, size);
-    d.give(0, std::move(dx));
-  });
+Variable glu(const Variable& gate_and_up, Gate function) {
+  const Shape& shape = gate_and_up.shape();
+  require(shape.columns() % 2 == 0, "glu halves the last dimension, which is odd in shape {}", shape);
+  return gated_product(gate_and_up, {}, shape.with(-1, shape.columns() / 2), function);
 }
 
 Variable attention(const Variable& q, const Variable& k, const Variable& v, const AttentionOptions& options) {

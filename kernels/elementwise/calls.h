@@ -76,22 +76,6 @@ struct ActivateBackward {
   Out dbias;  // Optional.
 };
 
-struct Swiglu {
-  static constexpr const char* kName = "swiglu";
-
-  Out y;
-  In gate, up;
-  int64_t numel;
-};
-
-struct SwigluBackward {
-  static constexpr const char* kName = "swiglu_backward";
-
-  Out dgate, dup;
-  In dy, gate, up;
-  int64_t numel;
-};
-
 struct Dropout {
   static constexpr const char* kName = "dropout";
 
@@ -101,7 +85,6 @@ struct Dropout {
   DropoutMask mask;
 };
 
-using ElementwiseCalls =
-    List<Zero, Fill, FillRandom, Scale, CopyColumns, Add, Activate, ActivateBackward, Swiglu, SwigluBackward, Dropout>;
+using ElementwiseCalls = List<Zero, Fill, FillRandom, Scale, CopyColumns, Add, Activate, ActivateBackward, Dropout>;
 
 }  // namespace fsdp::kernels::call

@@ -23,20 +23,6 @@ Operation fill_random(Bench& b) {
   return {[=, &b] { k::fill_random(b.backend, y, 3, {.key = 2}); }, {y}};
 }
 
-Operation swiglu(Bench& b) {
-  const Tensor gate = b.random(wide(b));
-  const Tensor up = b.random(wide(b));
-  const Tensor y = b.zeros(wide(b));
-  return {[=, &b] { k::swiglu(b.backend, y, gate, up); }, {y}, {gate, up}};
-}
-
-Operation swiglu_backward(Bench& b) {
-  const std::vector<Tensor> in{b.random(wide(b)), b.random(wide(b)), b.random(wide(b))};
-  const Tensor dgate = b.zeros(wide(b));
-  const Tensor dup = b.zeros(wide(b));
-  return {[=, &b] { k::swiglu_backward(b.backend, dgate, dup, in[0], in[1], in[2]); }, {dgate, dup}, in};
-}
-
 Operation copy_image_rows(Bench& b) {
   const Tensor x = b.random(images(b));
   const Tensor y = b.zeros(images(b).with(1, side(b) + 2));
@@ -68,8 +54,6 @@ std::vector<Check> elementwise_checks() {
           map("gelu tanh backward", activate_backward<Activation::kGeluTanh>),
           map("relu", activate<Activation::kRelu>),
           map("relu backward", activate_backward<Activation::kRelu>),
-          {"swiglu", swiglu},
-          {"swiglu backward", swiglu_backward},
           {"copy_image_rows", copy_image_rows}};
 }
 

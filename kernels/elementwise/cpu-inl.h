@@ -67,19 +67,6 @@ inline void run(const Context& context, const call::ActivateBackward& call) {
   context.run(call::SumRows{call.dbias, {call.dx.data, call.dx.dtype}, call.rows, call.columns});
 }
 
-inline void run(const Context& context, const call::Swiglu& call) {
-  for_elements(context, call.numel,
-               [=](auto at) { store(call.y, at, swiglu(load(call.gate, at), load(call.up, at))); });
-}
-
-inline void run(const Context& context, const call::SwigluBackward& call) {
-  for_elements(context, call.numel, [=](auto at) {
-    const SwigluGradients gradients = swiglu_backward(load(call.dy, at), load(call.gate, at), load(call.up, at));
-    store(call.dgate, at, gradients.gate);
-    store(call.dup, at, gradients.up);
-  });
-}
-
 inline void run(const Context& context, const call::Dropout& call) {
   for_rows(context, call.rows, call.columns, [=](int64_t row) {
     const Out y = call.y + row * call.columns;

@@ -94,27 +94,6 @@ FSDP_KERNEL activate_backward_and_sum(call::ActivateBackward c) {
 }
 
 template <class T>
-FSDP_KERNEL swiglu(call::Swiglu c) {
-  const int64_t at = thread_index() * kWidth<T>;
-  if (at >= c.numel) return;
-  const Pack<T> gate = load(as<T>(c.gate) + at, c.numel - at);
-  const Pack<T> up = load(as<T>(c.up) + at, c.numel - at);
-  store(as<T>(c.y) + at, c.numel - at, generate<kWidth<T>>([&](int i) { return math::swiglu(gate[i], up[i]); }));
-}
-
-template <class T>
-FSDP_KERNEL swiglu_backward(call::SwigluBackward c) {
-  const int64_t at = thread_index() * kWidth<T>;
-  if (at >= c.numel) return;
-  const Pack<T> dy = load(as<T>(c.dy) + at, c.numel - at);
-  const Pack<T> gate = load(as<T>(c.gate) + at, c.numel - at);
-  const Pack<T> up = load(as<T>(c.up) + at, c.numel - at);
-  const auto both = generate<kWidth<T>>([&](int i) { return math::swiglu_backward(dy[i], gate[i], up[i]); });
-  store(as<T>(c.dgate) + at, c.numel - at, generate<kWidth<T>>([&](int i) { return both[i].gate; }));
-  store(as<T>(c.dup) + at, c.numel - at, generate<kWidth<T>>([&](int i) { return both[i].up; }));
-}
-
-template <class T>
 FSDP_KERNEL dropout(call::Dropout c) {
   const Place at = place_in_matrix(c.columns, kWidth<T>);
   if (at.row >= c.rows) return;
@@ -169,14 +148,6 @@ void run(const Queue& queue, const call::ActivateBackward& c) {
   dbias.finish();
 }
 
-void run(const Queue& queue, const call::Swiglu& c) {
-  launch_threads(FSDP_BY_TYPE(swiglu)[c.gate.dtype], packs_in(c.numel, c.gate.dtype), queue, c);
-}
-
-void run(const Queue& queue, const call::SwigluBackward& c) {
-  launch_threads(FSDP_BY_TYPE(swiglu_backward)[c.gate.dtype], packs_in(c.numel, c.gate.dtype), queue, c);
-}
-
 void run(const Queue& queue, const call::Dropout& c) {
   launch_threads(FSDP_BY_TYPE(dropout)[c.x.dtype], c.rows * packs_in(c.columns, c.x.dtype), queue, c);
 }
@@ -184,8 +155,7 @@ void run(const Queue& queue, const call::Dropout& c) {
 void load_elementwise(KernelTable& table) {
   add_kernels(table, call::ElementwiseCalls());
   preload(fill, fill_random, FSDP_BY_TYPE(scale), FSDP_BY_TYPE(copy_columns), FSDP_BY_TYPE(add), FSDP_BY_TYPE(activate),
-          FSDP_BY_TYPE(activate_backward), FSDP_BY_TYPE(activate_backward_and_sum), FSDP_BY_TYPE(swiglu),
-          FSDP_BY_TYPE(swiglu_backward), FSDP_BY_TYPE(dropout));
+          FSDP_BY_TYPE(activate_backward), FSDP_BY_TYPE(activate_backward_and_sum), FSDP_BY_TYPE(dropout));
 }
 
 }  // namespace fsdp::kernels::cuda

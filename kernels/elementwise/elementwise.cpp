@@ -86,29 +86,6 @@ void activate_backward(Executor on, const Output& dx, const Tensor& dy, const Te
   use.launch(arguments);
 }
 
-void swiglu(Executor on, const Tensor& y, const Tensor& gate, const Tensor& up) {
-  const Operands use("swiglu", on);
-  const call::Swiglu arguments{use.out({"y", y}, gate.dtype()), use.in({"gate", gate}),
-                               use.in({"up", up}, gate.dtype()), gate.numel()};
-  for (const Operands::Named other : {Operands::Named{"y", y}, {"up", up}}) use.check_same_shape(other, {"gate", gate});
-  if (arguments.numel > 0) use.launch(arguments);
-}
-
-void swiglu_backward(Executor on, const Tensor& dgate, const Tensor& dup, const Tensor& dy, const Tensor& gate,
-                     const Tensor& up) {
-  const Operands use("swiglu_backward", on);
-  const call::SwigluBackward arguments{.dgate = use.out({"dgate", dgate}, gate.dtype()),
-                                       .dup = use.out({"dup", dup}, gate.dtype()),
-                                       .dy = use.in({"dy", dy}, gate.dtype()),
-                                       .gate = use.in({"gate", gate}),
-                                       .up = use.in({"up", up}, gate.dtype()),
-                                       .numel = gate.numel()};
-  for (const Operands::Named other : {Operands::Named{"dgate", dgate}, {"dup", dup}, {"dy", dy}, {"up", up}}) {
-    use.check_same_shape(other, {"gate", gate});
-  }
-  if (arguments.numel > 0) use.launch(arguments);
-}
-
 void dropout(Executor on, const Output& y, const Tensor& x, const DropoutMask& mask) {
   const Operands use("dropout", on);
   const call::Dropout arguments{use.out({"y", y.tensor}, x.dtype(), y.write), use.in({"x", x}), x.shape().rows(),

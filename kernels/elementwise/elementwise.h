@@ -21,10 +21,6 @@ void activate(Executor on, const Tensor& y, const Tensor& x, Activation activati
 /// `dbias` is optional, and gets the sum of the rows of dx, which must then be overwritten.
 void activate_backward(Executor on, const Output& dx, const Tensor& dy, const Tensor& x, Activation activation,
                        const Output& dbias = {});
-/// y = silu(gate) * up.
-void swiglu(Executor on, const Tensor& y, const Tensor& gate, const Tensor& up);
-void swiglu_backward(Executor on, const Tensor& dgate, const Tensor& dup, const Tensor& dy, const Tensor& gate,
-                     const Tensor& up);
 /// Dropout is its own backward pass.
 void dropout(Executor on, const Output& y, const Tensor& x, const DropoutMask& mask);
 

@@ -42,7 +42,7 @@ FSDP_LANE_FUNCTION Floats full_tanh(Floats x) {
 }
 
 /// Like logistic_gate, but it does not flush small results to zero, since a caller may take their logarithm.
-FSDP_LANE_FUNCTION Gate full_logistic(Floats x) {
+FSDP_LANE_FUNCTION Cdf full_logistic(Floats x) {
   const Floats odds = full_exp(abs(x) * -1.0f);
   const Floats upper = 1.0f / (1.0f + odds);
   return {select(x < 0.0f, odds * upper, upper), odds * upper * upper};
@@ -124,7 +124,7 @@ FSDP_LANE_FUNCTION Floats function_gradient(Function function, bool of_a, Floats
     case kSigmoid: return dy * full_logistic(a).slope;
     case kLogSigmoid: return dy * full_logistic(a * -1.0f).value;
     case kSilu: {
-      const Gate gate = full_logistic(a);
+      const Cdf gate = full_logistic(a);
       return dy * fma(a, gate.slope, gate.value);
     }
     case kSoftplus: return dy * full_logistic(a).value;

@@ -1,14 +1,14 @@
 // Activations and their derivatives. scalar.h says how this file is included.
 
-/// SiLU and both forms of GELU are x times a distribution function of x.
-struct Gate {
+/// SiLU and both forms of GELU are x times a cumulative distribution function of x.
+struct Cdf {
   Floats value;
   Floats slope;
 };
 
 /// The normal distribution, by formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8 and whose one
 /// exponential is also the density.
-FSDP_LANE_FUNCTION Gate normal_gate(Floats x) {
+FSDP_LANE_FUNCTION Cdf normal_gate(Floats x) {
   const Floats density = exp(x * x * -0.5f) * 0.398942280f;
   const Floats t = 1.0f / fma(abs(x), 0.2316419f, 1.0f);
   const Floats series =
@@ -18,7 +18,7 @@ FSDP_LANE_FUNCTION Gate normal_gate(Floats x) {
 }
 
 /// The logistic function, from the side on which it cancels nothing.
-FSDP_LANE_FUNCTION Gate logistic_gate(Floats x) {
+FSDP_LANE_FUNCTION Cdf logistic_gate(Floats x) {
   const Floats odds = exp(abs(x) * -1.0f);
   const Floats upper = 1.0f / (1.0f + odds);
   const Floats lower = odds * upper;
@@ -26,11 +26,11 @@ FSDP_LANE_FUNCTION Gate logistic_gate(Floats x) {
 }
 
 /// (1 + tanh(u)) / 2 with u = sqrt(2 / pi) * (x + 0.044715 x^3), which is the logistic function of 2u.
-FSDP_LANE_FUNCTION Gate tanh_gate(Floats x) {
+FSDP_LANE_FUNCTION Cdf tanh_gate(Floats x) {
   constexpr float kLinear = 1.595769122f;
   constexpr float kCubic = kLinear * 0.044715f;
   const Floats square = x * x;
-  const Gate gate = logistic_gate(x * fma(square, kCubic, kLinear));
+  const Cdf gate = logistic_gate(x * fma(square, kCubic, kLinear));
   return {gate.value, gate.slope * fma(square, 3 * kCubic, kLinear)};
 }
 
@@ -42,18 +42,6 @@ FSDP_LANE_FUNCTION Floats activate(Activation activation, Floats x) {
 
 FSDP_LANE_FUNCTION Floats activate_backward(Activation activation, Floats dy, Floats x) {
   if (activation == Activation::kRelu) return select(x <= 0.0f, 0.0f, dy);
-  const Gate gate = activation == Activation::kGelu ? normal_gate(x) : tanh_gate(x);
+  const Cdf gate = activation == Activation::kGelu ? normal_gate(x) : tanh_gate(x);
   return dy * fma(x, gate.slope, gate.value);
-}
-
-FSDP_LANE_FUNCTION Floats swiglu(Floats gate, Floats up) { return gate * logistic_gate(gate).value * up; }
-
-struct SwigluGradients {
-  Floats gate;
-  Floats up;
-};
-
-FSDP_LANE_FUNCTION SwigluGradients swiglu_backward(Floats dy, Floats gate, Floats up) {
-  const Gate logistic = logistic_gate(gate);
-  return {dy * up * fma(gate, logistic.slope, logistic.value), dy * gate * logistic.value};
 }

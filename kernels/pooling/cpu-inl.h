@@ -106,7 +106,7 @@ inline void run(const Context& context, const call::GateChannels& call) {
 inline void run(const Context& context, const call::GateChannelsBackward& call) {
   for_rows(context, call.batch, call.pixels * call.channels, [=](int64_t image) {
     for_vectors(0, call.channels, [&](auto at) {
-      const Gate gate = logistic_gate(load(call.gate + image * call.channels, at));
+      const Cdf gate = logistic_gate(load(call.gate + image * call.channels, at));
       VectorSum sum;
       for (int64_t pixel = 0; pixel < call.pixels; ++pixel) {
         const int64_t offset = (image * call.pixels + pixel) * call.channels;

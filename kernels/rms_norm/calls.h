@@ -11,7 +11,7 @@ struct RmsNorm {
   float* inverse_rms;
   In x, weight;
   int64_t rows, columns;
-  float epsilon;
+  float epsilon, offset;
 };
 
 struct RmsNormBackward {
@@ -23,6 +23,7 @@ struct RmsNormBackward {
   In dy, x, weight;
   const float* inverse_rms;
   int64_t rows, columns;
+  float offset;
 };
 
 using RmsNormCalls = List<RmsNorm, RmsNormBackward>;

@@ -21,13 +21,13 @@ FSDP_KERNEL rms_norm(call::RmsNorm c) {
   const auto write = [&](int64_t column, const Pack<T>& x) {
     const int64_t left = c.columns - column;
     const Pack<T> weight = load(as<T>(c.weight) + column, left);
-    const auto y = [&](int i) { return x[i] * inverse_rms * weight[i]; };
+    const auto y = [&](int i) { return x[i] * inverse_rms * (weight[i] + c.offset); };
     store(as<T>(c.y) + row * c.columns + column, left, generate<kWidth<T>>(y));
   };
   for_each_pack(c.columns, write, xs);
 }
 
-/// With g = dy * weight and n the normalized x: dx = (g - n * mean(g * n)) * inverse_rms.
+/// With g = dy * (weight + offset) and n the normalized x: dx = (g - n * mean(g * n)) * inverse_rms.
 template <class T>
 FSDP_KERNEL rms_norm_input_gradient(call::RmsNormBackward c) {
   const int64_t row = team_row();
@@ -39,13 +39,16 @@ FSDP_KERNEL rms_norm_input_gradient(call::RmsNormBackward c) {
 
   float projection = 0;
   const auto add = [&](int64_t, const Pack<T>& x, const Pack<T>& dy, const Pack<T>& weight) {
-    unroll<kWidth<T>>([&](int i) { projection = fmaf(dy[i] * weight[i], x[i] * inverse_rms, projection); });
+    unroll<kWidth<T>>(
+        [&](int i) { projection = fmaf(dy[i] * (weight[i] + c.offset), x[i] * inverse_rms, projection); });
   };
   for_each_pack(c.columns, add, xs, dys, weights);
   const float slope = team_reduce(projection, Sum{}) / static_cast<float>(c.columns);
 
   const auto write = [&](int64_t column, const Pack<T>& x, const Pack<T>& dy, const Pack<T>& weight) {
-    const auto dx = [&](int i) { return fmaf(x[i] * inverse_rms, -slope, dy[i] * weight[i]) * inverse_rms; };
+    const auto dx = [&](int i) {
+      return fmaf(x[i] * inverse_rms, -slope, dy[i] * (weight[i] + c.offset)) * inverse_rms;
+    };
     store(as<T>(c.dx) + row * c.columns + column, c.columns - column, generate<kWidth<T>>(dx), c.dx.add);
   };
   for_each_pack(c.columns, write, xs, dys, weights);

@@ -6,7 +6,7 @@
 namespace fsdp::kernels {
 
 void rms_norm(Executor on, const Tensor& y, const Tensor& inverse_rms, const Tensor& x, const Tensor& weight,
-              float epsilon) {
+              float epsilon, float offset) {
   const Operands use("rms_norm", on);
   const call::RmsNorm arguments{.y = use.out({"y", y}, x.dtype()),
                                 .inverse_rms = use.array<float>({"inverse_rms", inverse_rms}, x.shape().rows()),
@@ -14,7 +14,8 @@ void rms_norm(Executor on, const Tensor& y, const Tensor& inverse_rms, const Ten
                                 .weight = use.in({"weight", weight}, x.dtype()),
                                 .rows = x.shape().rows(),
                                 .columns = x.shape().columns(),
-                                .epsilon = epsilon};
+                                .epsilon = epsilon,
+                                .offset = offset};
   use.check_same_shape({"y", y}, {"x", x});
   use.check_row({"weight", weight}, {"x", x});
   if (x.numel() == 0) return use.clear({arguments.inverse_rms}, arguments.rows);
@@ -22,14 +23,15 @@ void rms_norm(Executor on, const Tensor& y, const Tensor& inverse_rms, const Ten
 }
 
 void rms_norm_backward(Executor on, const Output& dx, const Output& dweight, const Tensor& dy, const Tensor& x,
-                       const Tensor& inverse_rms, const Tensor& weight) {
+                       const Tensor& inverse_rms, const Tensor& weight, float offset) {
   const Operands use("rms_norm_backward", on);
   call::RmsNormBackward arguments{.dy = use.in({"dy", dy}, x.dtype()),
                                   .x = use.in({"x", x}),
                                   .weight = use.in({"weight", weight}, x.dtype()),
                                   .inverse_rms = use.array<float>({"inverse_rms", inverse_rms}, x.shape().rows()),
                                   .rows = x.shape().rows(),
-                                  .columns = x.shape().columns()};
+                                  .columns = x.shape().columns(),
+                                  .offset = offset};
   use.check_same_shape({"dy", dy}, {"x", x});
   use.check_row({"weight", weight}, {"x", x});
   if (dx.tensor.defined()) {

@@ -72,8 +72,8 @@ std::vector<Tensor> run_everything(Workbench& bench) {
   const Tensor inverse_rms = out({kRows}, kFp32);
   rms_norm(on, like_x(), inverse_rms, x, weight, 1e-5f);
   rms_norm_backward(on, like_x(), out({kWidth}, kFp32), dy, x, inverse_rms, weight);
-  swiglu(on, like_x(), x, dy);
-  swiglu_backward(on, like_x(), like_x(), dy, x, dy);
+  glu(on, like_x(), {x, dy}, Gate::kSilu);
+  glu_backward(on, {like_x(), like_x()}, dy, {x, dy}, Gate::kSilu);
   const Tensor heads = bench.random({3, kLength, 11 * 26});
   rope(on, out(heads.shape(), x.dtype()), heads, bench.random({kLength, 26}, kFp32), 26);
   embedding(on, like_x(), x, ids);

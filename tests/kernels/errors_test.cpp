@@ -75,8 +75,9 @@ TEST_F(KernelArguments, LlamasKernelsNameWhatDoesNotFit) {
   EXPECT_TRUE(fails_with([&] { rms_norm(on_, x_, row_, x_, row_, 1); }, {"rms_norm: inverse_rms", "[3]"}));
   EXPECT_TRUE(fails_with([&] { rms_norm(on_, x_, pair_, x_, pair_, 1); }, {"weight is [2]"}));
   EXPECT_TRUE(fails_with([&] { rms_norm_backward(on_, {}, pair_, x_, x_, pair_, row_); }, {"dweight is [2]"}));
-  EXPECT_TRUE(fails_with([&] { swiglu(on_, x_, x_, row_); }, {"swiglu: up is [3]"}));
-  EXPECT_TRUE(fails_with([&] { swiglu_backward(on_, x_, row_, x_, x_, x_); }, {"dup is [3]"}));
+  EXPECT_TRUE(fails_with([&] { glu(on_, x_, {x_, row_}, Gate::kSilu); }, {"glu: up is [3]"}));
+  EXPECT_TRUE(fails_with([&] { glu(on_, x_, {x_}, Gate::kSilu); }, {"twice as wide"}));
+  EXPECT_TRUE(fails_with([&] { glu_backward(on_, {x_, row_}, x_, {x_, x_}, Gate::kSilu); }, {"dup is [3]"}));
   const Tensor q = blank({1, 2, 4});
   const Tensor angles = blank({2, 2});
   EXPECT_TRUE(fails_with([&] { rope(on_, q, q, x_, 4); }, {"rope", "even number", "not 3"}));

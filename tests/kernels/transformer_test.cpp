@@ -1,5 +1,6 @@
 #include <cmath>
 #include <complex>
+#include <numbers>
 
 #include "tests/kernels/workbench.h"
 
@@ -81,19 +82,49 @@ TEST_P(Kernel, RmsNormGradientsMatchFiniteDifferences) {
   }
 }
 
-double silu(double x) { return x / (1 + std::exp(-x)); }
+double gate_of(Gate function, double x) {
+  switch (function) {
+    case Gate::kSilu: return x / (1 + std::exp(-x));
+    case Gate::kGelu: return x * std::erfc(-x / std::numbers::sqrt2) / 2;
+    case Gate::kGeluTanh: return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+    case Gate::kSigmoid: break;
+  }
+  return 1 / (1 + std::exp(-x));
+}
 
-TEST_P(Kernel, SwigluAndItsGradientsMatchTheDefinition) {
-  for (const int64_t count : {0, 1, 37, 2051}) {
-    const Tensor gate = random({count}), up = random({count}), dy = random({count});
-    const Tensor y = blank({count}), dgate = blank({count}), dup = blank({count});
-    kernels::swiglu(backend(), y, gate, up);
-    kernels::swiglu_backward(backend(), dgate, dup, dy, gate, up);
-    const Values gates = read(gate), ups = read(up), dys = read(dy);
-    const auto slope = [&](int64_t i) { return (silu(gates[i] + 1e-5) - silu(gates[i] - 1e-5)) / 2e-5; };
-    EXPECT_TRUE(holds(y, tabulate(count, [&](int64_t i) { return silu(gates[i]) * ups[i]; }), kRowTolerance));
-    EXPECT_TRUE(holds(dup, tabulate(count, [&](int64_t i) { return silu(gates[i]) * dys[i]; }), kRowTolerance));
-    EXPECT_TRUE(holds(dgate, tabulate(count, [&](int64_t i) { return slope(i) * ups[i] * dys[i]; }), kRowTolerance));
+/// Joins each row of `left` to that of `right`.
+Values side_by_side(const Values& left, const Values& right, const Shape& shape) {
+  Values joined;
+  for (int64_t row = 0; row < shape.rows(); ++row) {
+    append(joined, row_of(left, row, shape.columns()));
+    append(joined, row_of(right, row, shape.columns()));
+  }
+  return joined;
+}
+
+TEST_P(Kernel, GatedLinearUnitsAndTheirGradientsMatchTheDefinitionApartAndPacked) {
+  for (const Gate function : {Gate::kSilu, Gate::kGelu, Gate::kGeluTanh, Gate::kSigmoid}) {
+    for (const Shape& shape : {Shape{0, 3}, Shape{1}, Shape{3, 37}, Shape{2, 1027}}) {
+      const kernels::GateAndUp x{random(shape), random(shape)}, dx{blank(shape), blank(shape)};
+      const Tensor y = blank(shape), dy = random(shape);
+      kernels::glu(backend(), y, x, function);
+      kernels::glu_backward(backend(), dx, dy, x, function);
+      const Values gates = read(x.gate), ups = read(x.up), dys = read(dy);
+      const auto value = [&](int64_t i, double step = 0) { return gate_of(function, gates[i] + step); };
+      const auto slope = [&](int64_t i) { return (value(i, 1e-5) - value(i, -1e-5)) / 2e-5; };
+      const int64_t count = shape.numel();
+      EXPECT_TRUE(holds(y, tabulate(count, [&](int64_t i) { return value(i) * ups[i]; }), kRowTolerance));
+      EXPECT_TRUE(holds(dx.up, tabulate(count, [&](int64_t i) { return value(i) * dys[i]; }), kRowTolerance));
+      EXPECT_TRUE(
+          holds(dx.gate, tabulate(count, [&](int64_t i) { return slope(i) * ups[i] * dys[i]; }), kRowTolerance));
+
+      const Tensor packed = tensor(side_by_side(gates, ups, shape), shape.with(-1, 2 * shape.columns()), dtype());
+      const Tensor again = blank(shape), dpacked = blank(packed.shape());
+      kernels::glu(backend(), again, {packed}, function);
+      kernels::glu_backward(backend(), {dpacked}, dy, {packed}, function);
+      EXPECT_TRUE(equals(again, read(y)));
+      EXPECT_TRUE(equals(dpacked, side_by_side(read(dx.gate), read(dx.up), shape)));
+    }
   }
 }
 
@@ -101,8 +132,8 @@ TEST_F(Fp32Kernel, SwigluSurvivesGatesThatWouldOverflowAnExponentialAndPassesNaN
   const Tensor gate = tensor({-1000, 1000, kNaN}, {3}, kFp32);
   const Tensor ones = tensor({1, 1, 1}, {3}, kFp32);
   const Tensor y = random({3}), dgate = random({3});
-  kernels::swiglu(backend(), y, gate, ones);
-  kernels::swiglu_backward(backend(), dgate, blank({3}), ones, gate, ones);
+  kernels::glu(backend(), y, {gate, ones}, Gate::kSilu);
+  kernels::glu_backward(backend(), {dgate, blank({3})}, ones, {gate, ones}, Gate::kSilu);
   EXPECT_TRUE(equals(y, {0, 1000, kNaN}));
   EXPECT_TRUE(equals(dgate, {0, 1, kNaN}));
 }

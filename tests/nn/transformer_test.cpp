@@ -59,6 +59,18 @@ TEST_F(Transformer, RmsNorm) {
   expect_gradients({{3, 7}, {7}}, [](const Inputs& x) { return rms_norm(x[0], x[1], 1e-2F) + x[0]; });
 }
 
+TEST_F(Transformer, RmsNormAddsItsOffsetToTheWeight) {
+  expect_gradients({{3, 7}, {7}}, [&](const Inputs& x) {
+    Variable y = rms_norm(x[0], x[1], 1e-2F, 1);
+    EXPECT_EQ(y.to_vector(), rms_norm(x[0], x[1] + 1, 1e-2F).to_vector());
+    return y;
+  });
+}
+
+TEST_F(Transformer, GegluOfPackedHalves) {
+  expect_gradients({{2, 6}}, [](const Inputs& x) { return glu(x[0], Gate::kGeluTanh); });
+}
+
 TEST_F(Transformer, SwigluOfTwoInputsAndOfOne) {
   expect_gradients({{2, 5}, {2, 5}}, [](const Inputs& x) { return swiglu(x[0], x[1]) + swiglu(x[1], x[1]); });
 }

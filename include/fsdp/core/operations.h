@@ -7,6 +7,9 @@ namespace fsdp {
 
 enum class Activation : uint8_t { kGelu, kGeluTanh, kRelu };
 
+/// The function on the gate of a gated linear unit. The first gives SwiGLU, and the next two GeGLU.
+enum class Gate : uint8_t { kSilu, kGelu, kGeluTanh, kSigmoid };
+
 /// A target that adds nothing to the loss or the gradient. Every negative target is treated alike.
 inline constexpr int32_t kIgnoreTarget = -100;
 

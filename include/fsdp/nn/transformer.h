@@ -9,32 +9,38 @@
 // Queries, keys and values are [batch, length, heads * head size], as linear layers give them.
 #pragma once
 
+#include <limits>
 #include <optional>
+#include <span>
 #include <vector>
 
+#include "fsdp/core/operations.h"
 #include "fsdp/nn/documents.h"
 #include "fsdp/nn/module.h"
 
 namespace fsdp::nn {
 
-/// x / sqrt(mean(x^2) + epsilon) * weight, for each row.
-Variable rms_norm(const Variable& x, const Variable& weight, float epsilon = 1e-6F);
+/// x / sqrt(mean(x^2) + epsilon) * (offset + weight), for each row. Gemma and Qwen3.5 have an offset of 1.
+Variable rms_norm(const Variable& x, const Variable& weight, float epsilon = 1e-6F, float offset = 0);
 
 class RmsNorm : public Module {
  public:
-  explicit RmsNorm(int64_t width, float epsilon = 1e-6F)
-      : weight(add_parameter("weight", {width}, Init::constant(1))), epsilon_(epsilon) {}
+  explicit RmsNorm(int64_t width, float epsilon = 1e-6F, float offset = 0)
+      : weight(add_parameter("weight", {width}, Init::constant(1 - offset))), epsilon_(epsilon), offset_(offset) {}
 
-  Variable forward(const Variable& x) const { return rms_norm(x, weight, epsilon_); }
+  Variable forward(const Variable& x) const { return rms_norm(x, weight, epsilon_, offset_); }
 
   Parameter weight;
 
  private:
-  float epsilon_;
+  float epsilon_, offset_;
 };
 
-/// silu(gate) * up. Different dtypes give fp32.
-Variable swiglu(const Variable& gate, const Variable& up);
+/// A gated linear unit: function(gate) * up. Different dtypes give fp32.
+Variable glu(const Variable& gate, const Variable& up, Gate function);
+/// The same, where the first half of each row is the gate, and the second is up.
+Variable glu(const Variable& gate_and_up, Gate function);
+inline Variable swiglu(const Variable& gate, const Variable& up) { return glu(gate, up, Gate::kSilu); }
 
 /// The cosines and sines of some positions, on a device. A RopeTable makes them, usually once for all the blocks of a
 /// forward pass. They are a cheap handle, and stay in fp32 when a sharded module casts its inputs.
@@ -54,8 +60,14 @@ class RopeTable {
  public:
   /// Pair i has the frequency theta^(-2i / rotated). `rotated` is the head size, or less for partial RoPE.
   explicit RopeTable(int64_t head_size, double theta = 10000, std::optional<int64_t> rotated = {});
-  /// Takes each pair's frequency, in radians per position. Fewer than head_size / 2 give partial RoPE.
-  static RopeTable from_frequencies(int64_t head_size, std::vector<double> frequencies);
+  /// Takes each pair's frequency, in radians per position. Fewer than head_size / 2 give partial RoPE. The rotated
+  /// elements are also multiplied by `amplitude`, which YaRN calls the attention factor.
+  static RopeTable from_frequencies(int64_t head_size, std::vector<double> frequencies, double amplitude = 1);
+
+  /// As in LongRoPE, a sequence or document of more than `length` tokens gets these frequencies at all its positions.
+  void use_beyond(int64_t length, std::vector<double> frequencies);
+  /// Returns whether the first tokens of a sequence keep their angles while it grows from one length to the other.
+  bool agrees(int64_t shorter, int64_t longer) const { return &rows_for(shorter) == &rows_for(longer); }
 
   /// Every sequence of the batch has the positions `offset` to `offset + length`.
   RopeAngles angles(Context& context, int64_t length, int64_t offset = 0) const;
@@ -66,9 +78,21 @@ class RopeTable {
   RopeAngles angles(const Variable& tokens, const Documents& documents) const;
 
  private:
+  /// A row holds a position's cosines, and then its sines.
+  struct Rows {
+    std::span<const float> read(int64_t first, int64_t count, double amplitude) const;
+
+    std::vector<double> frequencies;
+    mutable std::vector<float> known{};
+  };
+
+  const Rows& rows_for(int64_t length) const { return length > short_length_ ? long_rows_ : rows_; }
+  int64_t row_size() const { return 2 * std::ssize(rows_.frequencies); }
+
   int64_t head_size_;
-  std::vector<double> frequencies_;
-  mutable std::vector<float> known_;
+  double amplitude_ = 1;
+  int64_t short_length_ = std::numeric_limits<int64_t>::max();
+  Rows rows_, long_rows_;
 };
 
 /// Rotates each head of queries or keys by the angles of its position. With P frequencies, element i is paired with
