@@ -6,13 +6,6 @@
 namespace fsdp::kernels::cuda {
 namespace {
 
-FSDP_DEVICE void store_element(const call::Out& y, int64_t offset, float value) {
-  with_type(y, [&](auto* data) {
-    using Element = std::remove_pointer_t<decltype(data)>;
-    data[offset] = static_cast<Element>(y.add ? value + static_cast<float>(data[offset]) : value);
-  });
-}
-
 /// A warp shares a segment whose elements are neighbours. Otherwise a thread has one to itself, and neighbouring
 /// threads have neighbouring lines. Either way a warp's reads coalesce.
 FSDP_HOST_DEVICE int threads_per_segment(const call::SumAlong& c) { return c.lines.inner == 1 ? kLanes : 1; }

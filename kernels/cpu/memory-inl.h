@@ -187,6 +187,10 @@ HWY_INLINE float sum_over(int64_t count, const Term& term) {
   return sum.value();
 }
 
+inline float dot_product(In a, In b, int64_t count) {
+  return sum_over(count, [=](auto at) { return load(a, at) * load(b, at); });
+}
+
 /// Shares an element-wise loop among the threads. `body` should capture by value: each thread works on a copy of its
 /// own, which the compiler can keep in registers because no store can change it.
 template <class Body>

@@ -10,6 +10,7 @@
 
 #include "kernels/call.h"
 #include "kernels/cpu/context.h"
+#include "kernels/cpu/gemm.h"
 #include "kernels/cpu/workspace.h"
 #include "runtime/check.h"
 #include "runtime/dtype_cases.h"
@@ -25,6 +26,7 @@ namespace {
 #include "kernels/cpu/lanes-inl.h"
 #include "kernels/cpu/memory-inl.h"
 #include "kernels/cpu/column_sums-inl.h"
+#include "kernels/cpu/gemm-inl.h"
 #include "kernels/math/activation-inl.h"
 #include "kernels/math/random-inl.h"
 // clang-format on

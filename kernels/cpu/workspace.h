@@ -26,4 +26,15 @@ inline int64_t spread_stride(int64_t columns) {
   return stride % kCrowdedStride == 0 ? stride + kCacheLineFloats : stride;
 }
 
+/// The side of the tiles in which half types are multiplied.
+inline constexpr int64_t kHalfTile = 1024;
+
+/// Returns the room for a tile of a half-precision operand in fp32, whichever way it lies.
+inline int64_t widened_floats(int64_t rows, int64_t columns) {
+  const auto most = [](int64_t extent) {
+    return round_up(std::min(extent, kHalfTile), kCacheLineFloats) + kCacheLineFloats;
+  };
+  return most(rows) * most(columns);
+}
+
 }  // namespace fsdp::kernels::cpu

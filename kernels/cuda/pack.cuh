@@ -151,6 +151,13 @@ FSDP_DEVICE void store(const call::Out& y, int64_t offset, int64_t left, const F
   with_type(y, [&](auto* data) { store(data + offset, left, values, y.add); });
 }
 
+FSDP_DEVICE void store_element(const call::Out& y, int64_t offset, float value) {
+  with_type(y, [&](auto* data) {
+    using Element = std::remove_pointer_t<decltype(data)>;
+    data[offset] = static_cast<Element>(y.add ? value + static_cast<float>(data[offset]) : value);
+  });
+}
+
 template <class T, int kCount>
 FSDP_DEVICE Floats<kCount> widen(const Pack<T, kCount>& pack) {
   return generate<kCount>([&](int i) { return pack[i]; });

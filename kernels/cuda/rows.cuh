@@ -43,6 +43,18 @@ FSDP_DEVICE T warp_reduce(T value, Combine combine) {
   return value;
 }
 
+/// A whole warp multiplies two arrays and sums the products. Every lane gets the same bits.
+template <class T>
+FSDP_DEVICE float warp_dot_product(const T* a, const T* b, int64_t count) {
+  float sum = 0;
+#pragma unroll 2
+  for (int64_t at = threadIdx.x % kLanes * kWidth<T>; at < count; at += kLanes * kWidth<T>) {
+    const Pack<T> x = load(a + at, count - at), y = load(b + at, count - at);
+    unroll<kWidth<T>>([&](int i) { sum = fmaf(x[i], y[i], sum); });
+  }
+  return warp_reduce(sum, Sum());
+}
+
 /// Combines the values of a team. Every thread gets the same bits.
 template <class Combine>
 FSDP_DEVICE float team_reduce(float value, Combine combine) {

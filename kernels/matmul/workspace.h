@@ -6,17 +6,6 @@
 
 namespace fsdp::kernels::cpu {
 
-/// The side of the tiles in which half types are multiplied.
-inline constexpr int64_t kHalfTile = 1024;
-
-/// Returns the room for a tile of a half-precision operand in fp32, whichever way it lies.
-inline int64_t widened_floats(int64_t rows, int64_t columns) {
-  const auto most = [](int64_t extent) {
-    return round_up(std::min(extent, kHalfTile), kCacheLineFloats) + kCacheLineFloats;
-  };
-  return most(rows) * most(columns);
-}
-
 /// With AVX2, oneDNN reads b in place if a has few rows, at half its speed if b's are crowded. Such a b is copied a
 /// tile at a time, unless the rows are too few to pay for that.
 inline bool spreads_b(const call::Matmul& call) {

@@ -19,6 +19,8 @@ function(fsdp_emulate target)
     list(APPEND options -fsanitize=alignment -fsanitize-undefined-trap-on-error)
   endif()
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${options}")
+  # These stand-ins hide those of CUDA's headers that only nvcc can read.
+  set_source_files_properties(${sources} PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/tests/emulator/include)
   target_link_libraries(${target} PRIVATE fsdp_emulator)
 endfunction()
 

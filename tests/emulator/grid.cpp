@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <utility>
@@ -24,6 +25,13 @@ namespace {
 
 enum class WarpCall : uint8_t { kSynchronize, kShuffle, kBallot };
 
+struct PendingCopy {
+  void* to;
+  const void* from;
+  size_t bytes;
+  size_t batch;
+};
+
 struct Thread {
   uint3 index{};
   unsigned warp = 0;
@@ -34,6 +42,8 @@ struct Thread {
   unsigned mask = 0;
   unsigned source_lane = 0;
   uint64_t value = 0;
+  std::vector<PendingCopy> copies{};
+  size_t committed_batches = 0;
 };
 
 uint3 unflatten(uint64_t flat, dim3 extent) {
@@ -187,6 +197,7 @@ class GridRunner::Block {
 
   [[gnu::noinline]] void run_current() {
     kernel_->run();
+    if (!current_->copies.empty()) report("a thread ends without waiting for its copies to shared memory");
     --unfinished_;
     resume_next(*fiber_, true);
   }
@@ -239,5 +250,25 @@ unsigned ballot(unsigned mask, bool predicate) {
 }
 
 unsigned this_lane() { return running->current().lane; }
+
+void start_copy(void* to, const void* from, size_t bytes) {
+  const uintptr_t addresses = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from);
+  expect((bytes == 4 || bytes == 8 || bytes == 16) && addresses % bytes == 0,
+         "an asynchronous copy has 4, 8 or 16 bytes, and both of its addresses are aligned to that");
+  poison(to, bytes);
+  Thread& self = running->current();
+  self.copies.push_back({to, from, bytes, self.committed_batches});
+}
+
+void commit_copies() { ++running->current().committed_batches; }
+
+void finish_copies(size_t batches) {
+  Thread& self = running->current();
+  const auto is_due = [&](const PendingCopy& copy) { return copy.batch + batches < self.committed_batches; };
+  for (const PendingCopy& copy : self.copies) {
+    if (is_due(copy)) std::memcpy(copy.to, copy.from, copy.bytes);
+  }
+  std::erase_if(self.copies, is_due);
+}
 
 }  // namespace fsdp::emulator

@@ -42,4 +42,11 @@ uint64_t shuffle(unsigned mask, uint64_t value, unsigned source_lane);
 unsigned ballot(unsigned mask, bool predicate);
 unsigned this_lane();
 
+/// A thread's copies to shared memory arrive as late as they may. Until then, their destinations hold poison.
+void start_copy(void* to, const void* from, size_t bytes);
+/// Ends a batch of copies.
+void commit_copies();
+/// Makes the copies of all but the last `batches` arrive.
+void finish_copies(size_t batches);
+
 }  // namespace fsdp::emulator

@@ -114,6 +114,7 @@ using std::min;
 // The C library declares the first two names for itself.
 #define __expf expf
 #define __logf logf
+inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline float __fadd_rn(float x, float y) { return x + y; }
 inline float __fmul_rn(float x, float y) { return x * y; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }

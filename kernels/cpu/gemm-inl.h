@@ -1,0 +1,47 @@
+// What the operations that multiply through gemm.h share: half types, and a product for each thread.
+
+/// The part of an operand from (`row`, `column`) on.
+inline Matrix tile_of(const Matrix& whole, DType dtype, int64_t row, int64_t column) {
+  if (whole.transposed) std::swap(row, column);
+  return {(In{whole.data, dtype} + (row * whole.stride + column)).data, whole.stride, whole.transposed};
+}
+
+/// A copy of `rows` by `columns` of an operand, in fp32 at `to`.
+inline Matrix widen(const Context& context, float* to, const Matrix& from, DType dtype, int64_t rows, int64_t columns) {
+  if (from.transposed) std::swap(rows, columns);
+  const int64_t stride = spread_stride(columns);
+  copy_rows(context, {{to}, stride}, {{from.data, dtype}, from.stride}, rows, columns);
+  return {to, stride, from.transposed};
+}
+
+/// Multiplies operands of a half type into fp32, kHalfTile terms at a time. m and n are at most kHalfTile. Tiles of
+/// bf16 go to the processor as they are if it can multiply them, and all others are widened, into as much scratch
+/// memory as widened_floats says.
+inline void sum_halves(const Context& context, const Gemm& whole, DType dtype, float* wide_a, float* wide_b) {
+  const bool native = dtype == DType::kBFloat16 && has_bf16_matmul();
+  for (int64_t inner = 0; inner < whole.k; inner += kHalfTile) {
+    Gemm part = whole;
+    part.a = tile_of(whole.a, dtype, 0, inner);
+    part.b = tile_of(whole.b, dtype, inner, 0);
+    part.k = std::min(whole.k - inner, kHalfTile);
+    part.add = whole.add || inner > 0;
+    if (native && try_multiply_as(dtype, part, context.threads)) continue;
+    part.a = widen(context, wide_a, part.a, dtype, part.m, part.k);
+    part.b = widen(context, wide_b, part.b, dtype, part.k, part.n);
+    multiply(part, context.threads);
+  }
+}
+
+/// Context::parallel for a body that multiplies, and so may throw.
+template <class Body>
+void parallel_matmuls(const Context& context, int64_t items, int64_t elements, const Body& body) {
+  std::atomic<bool> failed = false;
+  context.parallel(items, elements, [&](Share share) {
+    try {
+      body(share);
+    } catch (const Error&) {
+      failed = true;
+    }
+  });
+  require(!failed, "oneDNN failed to multiply a batch of matrices; memory may have run out");
+}
