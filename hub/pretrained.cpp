@@ -52,6 +52,12 @@ uint64_t hash_of_files(const std::vector<Path>& paths) {
   return hash;
 }
 
+std::shared_ptr<const ExportedTensors> exported_tensors(const nn::Module& model) {
+  std::vector<TensorInfo> arrays;
+  for (const nn::Parameter& each : model.parameters()) arrays.push_back({each.name(), DType::kFloat32, each.shape()});
+  return std::make_shared<const ExportedTensors>(arrays);
+}
+
 template <class T>
 std::vector<double> read_whole(const WeightFiles& files, const nn::Buffer& buffer) {
   std::vector<T> values(buffer.shape().numel());
@@ -103,15 +109,16 @@ void load_weights(nn::Module& model, const ModelSource& source, const WeightOpti
   }
   const std::shared_ptr<const WeightFiles> files = open_weights(model, source, options);
   const uint64_t hash = hash_of_files(source.weights);
+  const std::shared_ptr<const ExportedTensors> exported = exported_tensors(model);
   for (const nn::Buffer& buffer : model.buffers()) {
     if (files->holds({buffer.name()})) ModuleAccess::set_first_values(buffer, read_buffer(*files, buffer));
   }
   for (const nn::Parameter& parameter : model.parameters()) {
     const std::vector<std::string> names = parameter.names();
     if (!files->holds(names)) continue;  // It is left out.
-    const auto read = [files, names, dtype = options.rounded_to](int64_t first, const Tensor& to) {
+    const auto read = [files, exported, names, dtype = options.rounded_to](int64_t first, const Tensor& to) {
       files->read(names, first, to);
-      if (dtype != DType::kFloat32) round_as_exported(to.values<float>(), dtype, names.front(), first);
+      if (dtype != DType::kFloat32) round_as_exported(to, dtype, *exported, names.front(), first);
     };
     ModuleAccess::set_first_values(parameter, PretrainedValues{read, hash});
   }

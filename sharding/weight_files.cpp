@@ -9,6 +9,7 @@
 #include "io/json.h"
 #include "kernels/cpu/host_math.h"
 #include "runtime/check.h"
+#include "sharding/expert_tensors.h"
 #include "sharding/slots.h"
 #include "sharding/weights_writer.h"
 
@@ -28,6 +29,15 @@ void read_widened(const SafetensorsReader& file, const StoredTensor& stored, int
   std::vector<Stored> narrow(to.numel());
   file.read(stored.name, first, Tensor::borrow(narrow.data(), to.numel(), stored.dtype));
   std::ranges::copy(narrow, to.values<int32_t>().begin());
+}
+
+/// Returns the names of one tensor of a stacked array that has these `names`.
+std::vector<std::string> names_of_expert_tensor(const std::vector<std::string>& names, int64_t index) {
+  std::vector<std::string> found;
+  for (const std::string& name : names) {
+    if (const std::optional<std::string> tensor = expert_tensor_name(name, index)) found.push_back(*tensor);
+  }
+  return found;
 }
 
 }  // namespace
@@ -58,7 +68,12 @@ WeightFiles::WeightFiles(const std::vector<Path>& paths, const Rename& rename, N
     const SafetensorsReader& file = *files_.emplace_back(std::make_unique<SafetensorsReader>(path));
     for (const auto& [stored, tensor] : file.tensors()) {
       const std::optional<std::string> name = rename ? rename(stored) : stored;
-      if (name && !left_out_.contains(*name) && !entries_.emplace(*name, Entry{&file, &tensor}).second) {
+      if (!name || left_out_.contains(*name)) continue;
+      if (const std::optional<std::string> stacked = stacked_name_of(*name)) {
+        if (left_out_.contains(*stacked)) continue;
+        apart_.insert(*stacked);
+      }
+      if (!entries_.emplace(*name, Entry{&file, &tensor}).second) {
         fail("{} holds a second copy of {}. Keep one", path.string(), quote(*name));
       }
     }
@@ -73,6 +88,24 @@ std::vector<WeightFiles::Entry> WeightFiles::find(const std::vector<std::string>
   return found;
 }
 
+bool WeightFiles::stores_apart(const std::vector<std::string>& names) const {
+  return std::ranges::any_of(names, [&](const std::string& name) { return apart_.contains(name); });
+}
+
+/// Returns what the files must hold for a slot: the slot itself, or else a slot for each tensor of its experts.
+std::vector<Slot> WeightFiles::as_stored(const Slot& slot) const {
+  if (!stores_apart(slot.names)) return {slot};
+  if (const std::vector<Entry> stacked = find(slot.names); !stacked.empty()) {
+    fail("{} holds {}, whose experts are also stored one by one. Keep one form", stacked.front().file->path().string(),
+         quote(stacked.front().tensor->name));
+  }
+  std::vector<Slot> parts;
+  for (const TensorInfo& tensor : expert_tensors({slot.names.front(), slot.dtype, slot.shape})) {
+    parts.push_back({names_of_expert_tensor(slot.names, std::ssize(parts)), tensor.shape, tensor.dtype});
+  }
+  return parts.empty() ? std::vector{slot} : parts;
+}
+
 void WeightFiles::check(std::span<const ParameterSpec> parameters, std::span<const BufferSpec> buffers) const {
   std::vector<Slot> slots;
   for (const ParameterSpec& parameter : parameters) {
@@ -83,22 +116,26 @@ void WeightFiles::check(std::span<const ParameterSpec> parameters, std::span<con
   check_slots(slots);
 }
 
+void WeightFiles::check_stored(const Slot& slot, std::set<const StoredTensor*>& claimed) const {
+  const bool floating = slot.dtype == DType::kFloat32;
+  const std::vector<Entry> copies = find(slot.names);
+  require(!copies.empty() || !floating || left_out_.contains(slot.names.front()), "{}{} has no weights for '{}'. {}",
+          files_.front()->path().string(), files_.size() > 1 ? " with its other parts" : "", slot.names.front(),
+          kMismatchRemedy);
+  for (const auto& [file, tensor] : copies) {
+    require(tensor->shape == slot.shape, "'{}' has shape {} in {}, but the model needs {}. {}", tensor->name,
+            tensor->shape, file->path().string(), slot.shape, kMismatchRemedy);
+    require(floating ? is_compute_type(tensor->dtype) : widens_to(tensor->dtype, slot.dtype),
+            "'{}' is {} in {}. Save {}", tensor->name, tensor->dtype, file->path().string(),
+            floating ? "the model as fp32, bf16 or fp16" : fmt::format("it as {}", slot.dtype));
+    claimed.insert(tensor);
+  }
+}
+
 void WeightFiles::check_slots(const std::vector<Slot>& slots) const {
   std::set<const StoredTensor*> claimed;
   for (const Slot& slot : slots) {
-    const bool floating = slot.dtype == DType::kFloat32;
-    const std::vector<Entry> copies = find(slot.names);
-    require(!copies.empty() || !floating || left_out_.contains(slot.names.front()), "{}{} has no weights for '{}'. {}",
-            files_.front()->path().string(), files_.size() > 1 ? " with its other parts" : "", slot.names.front(),
-            kMismatchRemedy);
-    for (const auto& [file, tensor] : copies) {
-      require(tensor->shape == slot.shape, "'{}' has shape {} in {}, but the model needs {}. {}", tensor->name,
-              tensor->shape, file->path().string(), slot.shape, kMismatchRemedy);
-      require(floating ? is_compute_type(tensor->dtype) : widens_to(tensor->dtype, slot.dtype),
-              "'{}' is {} in {}. Save {}", tensor->name, tensor->dtype, file->path().string(),
-              floating ? "the model as fp32, bf16 or fp16" : fmt::format("it as {}", slot.dtype));
-      claimed.insert(tensor);
-    }
+    for (const Slot& stored : as_stored(slot)) check_stored(stored, claimed);
   }
   for (const auto& [name, entry] : entries_) {
     if (claimed.contains(entry.tensor)) continue;
@@ -111,14 +148,26 @@ LoadReport WeightFiles::leave_out_misfits(Engine& engine) {
   LoadReport report;
   std::map<std::string, Entry> kept;
   for (const Slot& slot : model_slots(engine)) {
-    const std::vector<Entry> copies = find(slot.names);
-    const bool fits = std::ranges::all_of(copies, [&](const Entry& each) { return each.tensor->shape == slot.shape; });
-    if (!fits) report.other_shape.push_back(slot.names.front());
-    if (copies.empty() && slot.dtype == DType::kFloat32) report.missing.push_back(slot.names.front());
-    if (!fits || copies.empty()) left_out_.insert(slot.names.front());
-    for (const std::string& name : slot.names) {
-      if (auto entry = entries_.extract(name); entry && fits) kept.insert(std::move(entry));
+    const std::vector<Slot> parts = as_stored(slot);
+    std::map<std::string, Entry> taken;
+    bool usable = true;
+    for (const Slot& part : parts) {
+      const std::vector<Entry> copies = find(part.names);
+      const bool fits =
+          std::ranges::all_of(copies, [&](const Entry& each) { return each.tensor->shape == part.shape; });
+      if (!fits) report.other_shape.push_back(part.names.front());
+      if (copies.empty() && part.dtype == DType::kFloat32) report.missing.push_back(part.names.front());
+      usable = usable && fits && !copies.empty();
+      for (const std::string& name : part.names) taken.insert(entries_.extract(name));
     }
+    if (usable) {
+      kept.merge(taken);
+      continue;
+    }
+    left_out_.insert(slot.names.front());
+    for (const std::string& name : slot.names) apart_.erase(name);
+    // One expert that does not fit leaves all of them as they were, and the report must say so.
+    if (parts.front().names != slot.names) report.missing.push_back(slot.names.front());
   }
   for (const auto& [name, entry] : std::exchange(entries_, std::move(kept))) report.unexpected.push_back(name);
   return report;
@@ -145,6 +194,12 @@ void WeightFiles::read_entry(const Entry& entry, int64_t first, const Tensor& to
 }
 
 void WeightFiles::read(const std::vector<std::string>& names, int64_t first, const Tensor& to, Kind kind) const {
+  if (stores_apart(names)) {
+    const int64_t each = find(names_of_expert_tensor(names, 0)).at(0).tensor->shape.numel();
+    return for_each_expert_piece(each, first, to, [&](int64_t index, int64_t start, const Tensor& piece) {
+      read(names_of_expert_tensor(names, index), start, piece, kind);
+    });
+  }
   const std::vector<Entry> copies = find(names);
   read_entry(copies.at(0), first, to, kind);
   for (const Entry& copy : std::span(copies).subspan(1)) {

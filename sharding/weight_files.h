@@ -20,7 +20,8 @@ std::vector<Path> read_weights_index(const Path& path);
 /// A folder's model.safetensors, or else the files of its index, or else none.
 std::vector<Path> weight_files_in(const Path& folder);
 
-/// A model's parameters and buffers in one or more safetensors files. Floating ones are fp32, bf16 or fp16.
+/// A model's parameters and buffers in one or more safetensors files. Floating ones are fp32, bf16 or fp16. Experts
+/// that the model stacks may be stored stacked or apart: see sharding/expert_tensors.h.
 class WeightFiles {
  public:
   /// Turns a stored name into the model's, or into nothing for a tensor that is to be ignored.
@@ -38,7 +39,7 @@ class WeightFiles {
   LoadReport leave_out_misfits(Engine& engine);
 
   /// Returns whether the files hold a tensor under any of its `names`.
-  bool holds(const std::vector<std::string>& names) const { return !find(names).empty(); }
+  bool holds(const std::vector<std::string>& names) const { return !find(names).empty() || stores_apart(names); }
   /// Reads such a tensor's elements from `first` on into a flat host tensor. Refuses NaN, and tied weights that are
   /// stored twice with different values. Only a buffer, such as an attention mask, may hold an infinity.
   enum class Kind : uint8_t { kParameter, kBuffer };
@@ -56,13 +57,17 @@ class WeightFiles {
   };
 
   std::vector<Entry> find(const std::vector<std::string>& names) const;
+  bool stores_apart(const std::vector<std::string>& names) const;
+  std::vector<Slot> as_stored(const Slot& slot) const;
   void check_slots(const std::vector<Slot>& slots) const;
+  void check_stored(const Slot& slot, std::set<const StoredTensor*>& claimed) const;
   void read_own(Engine& engine, bool keep) const;
   static void read_entry(const Entry& entry, int64_t first, const Tensor& to, Kind kind);
 
   std::vector<std::unique_ptr<SafetensorsReader>> files_;
   std::map<std::string, Entry> entries_;
   Names left_out_;
+  Names apart_;  // These are the stacked arrays that some entry is an expert of.
 };
 
 }  // namespace fsdp

@@ -36,20 +36,23 @@ void round_stochastically(std::span<const float> values, std::span<uint16_t> hal
 
 }  // namespace
 
-void round_as_exported(std::span<float> values, DType dtype, std::string_view name, int64_t first) {
-  std::vector<uint16_t> halves(values.size());
-  kernels::cpu::scale_now({halves.data(), dtype}, {values.data()}, std::ssize(values));
-  round_stochastically(values, halves, dtype, derive_key(0, name), first);
-  kernels::cpu::scale_now({values.data()}, {halves.data(), dtype}, std::ssize(values));
+void round_as_exported(const Tensor& values, DType dtype, const ExportedTensors& exported, const std::string& name,
+                       int64_t first) {
+  exported.for_each_piece(name, first, values, [dtype](const std::string& tensor, int64_t start, const Tensor& piece) {
+    std::vector<uint16_t> halves(piece.numel());
+    kernels::cpu::scale_now({halves.data(), dtype}, {piece.data()}, piece.numel());
+    round_stochastically(piece.values<float>(), halves, dtype, derive_key(0, tensor), start);
+    kernels::cpu::scale_now({piece.data()}, {halves.data(), dtype}, piece.numel());
+  });
 }
 
 WeightsWriter::WeightsWriter(Path folder, const std::vector<TensorInfo>& arrays, const ExportOptions& options)
-    : folder_(std::move(folder)), dtype_(options.dtype), rounding_(options.rounding) {
+    : folder_(std::move(folder)), exported_(arrays), dtype_(options.dtype), rounding_(options.rounding) {
   require(is_compute_type(dtype_), "weights are exported as fp32, bf16 or fp16, not {}", dtype_);
   require(options.max_file_bytes > 0, "an exported file cannot be limited to {} bytes", options.max_file_bytes);
   std::vector<std::vector<TensorInfo>> parts(1);
   int64_t part_bytes = 0;
-  for (TensorInfo array : arrays) {
+  for (TensorInfo array : exported_.tensors()) {
     if (array.dtype == DType::kFloat32) array.dtype = dtype_;
     const int64_t bytes = array.shape.numel() * size_of(array.dtype);
     if (part_bytes > 0 && part_bytes + bytes > options.max_file_bytes) {
@@ -72,19 +75,23 @@ WeightsWriter::WeightsWriter(Path folder, const std::vector<TensorInfo>& arrays,
 }
 
 void WeightsWriter::append(const std::string& name, const Tensor& values) {
+  int64_t& appended = appended_[name];
+  exported_.for_each_piece(name, appended, values, std::bind_front(&WeightsWriter::append_to_tensor, this));
+  appended += values.numel();
+}
+
+void WeightsWriter::append_to_tensor(const std::string& name, int64_t first, const Tensor& values) {
   SafetensorsWriter& file = files_[file_of_.at(name)];
   if (values.dtype() != DType::kFloat32 || dtype_ == DType::kFloat32) return file.append(name, values);
   const auto overflows = [](float value) { return std::isfinite(value) && std::abs(value) >= 65520; };
   require(dtype_ != DType::kFloat16 || std::ranges::none_of(values.values<float>(), overflows),
           "'{}' has a value that is too large for fp16. Export as bf16 or fp32", name);
   std::array<uint16_t, 1 << 15> halves;
-  for (int64_t first = 0; first < values.numel(); first += std::ssize(halves)) {
-    const Tensor part = values.flatten().slice(first, std::min(std::ssize(halves), values.numel() - first));
+  for (int64_t done = 0; done < values.numel(); done += std::ssize(halves)) {
+    const Tensor part = values.flatten().slice(done, std::min(std::ssize(halves), values.numel() - done));
     kernels::cpu::scale_now({halves.data(), dtype_}, {part.data()}, part.numel());
     if (rounding_ == Rounding::kStochastic) {
-      int64_t& done = rounded_[name];
-      round_stochastically(part.values<float>(), halves, dtype_, derive_key(0, name), done);
-      done += part.numel();
+      round_stochastically(part.values<float>(), halves, dtype_, derive_key(0, name), first + done);
     }
     file.append(name, Tensor::borrow(halves.data(), part.numel(), dtype_));
   }

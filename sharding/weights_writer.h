@@ -6,18 +6,22 @@
 #include "fsdp/core/export.h"
 #include "io/safetensors.h"
 #include "sharding/engine.h"
+#include "sharding/expert_tensors.h"
 
 namespace fsdp {
 
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
 
-/// Gives `values`, which start at element `first` of the array `name`, the values that an export in `dtype` would hold.
-void round_as_exported(std::span<float> values, DType dtype, std::string_view name, int64_t first);
+/// Gives `values`, which are fp32 and start at element `first` of the array `name`, the values that an export in
+/// `dtype` would hold. Random numbers follow the exported tensors, so it does not matter whether experts were stacked
+/// before.
+void round_as_exported(const Tensor& values, DType dtype, const ExportedTensors& exported, const std::string& name,
+                       int64_t first);
 
 class WeightsWriter {
  public:
-  /// The arrays are fp32 or integers, and `folder` exists.
+  /// The arrays are fp32 or integers, and `folder` exists. Stacked experts are written apart.
   WeightsWriter(Path folder, const std::vector<TensorInfo>& arrays, const ExportOptions& options);
 
   /// Adds the next elements of an array, from a host tensor. Throws if one is too large for fp16.
@@ -26,13 +30,16 @@ class WeightsWriter {
   void commit();
 
  private:
+  void append_to_tensor(const std::string& name, int64_t first, const Tensor& values);
+
   Path folder_;
+  ExportedTensors exported_;
   DType dtype_;
   Rounding rounding_;
   std::deque<SafetensorsWriter> files_;
   std::vector<std::string> file_names_;
   std::map<std::string, size_t> file_of_;
-  std::map<std::string, int64_t> rounded_;  // How many elements of each array have been narrowed so far.
+  std::map<std::string, int64_t> appended_;  // It counts the elements of each array so far.
   int64_t total_bytes_ = 0;
 };
 
