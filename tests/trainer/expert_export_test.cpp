@@ -11,7 +11,7 @@ namespace fsdp::test {
 namespace {
 
 /// An expert's matrix is longer than what the writer narrows at once.
-constexpr nn::ExpertOptions kExportedExperts{.width = 190, .hidden_width = 180, .experts = 3, .per_token = 1};
+const nn::ExpertOptions kExportedExperts{.width = 190, .hidden_width = 180, .experts = 3, .per_token = 1};
 
 /// Returns the weights of a layer that is loaded from `folder` on three ranks.
 State loaded_experts(const Path& folder, DType rounded_to) {
