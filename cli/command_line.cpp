@@ -56,7 +56,8 @@ bool parse_with_job_options(OptionParser& parser, const Words& words, ConnectOpt
 
 void add_model_option(OptionParser& parser, std::string& model) {
   parser.text("--model", "NAME", model,
-              fmt::format("A Hugging Face folder, a model in its cache, or {}", format_list(models::preset_names())));
+              fmt::format("A Hugging Face folder, the OWNER/NAME of a model on the Hub, or {}",
+                          format_list(models::preset_names())));
 }
 
 void add_inference_dtype_option(OptionParser& parser, std::optional<DType>& dtype) {
@@ -306,6 +307,13 @@ Command parse_export(OptionParser& parser, const Words& words) {
   return parser.parse(words) ? Command(command) : Printout{parser.help()};
 }
 
+Command parse_download(OptionParser& parser, const Words& words) {
+  DownloadCommand command;
+  parser.text("model", "OWNER/NAME", command.model, "A model on the Hugging Face Hub");
+  parser.needs({"model"});
+  return parser.parse(words) ? Command(command) : Printout{parser.help()};
+}
+
 Command parse_inspect(OptionParser& parser, const Words& words) {
   InspectCommand command;
   parser.text("checkpoint", "FOLDER", command.checkpoint, kCheckpointHelp);
@@ -355,7 +363,7 @@ struct CommandInfo {
   Command (*parse)(OptionParser&, const Words&);
 };
 
-constexpr std::array<CommandInfo, 9> kCommands{{
+constexpr std::array<CommandInfo, 10> kCommands{{
     {"train", "Train a language model or an image classifier, fully sharded over the ranks",
      "mpirun -np 2 fsdp train --model gpt-nano --data input.txt --out run", parse_train_command},
     {"plan", "Say what memory and traffic train would take on any number of ranks, without running it",
@@ -366,6 +374,8 @@ constexpr std::array<CommandInfo, 9> kCommands{{
      parse_generate},
     {"export", "Turn a run or a checkpoint into a Hugging Face folder",
      "fsdp export run/checkpoints/step-100 model --dtype bf16", parse_export},
+    {"download", "Bring a model's newest commit into the Hugging Face cache, and print its folder",
+     "fsdp download HuggingFaceTB/SmolLM2-135M-Instruct", parse_download},
     {"inspect", "List a checkpoint, and verify its checksums", "fsdp inspect run/checkpoints/step-100", parse_inspect},
     {"tokenize", "Count or show the tokens that a model gets from data, and cache them",
      "fsdp tokenize --model gpt-nano --data chats.jsonl", parse_tokenize},

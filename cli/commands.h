@@ -43,6 +43,10 @@ struct ExportCommand {
   ExportOptions options;
 };
 
+struct DownloadCommand {
+  std::string model;
+};
+
 struct InspectCommand {
   std::string checkpoint;
 };
@@ -69,7 +73,7 @@ struct SelftestCommand {
 };
 
 using Command = std::variant<Printout, TrainCommand, PlanCommand, EvalCommand, GenerateCommand, ExportCommand,
-                             InspectCommand, TokenizeCommand, BenchCommand, SelftestCommand>;
+                             DownloadCommand, InspectCommand, TokenizeCommand, BenchCommand, SelftestCommand>;
 
 std::vector<std::string_view> command_names();
 
@@ -95,6 +99,7 @@ void run(const PlanCommand& command, Console& console);
 void run(const EvalCommand& command, Console& console);
 void run(const GenerateCommand& command, Console& console);
 void run(const ExportCommand& command, Console& console);
+void run(const DownloadCommand& command, Console& console);
 void run(const InspectCommand& command, Console& console);
 void run(const TokenizeCommand& command, Console& console);
 void run(const BenchCommand& command, Console& console);

@@ -9,6 +9,7 @@
 
 #include "cli/check.h"
 #include "cli/commands.h"
+#include "cli/download.h"
 
 namespace fsdp::cli {
 
@@ -28,10 +29,13 @@ constexpr std::string_view kLessMemory =
 void run(const Printout& printout, Console& console) { console.print(printout.text); }
 
 /// Plain, time-stamped lines read the same in a terminal and in a file.
-LogSink log_to_standard_error() {
+LogSink log_to_standard_error(ProgressBar& bar) {
   auto logger = std::make_shared<spdlog::logger>("fsdp", std::make_shared<spdlog::sinks::stderr_sink_mt>());
   logger->set_pattern("%H:%M:%S %v");
-  return [logger](const std::string& line) { logger->log(spdlog::level::info, line); };
+  return [logger, &bar](const std::string& line) {
+    bar.erase();
+    logger->log(spdlog::level::info, line);
+  };
 }
 
 /// A file that is opened takes the lowest free descriptor, so in place of a closed stream it would get the log. The
@@ -60,8 +64,9 @@ void report_bus_error(int /*signal*/) {
 
 /// However many ranks fail, one prints its error and all return a failure.
 int run_on_this_rank(const std::vector<std::string>& words) {
-  const LogSink log = log_to_standard_error();
-  Process process(log);
+  ProgressBar bar;
+  const LogSink log = log_to_standard_error(bar);
+  Process process(log, ProgressBar::can_be_shown() ? std::bind_front(&ProgressBar::draw, &bar) : DownloadListener());
   std::signal(SIGBUS, report_bus_error);  // MPI has installed its own handlers by now.
   Console console{process, log};
   std::exception_ptr failure;

@@ -5,10 +5,12 @@
 
 #include "fsdp/core/format.h"
 #include "fsdp/models.h"
+#include "hub/download/fetch.h"
 #include "hub/tokenizer_files.h"
 #include "io/hub_cache.h"
 #include "io/json.h"
 #include "runtime/check.h"
+#include "sharding/job_state.h"
 #include "sharding/weight_files.h"
 #include "sharding/weights_writer.h"
 
@@ -16,9 +18,6 @@ namespace fsdp::models {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
-constexpr int64_t kMaxTokenizerFileBytes = int64_t{256} << 20;
 
 std::vector<Path> find_weights(const Path& folder) {
   require(
@@ -41,37 +40,57 @@ std::vector<Path> find_weights(const Path& folder) {
 }
 
 /// Unlike a folder, a snapshot never stands for random weights: loading a tokenizer is enough to cache a config.
-ModelSource open_snapshot(const std::string& name, const Path& folder) {
-  const auto whole = [](const Path& path) {
-    std::error_code ignored;
-    return fs::status(path, ignored).type() != fs::file_type::not_found;
-  };
-  const auto require_whole = [&](const Path& path, std::string_view advice = "") {
-    require(whole(path), "the download of {} is incomplete: {} is missing. {}Finish it with: {}", name, path.string(),
-            advice, download_command(name));
-  };
-  require_whole(folder / kConfigFile);
-  if (whole(folder / kWeightsFile) || !whole(folder / kWeightsIndexFile)) {
-    require_whole(folder / kWeightsFile,
-                  "If the model comes without safetensors, load it in transformers and save it with save_pretrained. ");
-    return {read_config(folder), folder, {folder / kWeightsFile}};
-  }
-  std::vector<Path> parts = read_weights_index(folder / kWeightsIndexFile);
-  for (const Path& part : parts) require_whole(part);
-  return {read_config(folder), folder, std::move(parts)};
+ModelSource open_snapshot(const std::string& name, const hub::Snapshot& snapshot, Needs needs) {
+  const bool has_weights = !snapshot.first_missing(Needs::kWeights);
+  return {.config = snapshot.has(kConfigFile) ? read_config(snapshot.folder()) : Config(),
+          .folder = snapshot.folder(),
+          .weights = has_weights ? snapshot.weight_files() : std::vector<Path>(),
+          .hub_name = name,
+          .weights_left_on_hub = !has_weights,
+          .incomplete = !snapshot.is_whole(std::max(needs, Needs::kTokenizer))};
 }
 
-ModelSource find_in_cache(const std::string& name) {
-  const Path cache = hub_cache_folder();
-  if (const std::optional<Path> snapshot = find_snapshot(cache, name)) {
-    ModelSource source = open_snapshot(name, *snapshot);
-    source.hub_name = name;
-    return source;
+bool means_hub(const std::string& name) {
+  const Path path = name;
+  if (present(path) || find_preset(name) || !is_hub_name(name)) return false;
+  // A bare name is more likely a mistyped preset than one of the Hub's few models without an owner. And run/model, of
+  // a run that has not finished, must not turn into a stranger's model.
+  return path.has_parent_path() ? !present(path.parent_path() / "fsdp-run.json") : cached_commit(name).has_value();
+}
+
+ModelSource find_locally(const std::string& name) {
+  const Path folder = name;
+  if (present(folder / kConfigFile))
+    return {read_config(folder), folder, find_weights(folder), name_of_snapshot(folder)};
+  if (find_preset(name) || !present(folder)) return ModelSource::preset(name);
+  require(
+      !present(folder / "model" / kConfigFile),
+      "{} is a run's folder. The last model that was finished there is {}, and fsdp export gives the newest weights",
+      name, (folder / "model").string());
+  fail("{} is not a model's folder, since there is no {} in it. Give the folder that has one", name, kConfigFile);
+}
+
+hub::Order order_alone(const std::string& name, const DownloadOptions& options) {
+  return {.name = name, .options = options, .log = Logger::to(options.log, 0)};
+}
+
+hub::Order order_in(const JobState& job, const std::string& name, const DownloadOptions& options) {
+  hub::Order order{.name = name, .options = options, .log = job.log()};
+  if (options.log) order.log = Logger::to(options.log, job.topology().rank);
+  if (!options.listener) order.options.listener = job.download_listener;
+  return order;
+}
+
+hub::Order as_update(hub::Order order) {
+  const std::string& name = order.name;
+  if (const std::optional<std::string_view> trained = trained_namesake(name)) {
+    fail("{} is a preset, with random weights. For the trained model, run: {}", name, download_command(*trained));
   }
-  // A bare name is more likely a mistyped preset than one of the Hub's few models without an owner.
-  if (name.find('/') == std::string::npos) return ModelSource::preset(name);
-  fail("the model {} is neither a folder nor in the Hugging Face cache, {}. Check the path, or download it with: {}",
-       quote(name), cache.string(), download_command(name));
+  require(!find_preset(name), "{} is a preset, which needs no download. Give it to --model as it is", name);
+  require(is_hub_name(name), "{} is not the name of a model on the Hugging Face Hub. Give it as OWNER/NAME",
+          quote(name));
+  order.updates = true;
+  return order;
 }
 
 }  // namespace
@@ -88,16 +107,30 @@ ModelSource ModelSource::preset(std::string_view name) {
       quote(name), format_list(preset_names()));
 }
 
-ModelSource ModelSource::find(const std::string& name) {
-  const Path folder = name;
-  if (present(folder / kConfigFile)) return {read_config(folder), folder, find_weights(folder)};
-  if (find_preset(name)) return preset(name);
-  if (!present(folder)) return is_hub_name(name) ? find_in_cache(name) : preset(name);
-  require(
-      !present(folder / "model" / kConfigFile),
-      "{} is a run's folder. The last model that was finished there is {}, and fsdp export gives the newest weights",
-      name, (folder / "model").string());
-  fail("{} is not a model's folder, since there is no {} in it. Give the folder that has one", name, kConfigFile);
+ModelSource ModelSource::find(const std::string& name, const DownloadOptions& options) {
+  return means_hub(name) ? open_snapshot(name, hub::fetch(order_alone(name, options)), options.needs)
+                         : find_locally(name);
+}
+
+ModelSource ModelSource::find(Job& job, const std::string& name, const DownloadOptions& options) {
+  return hub::find_together(JobAccess::state(job), name, options);
+}
+
+Path download(const std::string& name, const DownloadOptions& options) {
+  return hub::fetch(as_update(order_alone(name, options))).folder();
+}
+
+Path download(Job& job, const std::string& name, const DownloadOptions& options) {
+  const JobState& state = JobAccess::state(job);
+  return hub::fetch_together(state, as_update(order_in(state, name, options))).value().folder();
+}
+
+void require_supported(const Config& config) {
+  if (is_image_model(config)) {
+    ImageConfig::read(config);
+  } else {
+    make_language_model(config);
+  }
 }
 
 ModelFiles ModelSource::tokenizer_files() const {
@@ -123,3 +156,15 @@ ModelFiles ModelSource::tokenizer_files() const {
 }
 
 }  // namespace fsdp::models
+
+fsdp::models::ModelSource fsdp::hub::find_together(const JobState& job, const std::string& name,
+                                                   const models::DownloadOptions& options, const std::string& commit) {
+  std::optional<Order> order;
+  if (models::means_hub(name)) {
+    order = models::order_in(job, name, options);
+    order->commit = commit;
+    order->completes = commit.empty();
+  }
+  const std::optional<Snapshot> snapshot = fetch_together(job, std::move(order));
+  return snapshot ? models::open_snapshot(name, *snapshot, options.needs) : models::find_locally(name);
+}

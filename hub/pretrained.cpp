@@ -125,16 +125,17 @@ void load_weights(nn::Module& model, const ModelSource& source, const WeightOpti
 }
 
 nn::Handle<LanguageModel> load(const std::string& name, std::optional<float> dropout) {
-  const ModelSource source = ModelSource::find(name);
+  const ModelSource source = ModelSource::find(name, {.check = require_supported});
   require(!is_image_model(source.config), "{} describes an image model. Use load_resnet", source.config.origin());
   nn::Handle<LanguageModel> model = make_language_model(source.config, dropout);
   load_weights(model, source);
   model->files.merge(source.tokenizer_files());
+  model->files.merge(source.kept_files());
   return model;
 }
 
 nn::Handle<ResNet> load_resnet(const std::string& name, std::optional<int64_t> classes) {
-  const ModelSource source = ModelSource::find(name);
+  const ModelSource source = ModelSource::find(name, {.check = ImageConfig::read});
   ImageConfig config = ImageConfig::read(source.config);
   WeightOptions options;
   if (classes) {
@@ -146,6 +147,7 @@ nn::Handle<ResNet> load_resnet(const std::string& name, std::optional<int64_t> c
   nn::Handle<ResNet> model = nn::make<ResNet>(config.resnet());
   load_weights(model, source, options);
   model->files[kConfigFile] = config.exported(source.config);
+  model->files.merge(source.kept_files());
   return model;
 }
 

@@ -2,8 +2,12 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 
 namespace fsdp::models {
+
+inline constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
+inline constexpr int64_t kMaxTokenizerFileBytes = int64_t{256} << 20;
 
 inline constexpr const char* kTokenizerFile = "tokenizer.json";
 inline constexpr const char* kTokenizerSettingsFile = "tokenizer_config.json";

@@ -15,6 +15,7 @@ namespace {
 
 constexpr size_t kMaxPartLength = 96;
 constexpr int64_t kMaxReferenceBytes = 1024;
+constexpr std::string_view kModelPrefix = "models--";
 
 bool is_name_part(std::string_view part) {
   const auto inner = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
@@ -37,6 +38,11 @@ std::optional<Path> folder_from(const char* variable) {
   return value;
 }
 
+Path hub_home() {
+  if (const auto home = folder_from("HF_HOME")) return *home;
+  return folder_from("XDG_CACHE_HOME").value_or(home_folder() / ".cache") / "huggingface";
+}
+
 }  // namespace
 
 bool is_hub_name(std::string_view name) {
@@ -47,28 +53,35 @@ bool is_hub_name(std::string_view name) {
 Path hub_cache_folder() {
   if (const auto cache = folder_from("HF_HUB_CACHE")) return *cache;
   if (const auto cache = folder_from("HUGGINGFACE_HUB_CACHE")) return *cache;
-  if (const auto home = folder_from("HF_HOME")) return *home / "hub";
-  return folder_from("XDG_CACHE_HOME").value_or(home_folder() / ".cache") / "huggingface" / "hub";
+  return hub_home() / "hub";
 }
 
-std::optional<Path> find_snapshot(const Path& cache, std::string_view name) {
+Path hub_token_file() { return folder_from("HF_TOKEN_PATH").value_or(hub_home() / "token"); }
+
+Path repository_folder(std::string_view name) {
   std::string flat(name);
   if (const size_t slash = flat.find('/'); slash != flat.npos) flat.replace(slash, 1, "--");
-  const Path repository = cache / ("models--" + flat);
-  const Path reference = repository / "refs" / "main";
+  return hub_cache_folder() / flat.insert(0, kModelPrefix);
+}
+
+std::optional<std::string> cached_commit(std::string_view name) {
+  const Path reference = repository_folder(name) / "refs" / "main";
   std::error_code error;
   if (std::filesystem::status(reference, error).type() == std::filesystem::file_type::not_found) return {};
-
   std::string commit = read_text(reference, kMaxReferenceBytes);
   std::erase_if(commit, [](unsigned char c) { return std::isspace(c) != 0; });
-  require(is_name_part(commit), "{} names no commit. Write it again with: {}", reference.string(),
-          download_command(name));
-  return repository / "snapshots" / commit;
+  return is_name_part(commit) ? std::optional(commit) : std::nullopt;
 }
 
-std::string download_command(std::string_view name) {
-  // One pattern for .json, .jinja and .safetensors, because versions of hf disagree on how to give several.
-  return fmt::format("hf download {} --include '*.[js]*'", name);
+std::string name_of_snapshot(const Path& folder) {
+  const Path snapshots = (absolute(folder) / "").lexically_normal().parent_path().parent_path();
+  std::string name = snapshots.parent_path().filename();
+  if (snapshots.filename() != "snapshots" || !name.starts_with(kModelPrefix)) return {};
+  name.erase(0, kModelPrefix.size());
+  if (const size_t dashes = name.find("--"); dashes != name.npos) name.replace(dashes, 2, "/");
+  return is_hub_name(name) ? name : "";
 }
+
+std::string download_command(std::string_view name) { return fmt::format("fsdp download {}", name); }
 
 }  // namespace fsdp

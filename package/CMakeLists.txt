@@ -1,6 +1,6 @@
 # What other projects see: libfsdp.so, the adapter's source, and the ways to find and ship them.
 
-# The library has the whole of each layer. It loads oneDNN as a module, and leaves the choice of a logger to its users.
+# The library has the whole of each layer. It loads oneDNN and libcurl as modules, and leaves logging to its users.
 get_property(layers GLOBAL PROPERTY FSDP_LIBRARIES)
 list(REMOVE_ITEM layers fsdp_onednn)
 list(TRANSFORM layers REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
@@ -25,7 +25,7 @@ set_target_properties(fsdp PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION 0
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
   INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
-add_dependencies(fsdp fsdp_onednn_module)
+add_dependencies(fsdp fsdp_onednn_module fsdp_download)
 if(FSDP_WITH_CUDA AND NOT PROJECT_IS_TOP_LEVEL)
   add_dependencies(fsdp fsdp_cuda)
 endif()
@@ -69,7 +69,7 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
   set(CPACK_DEBIAN_PACKAGE_SECTION science)
   set(CPACK_DEBIAN_CORE_PACKAGE_NAME fsdp)
-  set(CPACK_DEBIAN_PACKAGE_DEPENDS "libopenmpi-dev, openmpi-bin")
+  set(CPACK_DEBIAN_PACKAGE_DEPENDS "ca-certificates, libopenmpi-dev, openmpi-bin")
   set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
   set(CPACK_DEBIAN_CUDA_PACKAGE_NAME fsdp-cuda)
   set(CPACK_DEBIAN_CUDA_PACKAGE_SHLIBDEPS OFF)

@@ -11,7 +11,7 @@ cache=${XDG_CACHE_HOME:-${HOME:-$PWD/build}/.cache}/fsdp
 toolchain=(g++:g++ cmake:cmake ninja-build:ninja 'ccache:ccache?' openmpi-bin:mpirun libopenmpi-dev:mpicc
   openssh-client:ssh libarchive-dev libcli11-dev libcsv-dev libdlpack-dev libdnnl-dev libexif-dev libfmt-dev libhwy-dev
   libicu-dev libpcre2-dev libspdlog-dev libstb-dev libtomlplusplus-dev libutf8proc-dev libwebp-dev libxxhash-dev
-  nlohmann-json3-dev zlib1g-dev)
+  nlohmann-json3-dev zlib1g-dev libcurl4-openssl-dev:curl-config libssl-dev 'ca-certificates?')
 
 # What the test preset takes besides.
 # shellcheck disable=SC2034

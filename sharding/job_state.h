@@ -3,6 +3,7 @@
 #pragma once
 
 #include "collectives/mpi_job.h"
+#include "fsdp/core/download.h"
 #include "platform/dry_platform.h"
 #include "sharding/checkpoint/checkpoint_writer.h"
 
@@ -81,6 +82,9 @@ class JobState {
   void require_values() const;
   /// Makes the other ranks fail with `reason`. A save that is under way does not depend on them, so it may finish.
   void give_up(std::string_view reason) noexcept;
+
+  /// It hears of the downloads that are made for this job. Without it, their progress goes to the log.
+  DownloadListener download_listener;
 
  private:
   Topology topology_;

@@ -26,9 +26,13 @@ std::string with_memory_advice(const std::string& message, const std::exception_
 struct Process::State {
   MpiJob ranks;
   Logger log;
+  DownloadListener listener;
 };
 
-Process::Process(LogSink log) : state_(std::make_unique<State>()) { state_->log = Logger::to(std::move(log), rank()); }
+Process::Process(LogSink log, DownloadListener listener) : state_(std::make_unique<State>()) {
+  state_->log = Logger::to(std::move(log), rank());
+  state_->listener = std::move(listener);
+}
 
 Process::~Process() = default;
 
@@ -45,7 +49,9 @@ Job Process::connect(const ConnectOptions& options) {
   platform.threads = options.threads.value_or(platform.threads);
   platform.deterministic = options.deterministic;
   platform.communication.timeout = std::chrono::duration<double>(options.timeout_seconds);
-  return JobAccess::make(std::make_unique<JobState>(state_->ranks, platform, options.summary));
+  auto job = std::make_unique<JobState>(state_->ranks, platform, options.summary);
+  job->download_listener = state_->listener;
+  return JobAccess::make(std::move(job));
 }
 
 Process::Outcome Process::conclude(const std::exception_ptr& failure, std::string_view memory_advice) {

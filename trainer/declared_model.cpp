@@ -1,6 +1,8 @@
 #include "trainer/declared_model.h"
 
 #include "collectives/agreement.h"
+#include "hub/download/fetch.h"
+#include "io/hub_cache.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
 #include "trainer/image_model.h"
@@ -8,16 +10,22 @@
 
 namespace fsdp::trainer {
 
-models::ModelSource find_source(const std::string& name, const Logger& log) {
-  models::ModelSource source = models::ModelSource::find(name);
+models::ModelSource find_source(const JobState& job, const std::string& name, models::Needs needs,
+                                const std::string& commit) {
+  models::ModelSource source =
+      hub::find_together(job, name, {.needs = needs, .check = models::require_supported}, commit);
+  require(source.hub_name.empty() || present(source.folder / models::kConfigFile),
+          "the Hugging Face cache has a tokenizer for {}, but no {}. Download it with: {}", name, models::kConfigFile,
+          download_command(name));
   if (const auto trained = source.folder.empty() ? models::trained_namesake(name) : std::nullopt) {
-    log.warn(fmt::format("--model {} is a preset with RANDOM weights{}. For the trained model, give --model {}", name,
-                         models::is_image_model(source.config) ? "" : " and no tokenizer", *trained));
+    job.log().warn(fmt::format("--model {} is a preset with RANDOM weights{}. For the trained model, give --model {}",
+                               name, models::is_image_model(source.config) ? "" : " and no tokenizer", *trained));
   }
   return source;
 }
 
-std::unique_ptr<DeclaredModel> DeclaredModel::find(const Inputs& inputs, const Logger& log) {
+std::unique_ptr<DeclaredModel> DeclaredModel::find(const JobState& job, const Inputs& inputs, models::Needs needs,
+                                                   const std::string& commit) {
   require(inputs.val_fraction >= 0 && inputs.val_fraction < 1, "--val-fraction is {}. Give at least 0 and less than 1",
           inputs.val_fraction);
   require(inputs.val_data.empty() || inputs.val_fraction == 0,
@@ -26,13 +34,13 @@ std::unique_ptr<DeclaredModel> DeclaredModel::find(const Inputs& inputs, const L
           "validation can be planned only with the data. Add --data, or leave it out");
   require(inputs.seq_len.value_or(1) >= 1 && inputs.images.size.value_or(1) >= 1,
           "--seq-len and --image-size must be 1 or more. Give such a number, or leave them out");
-  models::ModelSource source = find_source(inputs.model, log);
+  models::ModelSource source = find_source(job, inputs.model, needs, commit);
   if (models::is_image_model(source.config)) return std::make_unique<ImageModel>(std::move(source), inputs);
-  return std::make_unique<TextModel>(std::move(source), inputs, log);
+  return std::make_unique<TextModel>(std::move(source), inputs, job.log());
 }
 
 StartingWeights DeclaredModel::starting_weights() const {
-  if (source.weights.empty()) return StartingWeights::kRandom;
+  if (!source.is_pretrained()) return StartingWeights::kRandom;
   return models::is_image_model(source.config) ? StartingWeights::kImageModel : StartingWeights::kLanguageModel;
 }
 

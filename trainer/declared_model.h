@@ -9,8 +9,10 @@ namespace fsdp::trainer {
 /// data, and refuses the inputs that are for another.
 class DeclaredModel {
  public:
-  /// Returns the kind that the config of `inputs.model` says.
-  static std::unique_ptr<DeclaredModel> find(const Inputs& inputs, const Logger& log);
+  /// Returns the kind that the config of `inputs.model` says. The rest is as for find_source. Collective.
+  static std::unique_ptr<DeclaredModel> find(const JobState& job, const Inputs& inputs,
+                                             models::Needs needs = models::Needs::kWeights,
+                                             const std::string& commit = {});
   virtual ~DeclaredModel() = default;
 
   // One of these three comes before all that follows, since the data may decide the model's shape. They are collective.
@@ -50,6 +52,8 @@ class DeclaredModel {
 };
 
 /// Finds the source of `name`, and warns if it is a preset, such as gpt2, that shares its name with a trained model.
-models::ModelSource find_source(const std::string& name, const Logger& log);
+/// What it `needs` of a supported model on the Hub is downloaded, at `commit` if that is given. Collective.
+models::ModelSource find_source(const JobState& job, const std::string& name,
+                                models::Needs needs = models::Needs::kWeights, const std::string& commit = {});
 
 }  // namespace fsdp::trainer

@@ -1,7 +1,10 @@
 #include "trainer/describe_run.h"
 
+#include "hub/kept_files.h"
+#include "hub/tokenizer_files.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
+#include "trainer/model_card.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -17,6 +20,7 @@ std::string describe_model(const ModelFiles& files) {
   uint64_t config = 0;
   uint64_t tokenizer = 0;
   for (const auto& [name, contents] : files) {
+    if (models::is_kept_file(name)) continue;
     uint64_t& hash = name == models::kConfigFile ? config : tokenizer;
     hash = derive_key(derive_key(hash, name), contents);
   }
@@ -73,9 +77,13 @@ void describe_job(RunState::Options& free, const JobState& job, const TrainOptio
 }  // namespace
 
 RunState describe_run(const JobState& job, const TrainOptions& options, const DeclaredModel& declared, const Task& task,
-                      const TrainSettings& settings, int64_t keep) {
+                      const TrainSettings& settings, int64_t keep, const std::set<std::string>& earlier_files) {
   const auto text = [](const auto& value) { return fmt::format("{}", value); };
   RunState state = declared.describe(task);
+  // A download may since have added the vocabulary in another form, which nothing reads.
+  for (const char* name : models::kOtherVocabularyFiles) {
+    if (!earlier_files.empty() && !earlier_files.contains(name)) state.files.erase(name);
+  }
   state.fixed.insert({{"model", describe_model(state.files)},
                       {kStartingWeights, describe_weights(declared.source.weights)},
                       {"seed", text(settings.seed)},
@@ -104,6 +112,7 @@ RunState describe_run(const JobState& job, const TrainOptions& options, const De
     state.free["optimizer (its settings)"] = settings.rule.describe();
   describe_job(state.free, job, options, task, settings);
   state.files = with_stop_tokens(state.files);  // The run is still identified by the files that it was given.
+  add_provenance(state, declared, options, job.log());
   return state;
 }
 

@@ -71,7 +71,7 @@ Task ImageModel::open_for_training(const JobState& job, const TrainOptions& opti
   }
   if (job.topology().rank == 0) data_identity_ = training.identity();
   // A head without names keeps the order that its run began with. If the classes differ, the data's identity does too.
-  if (config_.class_names.empty() && !source.weights.empty() && config_.classes == std::ssize(training.classes)) {
+  if (config_.class_names.empty() && source.is_pretrained() && config_.classes == std::ssize(training.classes)) {
     const std::vector<std::string> earlier = saved != nullptr ? classes_of(*saved) : std::vector<std::string>();
     config_.class_names = earlier.size() == training.classes.size() ? earlier : in_timms_order(training.classes);
   }
@@ -101,7 +101,7 @@ Task ImageModel::train_on(const JobState& job, data::ImageSet images, uint64_t s
   const bool keeps_head = same_count && (config_.class_names.empty() || !images.relabel(config_.class_names));
   std::set<std::string> left_out;
   if (!keeps_head) left_out.insert(models::ResNet::kHead.begin(), models::ResNet::kHead.end());
-  if (!keeps_head && !source.weights.empty() && !resumes_) {
+  if (!keeps_head && source.is_pretrained() && !resumes_) {
     job.log().info(fmt::format("the data's {} classes are not the model's {}, so it gets a new head",
                                images.classes.size(), config_.classes));
   }
@@ -156,7 +156,7 @@ Task ImageModel::declare(const data::ImageSet& images, const std::set<std::strin
   models::ResNetOptions shape = models::find_resnet(config_.architecture).value();
   if (!config_.input) {
     config_.input =
-        source.weights.empty() ? data::usual_input(images, shape.small_images ? 32 : 224) : models::ImageInput();
+        source.is_pretrained() ? models::ImageInput() : data::usual_input(images, shape.small_images ? 32 : 224);
   }
   models::ImageInput& input = *config_.input;
   if (inputs_.images.size) input.height = input.width = *inputs_.images.size;

@@ -9,6 +9,7 @@
 #include <cerrno>
 
 #include "fsdp/core/format.h"
+#include "hub/kept_files.h"
 #include "runtime/check.h"
 #include "trainer/machine.h"
 
@@ -126,6 +127,11 @@ bool RunFolder::has_model() const {
   return std::ranges::any_of(record_.model_files, [&](const auto& file) { return present(model() / file.first); });
 }
 
+bool RunFolder::user_provides(const std::string& name) const {
+  return models::is_kept_file(name) && present(model() / name) &&
+         (!record_.model_files.contains(name) || record_.was_edited(path_, name));
+}
+
 bool RunFolder::has_any_weights() const { return holds_weights(model()); }
 
 void RunFolder::check_model_names(const ModelFiles& files) const {
@@ -134,13 +140,15 @@ void RunFolder::check_model_names(const ModelFiles& files) const {
   const auto require_own = [&](const std::string& name) {
     if (present(model() / name) && !record_.model_files.contains(name)) refuse_stranger(model() / name, "a file");
   };
-  for (const auto& file : files) require_own(file.first);
+  for (const auto& file : files) {
+    if (!user_provides(file.first)) require_own(file.first);
+  }
   for (const auto& entry : fs::directory_iterator(model())) {
     if (const std::string name = entry.path().filename(); names_weights(name)) require_own(name);
   }
   if (overwrites_) return;
   for (const auto& [name, bytes] : record_.model_files) {
-    require(!record_.was_edited(path_, name),
+    require(user_provides(name) || !record_.was_edited(path_, name),
             "{} has been changed since the run wrote it, and the run would replace it. Move it away, or remove it",
             (model() / name).string());
   }
@@ -243,7 +251,8 @@ RunRecord RunFolder::taken_over() const {
   record.overwriting = false;
   if (overwrites_) {
     record.stale_steps = checkpoints(path_).steps();
-    record.model_contents.clear();  // The earlier model is to be replaced, edits and all.
+    std::erase_if(record.model_files, [&](const auto& file) { return user_provides(file.first); });
+    record.model_contents.clear();  // The rest of the earlier model is to be replaced, edits and all.
   }
   return record;
 }
@@ -280,11 +289,12 @@ void RunFolder::commit_model(const std::string& stamp) {
   for (const auto& entry : fs::recursive_directory_iterator(partial_model())) {
     if (!entry.is_regular_file()) continue;
     const std::string name = entry.path().lexically_relative(partial_model());
+    if (user_provides(name)) continue;
     record.model_files[name] = static_cast<int64_t>(entry.file_size());
     record.model_contents[name] = identify_contents(entry.path());
   }
   for (const auto& [name, bytes] : record_.model_files) {
-    if (!record.model_files.contains(name)) record.stale_model_files.push_back(name);
+    if (!record.model_files.contains(name) && !user_provides(name)) record.stale_model_files.push_back(name);
   }
   record.model_stamp = stamp;
   record.installs_model = true;
@@ -344,7 +354,8 @@ void RunFolder::install_model() const {
 
 void RunFolder::restore_model_files(ModelFiles files, DType dtype) const {
   std::erase_if(files, [&](const auto& file) {
-    return !record_.model_files.contains(file.first) || present(model() / file.first);
+    return !record_.model_files.contains(file.first) || present(model() / file.first) ||
+           models::is_kept_file(file.first);
   });
   write_model_files(model(), files, dtype);
 }

@@ -69,7 +69,7 @@ class RunFolder {
   Path begin_model();
   /// Makes that the run's model. Until then an earlier model is untouched, and the user's files beside it always are.
   void commit_model(const std::string& stamp);
-  /// Writes those of the finished model's `files` that have gone missing.
+  /// Writes those of the finished model's `files` that have gone missing, and that it needs.
   void restore_model_files(ModelFiles files, DType dtype) const;
 
  private:
@@ -80,6 +80,8 @@ class RunFolder {
 
   void refuse_strangers() const;
   bool has_model() const;
+  /// Whether the user has a model card, a licence or the like of their own in model/. It stays in place of the run's.
+  bool user_provides(const std::string& name) const;
   void store(RunRecord record);
   /// The record as it will be once this run has committed something.
   RunRecord taken_over() const;

@@ -9,6 +9,7 @@
 #include "sharding/checkpoint/shared_folder.h"
 #include "sharding/slots.h"
 #include "trainer/machine.h"
+#include "trainer/model_card.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -221,7 +222,8 @@ void RunWriter::export_model(const Position& position) {
     on_folder("the model is begun", [&] {
       folder_->check_model_names(run_.state.files);
       partial = folder_->begin_model();
-      models::write_model_files(partial, run_.state.files, options_.exported.dtype);
+      models::write_model_files(partial, at_step(run_.state.files, went_back ? best_->step : run_.steps),
+                                options_.exported.dtype);
     });
     save_weights(job_.engine(), partial, options_.exported);
   } catch (const PeerError&) {

@@ -2,6 +2,7 @@
 
 #include <cstdio>
 
+#include "io/hub_cache.h"
 #include "runtime/check.h"
 #include "sharding/job_handle.h"
 #include "trainer/own_model.h"
@@ -15,10 +16,28 @@ namespace {
 /// A job that was given no log shows only warnings, but whoever runs a trainer wants to see its progress.
 void write_to_standard_error(const std::string& line) { std::fprintf(stderr, "%s\n", line.c_str()); }
 
+/// Returns the commit that a resumed run began with, if its model was `name` on the Hub. The name may have come to
+/// mean a newer one, on this machine or on a new one.
+std::string commit_to_resume(const TrainOptions& options, const std::string& name) {
+  const auto record = options.resume ? trainer::RunRecord::read(options.out) : std::nullopt;
+  if (!record || !record->recipe || !record->recipe->options.contains("--model")) return {};
+  for (const Path folder : record->recipe->options.at("--model")) {
+    if (name_of_snapshot(folder) == name) return folder.filename();
+  }
+  return {};
+}
+
+std::unique_ptr<trainer::DeclaredModel> find_model(const JobState& job, const Inputs& inputs,
+                                                   const TrainOptions& options, bool for_plan) {
+  using enum models::Needs;
+  if (for_plan) return trainer::DeclaredModel::find(job, inputs, inputs.data.empty() ? kConfig : kTokenizer);
+  return trainer::DeclaredModel::find(job, inputs, kWeights, commit_to_resume(options, inputs.model));
+}
+
 }  // namespace
 
 struct Trainer::State {
-  using Declare = std::function<std::unique_ptr<trainer::DeclaredModel>()>;
+  using Declare = std::function<std::unique_ptr<trainer::DeclaredModel>(bool for_plan)>;
 
   State(Job& job, Declare declare_model, TrainOptions given)
       : context(job), declare(std::move(declare_model)), options(trainer::accept_options(state(), std::move(given))) {
@@ -42,26 +61,29 @@ struct Trainer::State {
 
 Trainer::Trainer(Job& job, std::function<detail::BoundObjective()> declare, Datasets data, TrainOptions options)
     : state_(std::make_unique<State>(
-          job, [declare = std::move(declare), data] { return std::make_unique<trainer::OwnModel>(declare, data); },
+          job,
+          [declare = std::move(declare), data](bool /*for_plan*/) {
+            return std::make_unique<trainer::OwnModel>(declare, data);
+          },
           std::move(options))) {}
 
 Trainer::Trainer(Job& job, Inputs inputs, TrainOptions options)
     : state_(std::make_unique<State>(
           job,
-          [&job, inputs = std::move(inputs)] {
-            return trainer::DeclaredModel::find(inputs, JobAccess::state(job).log());
+          [this, inputs = std::move(inputs)](bool for_plan) {
+            return find_model(state_->state(), inputs, state_->options, for_plan);
           },
           std::move(options))) {}
 
 Trainer::~Trainer() = default;
 
 Plan Trainer::plan(const PlanOptions& options) const {
-  return trainer::preview_run(state_->state(), *state_->declare(), state_->options, options);
+  return trainer::preview_run(state_->state(), *state_->declare(/*for_plan=*/true), state_->options, options);
 }
 
 TrainResult Trainer::run() {
   require(!state_->run, "a trainer runs once. To go on, make another in a new job, with resume set");
-  state_->declared = state_->declare();
+  state_->declared = state_->declare(/*for_plan=*/false);
   const TrainResult result = state_->run.emplace(state_->context, *state_->declared, state_->options).run();
   state_->returned = true;
   return result;

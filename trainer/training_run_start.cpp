@@ -11,6 +11,20 @@
 #include "trainer/training_run.h"
 
 namespace fsdp::trainer {
+namespace {
+
+/// Returns the names of the model's files in the run that `folder` holds: as its checkpoint has them, or its model/.
+std::set<std::string> name_earlier_files(const std::optional<RunState>& saved, const RunFolder* folder) {
+  std::set<std::string> names;
+  const auto add = [&](const auto& files) {
+    for (const auto& file : files) names.insert(file.first);
+  };
+  if (saved) add(saved->files);
+  if (!saved && folder != nullptr && folder->has_weights()) add(folder->record().model_files);
+  return names;
+}
+
+}  // namespace
 
 /// Returns false if the run has finished already.
 bool TrainingRun::prepare() {
@@ -35,9 +49,11 @@ bool TrainingRun::prepare() {
   choose_settings_and_plan(saved);
   declared_.compare_sample(job_, order_samples(task_, settings_)[0]);
 
-  if (job_.topology().rank == 0) state_ = describe_run(job_, options_, declared_, task_, settings_, keep_);
-  if (saved) state_.sampling = saved->sampling;
   const RunFolder* earlier = writer_.folder();
+  if (job_.topology().rank == 0) {
+    state_ = describe_run(job_, options_, declared_, task_, settings_, keep_, name_earlier_files(saved, earlier));
+  }
+  if (saved) state_.sampling = saved->sampling;
   if (earlier != nullptr) check_same_run(*earlier, saved);
   if (job_.engine().any_rank(earlier != nullptr && has_finished(*earlier))) {
     if (earlier != nullptr) earlier->restore_model_files(state_.files, options_.exported.dtype);

@@ -28,7 +28,7 @@ constexpr int32_t kByteEndOfText = 0;
 
 ModelTokenizer::ModelTokenizer(const models::ModelSource& source, int64_t vocabulary, fsdp::Tokenizer::Warn warn)
     : folder_(source.folder),
-      hub_name_(source.hub_name),
+      hub_name_(source.incomplete ? source.hub_name : ""),
       config_(source.config),
       vocabulary_(vocabulary),
       has_weights_(!source.weights.empty()),

@@ -6,7 +6,6 @@
 #include "data/text_encoding.h"
 #include "data/tokenizer/access.h"
 #include "hub/tokenizer_files.h"
-#include "io/hub_cache.h"
 #include "runtime/check.h"
 
 namespace fsdp {
@@ -18,11 +17,10 @@ int64_t vocabulary_of(const models::ModelSource& source) {
 
 /// A tokenizer needs neither weights nor a config, and is often downloaded or saved without them.
 models::ModelSource find_tokenizer(const std::string& name) {
-  Path folder = name;
-  if (!present(folder) && !models::find_preset(name) && is_hub_name(name)) {
-    folder = find_snapshot(hub_cache_folder(), name).value_or(folder);
+  const Path folder = name;
+  if (!present(folder / models::kTokenizerFile)) {
+    return models::ModelSource::find(name, {.needs = models::Needs::kTokenizer});
   }
-  if (!present(folder / models::kTokenizerFile)) return models::ModelSource::find(name);
   const bool configured = present(folder / models::kConfigFile);
   return {.config = configured ? models::read_config(folder) : models::Config(), .folder = folder};
 }

@@ -13,6 +13,7 @@
 #include <functional>
 #include <set>
 
+#include "fsdp/core/download.h"
 #include "fsdp/core/export.h"
 #include "fsdp/models/gpt2.h"
 #include "fsdp/models/llama.h"
@@ -25,8 +26,9 @@ class Job;
 
 namespace fsdp::models {
 
-/// Declares a pretrained language model. `name` is a folder, or the OWNER/NAME of a model in the Hugging Face cache.
-/// One without weights is refused. `dropout` overrides all of the config's dropout probabilities.
+/// Declares a pretrained language model. `name` is a folder, or the OWNER/NAME of a model on the Hugging Face Hub,
+/// which is downloaded if need be. One without weights is refused. `dropout` overrides all of the config's dropout
+/// probabilities.
 nn::Handle<LanguageModel> load(const std::string& name, std::optional<float> dropout = {});
 
 /// Declares one of timm's pretrained ResNets likewise. With `classes`, it gets a new, random head for that many.
@@ -45,19 +47,50 @@ void save(const Stack& model, Job& job, const std::filesystem::path& folder, con
 /// Reads the config.json of a folder.
 Config read_config(const std::filesystem::path& folder);
 
+/// How much of a model is wanted. Each has those before it too.
+enum class Needs : uint8_t { kConfig, kTokenizer, kWeights };
+
+struct DownloadOptions {
+  Needs needs = Needs::kWeights;
+  /// It gets the config before any other file is downloaded, and throws to refuse the model.
+  std::function<void(const Config&)> check{};
+  /// It gets a line at the start, at each retry and at the end, and without a listener the progress now and then.
+  std::function<void(const std::string& line)> log{};
+  DownloadListener listener{};
+};
+
+/// Throws unless the config describes one of the library's own models.
+void require_supported(const Config& config);
+
+/// Brings the newest commit of a model into the Hugging Face cache, and returns its folder there.
+std::filesystem::path download(const std::string& name, const DownloadOptions& options = {});
+/// Does that once on each host of a job, for one commit, and by default with the job's log. However long it takes, the
+/// job's timeout does not pass. Collective.
+std::filesystem::path download(Job& job, const std::string& name, const DownloadOptions& options = {});
+
 /// Says where a model comes from.
 struct ModelSource {
-  /// Looks for `name` as a folder, as a preset and in the Hugging Face cache, in that order. It downloads nothing.
-  static ModelSource find(const std::string& name);
+  /// Looks for `name` as a folder, as a preset and in the Hugging Face cache, in that order. It downloads what the
+  /// cache lacks, and makes no request if that has all.
+  static ModelSource find(const std::string& name, const DownloadOptions& options = {});
+  /// Likewise for all ranks of a job, as download() does. Collective.
+  static ModelSource find(Job& job, const std::string& name, const DownloadOptions& options = {});
   static ModelSource preset(std::string_view name);
 
   /// Reads the files of the tokenizer, the chat templates and the generation config.
   ModelFiles tokenizer_files() const;
+  /// Returns what else an export should have: the licences, the processor's configs, and a new model card that names
+  /// this model and its licence.
+  ModelFiles kept_files() const;
+
+  bool is_pretrained() const { return !weights.empty() || weights_left_on_hub; }
 
   Config config;
   std::filesystem::path folder;                // A preset has none.
   std::vector<std::filesystem::path> weights;  // These are safetensors files. A preset or a bare config has none.
   std::string hub_name;                        // It is empty unless the folder is in the Hugging Face cache.
+  bool weights_left_on_hub = false;            // They were not needed, so `weights` is empty.
+  bool incomplete = false;                     // The Hub may have files for the tokenizer that the cache lacks.
 };
 
 struct WeightOptions {

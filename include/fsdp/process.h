@@ -19,6 +19,7 @@
 #include <optional>
 #include <string>
 
+#include "fsdp/core/download.h"
 #include "fsdp/core/placement.h"
 #include "fsdp/job.h"
 
@@ -49,7 +50,8 @@ class Process {
     bool stuck = false;   // Some rank did not answer, so only kill() ends them all.
   };
 
-  explicit Process(LogSink log);
+  /// With a `listener`, the progress of its jobs' downloads goes there and not to the log.
+  explicit Process(LogSink log, DownloadListener listener = {});
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();

@@ -45,7 +45,7 @@ class Tokenizer {
  public:
   using Warn = std::function<void(const std::string& warning)>;
 
-  /// `name` is a folder, a preset, or the OWNER/NAME of a model in the Hugging Face cache, and needs no weights.
+  /// `name` is a folder, a preset, or the OWNER/NAME of a model on the Hub, whose weights are not downloaded.
   /// Throws if the tokenizer is unsupported, or is missing from a model whose vocabulary is larger than the 256 bytes.
   static Tokenizer load(const std::string& name);
   /// Returns the tokenizer whose 256 tokens are the bytes.

@@ -157,7 +157,7 @@ struct TrainOptions {
 
 /// One of fsdp's own models and its data, by name, as `fsdp train` takes them. The model decides the objective.
 struct Inputs {
-  /// A Hugging Face folder, a model in its cache, or a preset.
+  /// A Hugging Face folder, a preset, or the OWNER/NAME of a model on the Hub, which is downloaded if need be.
   std::string model{};
   /// Files, folders or globs of text, records or tokens, or for an image model one folder.
   std::vector<std::filesystem::path> data{}, val_data{};

@@ -235,13 +235,13 @@ TEST_F(RunsFolder, AModelThatAKillLeftHalfInstalledIsCompleted) {
 TEST_F(RunsFolder, AFinishedRunIsExportedWithoutACheckpoint) {
   ASSERT_TRUE(succeeded(train(kNoLauncher, "")));
   ASSERT_TRUE(succeeded(train(kNoLauncher, "--out saved --save-every 2")));
-  plant({"run/model/README.md"});
+  plant({"run/model/notes.md"});
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "export run half/model --dtype bf16")));
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "export saved/checkpoints/step-3 expected/model --dtype bf16")));
   for (const auto& entry : fs::directory_iterator(folder() / "expected/model")) {
     EXPECT_TRUE(contents("half/model" / entry.path().filename()) == file_contents(entry.path())) << entry;
   }
-  EXPECT_FALSE(fs::exists(folder() / "half/model/README.md"));
+  EXPECT_FALSE(fs::exists(folder() / "half/model/notes.md"));
 
   // Every bf16 value is also an fp32 one, so there and back changes nothing.
   ASSERT_TRUE(succeeded(fsdp(kNoLauncher, "export half/model wide --max-file-size 40kB")));

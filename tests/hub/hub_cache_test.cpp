@@ -42,7 +42,7 @@ class HostHubCache : public testing::Test {
 
   static ModelSource find() { return ModelSource::find("some-one/tiny_1.5"); }
   static testing::AssertionResult asks_to_download(std::string_view cause) {
-    return test::fails_with([] { find(); }, {cause, "hf download some-one/tiny_1.5"});
+    return test::fails_with([] { find(); }, {cause, "fsdp download some-one/tiny_1.5"});
   }
 
  private:
@@ -76,10 +76,10 @@ TEST_F(HostHubCache, FindsTheSnapshotThatMainNames) {
   EXPECT_EQ(source.config.text("model_type", ""), "llama");
 }
 
-TEST_F(HostHubCache, EveryStageOfAnIncompleteDownloadGivesTheCommand) {
+TEST_F(HostHubCache, OfflineEveryStageOfAnIncompleteDownloadGivesTheCommand) {
   EXPECT_TRUE(asks_to_download(".cache/huggingface/hub"));
   point_main_at("");
-  EXPECT_TRUE(asks_to_download("names no commit"));
+  EXPECT_TRUE(asks_to_download("lacks it"));
   point_main_at("c0ffee");
   EXPECT_TRUE(asks_to_download("config.json is missing"));
   download("config.json", "{}");
@@ -91,6 +91,19 @@ TEST_F(HostHubCache, EveryStageOfAnIncompleteDownloadGivesTheCommand) {
   EXPECT_EQ(find().weights.size(), 2);
   fs::remove(repository() / "blobs/1.safetensors");
   EXPECT_TRUE(asks_to_download("1.safetensors is missing"));
+}
+
+TEST_F(HostHubCache, ASnapshotWhoseWeightsAreNotNeededIsStillPretrained) {
+  download("config.json", R"({"model_type": "llama"})");
+  const ModelSource source = ModelSource::find("some-one/tiny_1.5", {.needs = Needs::kConfig});
+  EXPECT_TRUE(source.weights.empty());
+  EXPECT_TRUE(source.is_pretrained());
+}
+
+TEST_F(HostHubCache, ASnapshotThatIsGivenAsAFolderKnowsItsName) {
+  download("config.json", "{}");
+  EXPECT_EQ(ModelSource::find(snapshot() / "").hub_name, "some-one/tiny_1.5");
+  EXPECT_EQ(name_of_snapshot(repository()), "");
 }
 
 TEST_F(HostHubCache, APathIsNotTakenForAName) {

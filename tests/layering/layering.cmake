@@ -1,7 +1,7 @@
 # The rules for what may include what.
 
 # For each library: the headers that belong to it, and the files that may see them.
-set(libraries MPI CUDA oneDNN Highway Arrow)
+set(libraries MPI CUDA oneDNN Highway Arrow libcurl)
 set(MPI_headers "^mpi(-ext)?\\.h$")
 set(MPI_users "^collectives/mpi")
 set(CUDA_headers "^(cuda|cublas|cudnn|nccl|nvrtc|nvtx|nvml|cub/|thrust/|cooperative_groups|(driver|vector|library)_types)")
@@ -12,6 +12,8 @@ set(Highway_headers "^hwy/")
 set(Highway_users "^kernels/(cpu/|math/|[^/]+/cpu)")
 set(Arrow_headers "^(arrow|parquet)/")
 set(Arrow_users "^data/containers/arrow_module\\.cpp$")
+set(libcurl_headers "^(curl|openssl)/")
+set(libcurl_users "^hub/download/module\\.cpp$")
 
 # For each layer: the installed headers that it implements. The first match counts.
 set(layers_with_headers runtime io sharding bindings nn models hub data trainer)

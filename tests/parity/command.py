@@ -32,9 +32,8 @@ def launch(ranks, program, timeout_s=120):
     words = ["mpirun", "-np", str(ranks), "--oversubscribe", "--bind-to", "none", *program] if ranks else program
     # Unlike subprocess's own timeout, this one lets mpirun end its ranks before it is killed.
     limit = ["timeout", "--verbose", "--kill-after=10", str(timeout_s)]
-    result = subprocess.run(
-        limit + words, env=os.environ | MPI_ENVIRONMENT, stdin=subprocess.DEVNULL, capture_output=True, check=False
-    )
+    environment = os.environ | MPI_ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}  # A wrong path must not become a download.
+    result = subprocess.run(limit + words, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     assert result.returncode == 0, f"{' '.join(map(str, words))}\n{result.stderr.decode(errors='replace')}"
     return result
 

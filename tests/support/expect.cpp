@@ -67,6 +67,9 @@ testing::AssertionResult fails_with(const std::function<void()>& action, const s
   return testing::AssertionFailure() << "nothing was thrown";
 }
 
+/// A name such as first/model may be one on the Hub, which no test and none of its commands is to ask.
+[[maybe_unused]] const int kStaysOffline = setenv("HF_HUB_OFFLINE", "1", 1);
+
 ScratchFolder::ScratchFolder() {
   std::string name = std::filesystem::temp_directory_path() / "fsdp test-XXXXXX";
   require(mkdtemp(name.data()) != nullptr, "cannot make {}", name);

@@ -2,10 +2,12 @@
 #include <deque>
 
 #include "fsdp/tools.h"
+#include "hub/kept_files.h"
 #include "kernels/cpu/host_math.h"
 #include "runtime/check.h"
 #include "sharding/slots.h"
 #include "sharding/weight_files.h"
+#include "trainer/model_card.h"
 #include "trainer/run_folder.h"
 #include "trainer/run_state.h"
 #include "trainer/tools/find_checkpoint.h"
@@ -84,7 +86,7 @@ void copy_tensor(const SafetensorsReader& file, const StoredTensor& tensor, Weig
 }
 
 ModelFiles read_files_beside_weights(const Path& model) {
-  ModelFiles files;
+  ModelFiles files = models::read_kept_files(model);
   for (const auto& [name, bytes] : list_model_files(model)) {
     if (!names_weights(name)) files[name] = File(model / name, File::Mode::kRead).map().text();
   }
@@ -132,7 +134,7 @@ void export_checkpoint(const Path& given, const Path& out, const ExportOptions& 
   const Path source = best ? *best : find_checkpoint(given);
   const ExportFolder folder(out);
   const Checkpoint checkpoint(source);
-  ModelFiles files = RunState::files_in(checkpoint.extra());
+  ModelFiles files = at_step(RunState::files_in(checkpoint.extra()), checkpoint.step());
   // A finished run's model/ may have been given a chat template, say, which a run without checkpoints would export.
   const std::optional<int64_t> finished = RunRecord::read_or_infer(given).finished_step();
   if (finished && (best || finished == checkpoint.step())) {

@@ -54,7 +54,7 @@ void generate(Job& job, const std::string& model, const std::string& prompt,
   require(options.temperature >= 0, "--temperature is {}. Give 0 or more", options.temperature);
   const Logger& log = JobAccess::state(job).log();
   nn::JobContext context(job);
-  trainer::TextModel declared(trainer::find_source(model, log), {.model = model}, log);
+  trainer::TextModel declared(trainer::find_source(JobAccess::state(job), model), {.model = model}, log);
   const data::Tokenizer& tokenizer = declared.text.tokenizer();
   const std::vector<int32_t> stops = declared.text.stop_tokens();
   const auto is_stop = [&](int32_t token) { return std::ranges::find(stops, token) != stops.end(); };

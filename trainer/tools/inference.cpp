@@ -73,7 +73,7 @@ Evaluation evaluate(Job& job, const Inputs& inputs, const EvalOptions& options) 
   require(options.micro_batch.value_or(1) >= 1, "--micro-batch is {}. Give 1 or more", options.micro_batch.value_or(1));
   const JobState& state = JobAccess::state(job);
   nn::JobContext context(job);
-  const auto declared = trainer::DeclaredModel::find(inputs, state.log());
+  const auto declared = trainer::DeclaredModel::find(state, inputs);
   const trainer::Task task = declared->open_for_evaluation(state);
   trainer::load_for_inference(context, *declared, options.param_dtype);
   return trainer::evaluate(context, task.objective, *task.training,

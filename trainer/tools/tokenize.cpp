@@ -16,7 +16,10 @@ struct TokenizedData::State {
 
 TokenizedData::TokenizedData(Job& job, const Inputs& inputs) {
   const JobState& state = JobAccess::state(job);
-  trainer::TextModel declared(models::ModelSource::find(inputs.model), inputs, state.log());
+  trainer::TextModel declared(
+      models::ModelSource::find(job, inputs.model,
+                                {.needs = models::Needs::kTokenizer, .check = models::require_supported}),
+      inputs, state.log());
   data::Data tokens = declared.open_data(state, inputs.data).data;
   state_ = std::make_shared<State>(State{std::move(tokens), std::move(declared.text)});
 }

@@ -2,6 +2,7 @@
 
 #include "fsdp/core/format.h"
 #include "fsdp/tools.h"
+#include "hub/download/fetch.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
 #include "trainer/image_model.h"
@@ -90,9 +91,10 @@ Task Workload::make_task(const JobState& job, const Inputs& inputs, const TrainO
   if (kind == Kind::kImages) return make_image_task(job, *this, inputs, options.seed);
   refuse_image_options(inputs.images, name);
   if (kind == Kind::kRegression) return make_mlp_task(inputs, options);
-  const TextModel declared(
-      inputs.model.empty() ? models::ModelSource::preset(preset) : models::ModelSource::find(inputs.model), inputs,
-      job.log());
+  const TextModel declared(inputs.model.empty()
+                               ? models::ModelSource::preset(preset)
+                               : hub::find_together(job, inputs.model, {.needs = models::Needs::kConfig}),
+                           inputs, job.log());
   const auto make_data = kind == Kind::kChats ? make_random_chats : make_random_text;
   return declared.task_on(
       make_data(declared.choose_length(inputs.seq_len, size), declared.language_model->vocabulary(), options.seed));
