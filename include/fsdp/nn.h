@@ -11,6 +11,7 @@
 #include "fsdp/job.h"
 #include "fsdp/nn/batch_norm.h"
 #include "fsdp/nn/custom_op.h"
+#include "fsdp/nn/delta_net.h"
 #include "fsdp/nn/experts.h"
 #include "fsdp/nn/layers.h"
 #include "fsdp/nn/modes.h"

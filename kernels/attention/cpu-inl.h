@@ -7,8 +7,6 @@ HWY_BEFORE_NAMESPACE();
 namespace fsdp::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-#include "kernels/attention/cpu_small_matmul-inl.h"
-
 using call::KeyRange;
 using call::Role;
 

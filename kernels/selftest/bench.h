@@ -87,6 +87,14 @@ inline Shape sequences(const Bench& b, int64_t widths) {
   return {b.rows / length, length, widths * width(b)};
 }
 
+/// Positions for those sequences, which make each a long document and a short one.
+inline Tensor document_positions(Bench& b) {
+  const Shape shape = sequences(b, 1);
+  std::vector<int32_t> positions(shape.rows());
+  for (int64_t i = 0; i < shape.rows(); ++i) positions[i] = static_cast<int32_t>(i % shape[1] % (shape[1] * 7 / 8 + 1));
+  return to_device(b.backend.device(), positions, {shape[0], shape[1]});
+}
+
 // Likewise, the shapes of a ResNet's first stage.
 
 inline int64_t channels(const Bench& b) { return std::clamp<int64_t>(round_up(b.rows / 4, 16), 16, 64); }

@@ -43,7 +43,7 @@ HWY_INLINE void multiply_columns(const SmallProduct& p, At at) {
 }
 
 /// By value, so that the compiler knows that no store changes the product.
-HWY_NOINLINE void multiply_small(const SmallProduct p) {
+[[maybe_unused]] HWY_NOINLINE void multiply_small(const SmallProduct p) {
   constexpr int kVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;  // Half of the registers hold sums.
   int64_t column = 0;
   for (; column + kVectors * kLanes <= p.n; column += kVectors * kLanes) multiply_columns<kVectors>(p, Whole{column});
