@@ -8,8 +8,8 @@ fsdp_add_layer(text
   chat/turns.cpp
   json_lines.cpp records.cpp shared_bytes.cpp
   text_encoding.cpp text_file.cpp token_stream.cpp
-  tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/pattern.cpp tokenizer/spec.cpp tokenizer/tokenizer.cpp
-  tokenizer/unicode.cpp
+  tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/oniguruma.cpp tokenizer/pattern.cpp tokenizer/spec.cpp
+  tokenizer/stages.cpp tokenizer/tokenizer.cpp tokenizer/unicode.cpp tokenizer/words.cpp
   records/cell.cpp records/chat_reader.cpp records/content.cpp records/fields.cpp records/marks.cpp
   records/record_reader.cpp records/shape.cpp records/token_reader.cpp records/tools.cpp)
 target_link_libraries(fsdp_text PUBLIC fsdp::io PRIVATE fsdp::icu fsdp::pcre2 fsdp::utf8proc)

@@ -192,9 +192,9 @@ Sample JsonLinesEncoding::encode_chat(const RecordContents& record) const {
 /// A prompt and its completion are tokenized as one text, as in pretraining. A token that reaches into the
 /// completion is a target, as " blue" is after the prompt "The sky is ".
 Sample JsonLinesEncoding::encode_completion(const std::string& prompt, std::string_view completion) const {
-  const std::string_view end = tokenizer_.decode(end_of_text_);
-  const bool spells_end =
-      !end.empty() && (tokenizer_.is_bytes() || tokenizer_.find_added(end)) && strip_right(completion).ends_with(end);
+  const std::string_view end =
+      tokenizer_.is_bytes() ? tokenizer_.decode(end_of_text_) : tokenizer_.added_spelling(end_of_text_);
+  const bool spells_end = !end.empty() && strip_right(completion).ends_with(end);
   if (spells_end) completion = strip_right(completion);
   std::vector<int32_t> tokens = tokenizer_.encode(prompt + std::string(completion));
   if (!spells_end || tokens.back() != end_of_text_) tokens.push_back(end_of_text_);

@@ -28,7 +28,8 @@ size_t TextEncoding::next_cut(const TextFile& file, size_t from) const {
   const std::string_view text = file.text();
   try {
     const size_t cut = tokenizer_.next_cut(text.substr(0, character_start(text, from + 2 * kMaxUnbrokenBytes)), from);
-    require(cut - from <= kMaxUnbrokenBytes, "no word ends for {}. Remove that part", format_bytes(kMaxUnbrokenBytes));
+    require(cut - from <= kMaxUnbrokenBytes, "no word ends for {}. Remove that part, or divide the text into records",
+            format_bytes(kMaxUnbrokenBytes));
     return cut;
   } catch (const Error& error) {
     fail("{} or later: {}", file.place(from), error.what());
@@ -38,7 +39,7 @@ size_t TextEncoding::next_cut(const TextFile& file, size_t from) const {
 std::string TextEncoding::encode(const TextFile& file, size_t begin, size_t end) const {
   std::vector<int32_t> tokens;
   try {
-    tokens = tokenizer_.encode(file.text().substr(begin, end - begin));
+    tokens = tokenizer_.encode(file.text().substr(begin, end - begin), begin == 0 ? Place::kStart : Place::kContinued);
   } catch (const Error& error) {
     fail("{} or later: {}", file.place(begin), error.what());
   }

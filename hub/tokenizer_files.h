@@ -17,7 +17,7 @@ inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
 inline constexpr const char* kMoreTemplatesFolder = "additional_chat_templates";
 inline constexpr const char* kGenerationFile = "generation_config.json";
 /// These hold a vocabulary in other forms. They are never parsed, but go into an export.
-inline constexpr std::array kOtherVocabularyFiles{"vocab.json", "merges.txt", "vocab.txt", "tokenizer.model",
-                                                  "spiece.model"};
+inline constexpr std::array kOtherVocabularyFiles{"vocab.json",      "merges.txt",   "vocab.txt",
+                                                  "tokenizer.model", "spiece.model", "tekken.json"};
 
 }  // namespace fsdp::models

@@ -10,33 +10,37 @@
 namespace fsdp::data {
 namespace {
 
-size_t decoded_size(std::span<const int32_t> tokens, const Tokenizer& tokenizer) {
-  size_t size = 0;
-  for (const int32_t token : tokens) size += tokenizer.decode(token).size();
-  return size;
+std::string spelled_by(std::span<const int32_t> tokens, const Tokenizer& tokenizer) {
+  std::string text;
+  for (const int32_t token : tokens) text += tokenizer.decode(token);
+  return text;
 }
 
-bool spells(std::span<const int32_t> tokens, std::string_view text, const Tokenizer& tokenizer) {
-  for (const int32_t token : tokens) {
-    if (!text.starts_with(tokenizer.decode(token))) return false;
-    text.remove_prefix(tokenizer.decode(token).size());
-  }
-  return text.empty();
-}
-
-/// A tokenizer may normalize the text, or drop bytes for which it has no token. This moves the turns to where they
-/// stand in what the tokens spell.
+/// A tokenizer may normalize the text, add spaces to it, or drop some of it. This moves the turns to where they stand
+/// in what the tokens spell. Each piece of the text is measured by what it adds to the little that comes before it.
 void follow_tokenizer(std::vector<Turn>& turns, std::string_view text, std::span<const int32_t> tokens,
                       const Tokenizer& tokenizer) {
-  if (spells(tokens, text, tokenizer)) return;
+  constexpr size_t kContextBytes = 2 * kMaxAddedTokenBytes;
+  const std::string whole = spelled_by(tokens, tokenizer);
+  if (whole == text) return;
   size_t done = 0, spelled = 0;
+  bool is_certain = true;
   const auto advance = [&](size_t offset) {
-    spelled += decoded_size(tokenizer.encode(text.substr(done, offset - done)), tokenizer);
+    const size_t begin = character_start(text, done - std::min(done, kContextBytes));
+    const std::string before = spelled_by(tokenizer.encode(text.substr(begin, done - begin)), tokenizer);
+    const std::string after = spelled_by(tokenizer.encode(text.substr(begin, offset - begin)), tokenizer);
+    // An added token may take in the white space before it.
+    is_certain = is_certain && after.starts_with(before.substr(0, before.find_last_not_of(" \t\r\n") + 1));
     done = offset;
-    return spelled;
+    return spelled += after.size() - before.size();
   };
-  for (Turn& turn : turns) turn.text = {advance(turn.text.begin), advance(turn.text.end)};
-  require(advance(text.size()) == decoded_size(tokens, tokenizer),
+  for (Turn& turn : turns) {
+    const bool has_text = turn.text.begin < turn.text.end;
+    turn.text = {advance(turn.text.begin), advance(turn.text.end)};
+    // That also brings the end of a turn without words forward, perhaps to before its start.
+    if (has_text) turn.text.begin = std::min(turn.text.begin, turn.text.end - 1);
+  }
+  require(advance(text.size()) == whole.size() && is_certain,
           "the tokenizer joins the first character of an answer with its header, so the targets cannot be found for "
           "certain. Remove the combining mark that the answer starts with");
 }

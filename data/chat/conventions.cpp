@@ -183,15 +183,16 @@ class Learner {
                .starts_with(after_question.substr(0, after_question.size() - ending.size() + kTellingBytes));
   }
 
-  bool is_marker(int32_t token) const {
-    const std::string_view spelling = tokenizer_.decode(token);
-    return tokenizer_.find_added(spelling) == token && !strip_left(spelling).empty();
+  bool is_marker(int32_t token) const { return !strip_left(tokenizer_.added_spelling(token)).empty(); }
+
+  std::vector<int32_t> tokens_of_tail(std::string_view tail) const {
+    return tokenizer_.encode(tail, Place::kContinued);
   }
 
   /// Returns the added token that the text starts with, after any white space, or else nothing.
   std::string leading_marker(std::span<const int32_t> tokens) const {
     for (const int32_t token : tokens) {
-      if (is_marker(token)) return std::string(tokenizer_.decode(token));
+      if (is_marker(token)) return std::string(tokenizer_.added_spelling(token));
       if (tokenizer_.decode(token).find_first_not_of(" \t\r\n") != std::string_view::npos) break;
     }
     return "";
@@ -205,12 +206,12 @@ class Learner {
   /// common is the turn's own. Where they part, one has what ends a whole chat, and the other has the next header.
   Ends compare_tails(std::string_view last, std::string_view continued) const {
     if (tokenizer_.is_bytes()) return compare_spelled_tails(last, continued);
-    const std::vector<int32_t> one = tokenizer_.encode(last), two = tokenizer_.encode(continued);
+    const std::vector<int32_t> one = tokens_of_tail(last), two = tokens_of_tail(continued);
     const auto [rest_of_one, rest_of_two] = std::ranges::mismatch(one, two);
     Ends apart{leading_marker({rest_of_one, one.end()}), leading_marker({rest_of_two, two.end()})};
     std::vector<std::string> shared;
     for (const int32_t token : std::span(one.begin(), rest_of_one)) {
-      if (is_marker(token)) shared.emplace_back(tokenizer_.decode(token));
+      if (is_marker(token)) shared.emplace_back(tokenizer_.added_spelling(token));
     }
     if (shared.empty() || (found_.next_role_ends_turn && !apart.continued.empty())) return apart;
     if (std::ranges::count(shared, eos_token_) > 0) return {std::string(eos_token_), std::string(eos_token_)};
@@ -269,8 +270,7 @@ class Learner {
       if (!has_known_end(continued)) add_end(ends.continued, !two_calls.has_within(1, ends.continued));
     }
     const std::optional<std::string> before_system = write({kQuestion, kAnswer, kSystem}).after(1);
-    if (before_system && !has_known_end(*before_system))
-      add_end(leading_marker(tokenizer_.encode(*before_system)), false);
+    if (before_system && !has_known_end(*before_system)) add_end(leading_marker(tokens_of_tail(*before_system)), false);
   }
 
   const ChatRenderer& renderer_;

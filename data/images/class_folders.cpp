@@ -158,7 +158,7 @@ ImageSet open_class_folders(const Path& folder, const Logger& log, ImageTypes ty
     require(set.classes.size() < kMaxClasses, "{} has more subfolders than the limit of {} classes", set.name,
             kMaxClasses);
     const auto label = static_cast<int32_t>(set.classes.size());
-    set.classes.push_back(to_nfc(name));  // macOS spells accents apart.
+    set.classes.push_back(to_normal_form(name, NormalForm::kNfc));  // macOS spells accents apart.
     while (set.entries.size() < files.size()) set.entries.push_back({std::ssize(set.entries), label});
   }
   if (files.empty()) fail_without_images(folder, strays);

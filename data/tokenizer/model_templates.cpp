@@ -73,7 +73,10 @@ ChatTemplate ModelTokenizer::chat_template() {
 std::string ModelTokenizer::chatml_template() {
   const auto printing = [&](std::span<const int32_t> tokens) {
     std::string spelling;
-    for (const int32_t token : tokens) spelling += tokenizer().decode(token);
+    for (const int32_t token : tokens) {
+      const std::string_view added = tokenizer().added_spelling(token);
+      spelling += added.empty() ? tokenizer().decode(token) : added;
+    }
     return "{{ " + Json(spelling).dump(-1, ' ', false, Json::error_handler_t::replace) + " }}";
   };
   std::string turn = "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}";

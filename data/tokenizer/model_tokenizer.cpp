@@ -35,8 +35,9 @@ ModelTokenizer::ModelTokenizer(const models::ModelSource& source, int64_t vocabu
       warn_(std::move(warn)),
       files_(source.tokenizer_files()) {}
 
-ModelTokenizer::ModelTokenizer(std::map<std::string, std::string> files)
-    : config_(models::Config::parse(files.at(models::kConfigFile), models::kConfigFile)),
+ModelTokenizer::ModelTokenizer(std::map<std::string, std::string> files, Path folder)
+    : folder_(std::move(folder)),
+      config_(models::Config::parse(files.at(models::kConfigFile), models::kConfigFile)),
       vocabulary_(config_.count({"vocab_size"}, kMaxVocabulary)),
       has_weights_(true),
       files_(std::move(files)) {}
@@ -44,6 +45,14 @@ ModelTokenizer::ModelTokenizer(std::map<std::string, std::string> files)
 const Tokenizer& ModelTokenizer::tokenizer() {
   if (tokenizer_) return *tokenizer_;
   if (!files_.contains(kTokenizerFile)) {
+    for (const char* name : {"tokenizer.model", "tekken.json"}) {
+      require(!files_.contains(name),
+              "{} has {} but no {}, which is the only form that is read. Copy the model to a FOLDER of your own if it "
+              "is in the cache, and run in Python: "
+              "transformers.AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER). That needs the packages "
+              "sentencepiece and protobuf for a tokenizer.model",
+              folder_.string(), name, kTokenizerFile);
+    }
     // transformers fetches a model without its tokenizer unless it is asked for both.
     require(hub_name_.empty(), "the Hugging Face cache has no {} for {}. Download it with: {}", kTokenizerFile,
             hub_name_, download_command(hub_name_));
@@ -70,8 +79,10 @@ const Tokenizer& ModelTokenizer::tokenizer() {
   const Json settings = read_object(kTokenizerSettingsFile);
   const Json declared = declared_tokens(settings, read_object(kSpecialTokensFile), read_object(kAddedTokensFile));
   try {
-    refuse_other_tokenizing(settings, (folder_ / kTokenizerSettingsFile).string());
-    tokenizer_ = make_tokenizer(text_of(kTokenizerFile), declared, path.string());
+    TokenizerSpec spec = parse_tokenizer_json(text_of(kTokenizerFile), path.string());
+    apply_settings(spec, settings, config_, (folder_ / kTokenizerSettingsFile).string());
+    if (!maps_bytes_to_themselves(spec)) add_declared_tokens(spec, declared, path.string());
+    tokenizer_ = std::make_shared<const Tokenizer>(std::move(spec), path.string());
   } catch (const Error& error) {
     fail("{}. If the file is sound, tokenize the data elsewhere and give a .bin file", error.what());
   }
@@ -97,7 +108,8 @@ std::vector<int32_t> ModelTokenizer::stop_tokens() {
   std::vector<int32_t> stops = configured_stop_tokens();
   const auto names = special_tokens();
   if (const auto name = names.find("eos_token"); name != names.end()) {
-    const std::vector<int32_t> tokens = tokenizer().encode(name->second);
+    const std::optional<int32_t> added = tokenizer().find_added(name->second);
+    const std::vector<int32_t> tokens = added ? std::vector{*added} : tokenizer().encode(name->second);
     require(tokens.size() == 1, "the eos_token of {} is {}, which is not one token. Correct it in {}", folder_.string(),
             quote(name->second), kTokenizerSettingsFile);
     stops.insert(stops.begin(), tokens.front());

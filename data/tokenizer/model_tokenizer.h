@@ -17,8 +17,8 @@ class ModelTokenizer {
  public:
   /// Reads the files at once, since the folder may be gone when training ends.
   ModelTokenizer(const models::ModelSource& source, int64_t vocabulary, fsdp::Tokenizer::Warn warn);
-  /// Takes what files() gave, with the model's config.json among them.
-  explicit ModelTokenizer(std::map<std::string, std::string> files);
+  /// Takes what files() gave, with the model's config.json among them. Messages name `folder` as their place.
+  explicit ModelTokenizer(std::map<std::string, std::string> files, Path folder = {});
 
   /// Throws if the model's tokenizer is unsupported, and warns if the model may have had one that is missing.
   const Tokenizer& tokenizer();
@@ -30,7 +30,11 @@ class ModelTokenizer {
   std::vector<int32_t> stop_tokens();
   /// Returns the spellings of eos_token and the like, by those names.
   std::map<std::string, std::string> special_tokens() const;
+  /// Returns the chat templates by name, from where transformers takes them.
+  std::map<std::string, std::string> named_templates() const;
   ChatTemplate chat_template();
+  /// Returns the added tokens that end the assistant's turns, if the model can write chats.
+  std::vector<int32_t> end_of_turn();
   /// Makes a Jinja file, or "chatml", the model's only chat template, in files() too. Generation then stops where that
   /// template ends a turn.
   void replace_chat_template(const std::string& file_or_chatml);
@@ -46,11 +50,7 @@ class ModelTokenizer {
   std::string text_of(const std::string& name) const;
   /// Returns an empty object if there is no such file.
   Json read_object(const char* name) const;
-  /// Returns the chat templates by name, from where transformers takes them.
-  std::map<std::string, std::string> named_templates() const;
   std::string chatml_template();
-  /// Returns the added tokens that end the assistant's turns, if the model can write chats.
-  std::vector<int32_t> end_of_turn();
   std::vector<int32_t> configured_stop_tokens() const;
 
   Path folder_;

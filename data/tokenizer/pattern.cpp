@@ -5,8 +5,10 @@
 
 #include <array>
 #include <new>
-#include <string>
 
+#include "data/tokenizer/oniguruma.h"
+#include "data/tokenizer/unicode.h"
+#include "fsdp/core/format.h"
 #include "runtime/check.h"
 
 namespace fsdp::data {
@@ -18,46 +20,75 @@ std::string reason(int error) {
   return reinterpret_cast<const char*>(message.data());
 }
 
-/// PCRE2's own \s also takes U+180E, which Unicode and Hugging Face's engine no longer count as a space.
-std::string spell_out_spaces(std::string_view expression) {
-  std::string spelled;
-  bool escaped = false;
-  for (const char letter : expression) {
-    if (escaped && (letter == 's' || letter == 'S')) {
-      spelled += letter == 's' ? "p{White_Space}" : "P{White_Space}";
-    } else {
-      spelled += letter;
-    }
-    escaped = !escaped && letter == '\\';
-  }
-  return spelled;
+std::shared_ptr<pcre2_code> compile_pcre2(std::string_view expression) {
+  int error = 0;
+  PCRE2_SIZE offset = 0;
+  std::shared_ptr<pcre2_code> code(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(expression.data()), expression.size(),
+                                                 PCRE2_UTF | PCRE2_UCP, &error, &offset, nullptr),
+                                   pcre2_code_free);
+  if (!code) fail("PCRE2, which must be 10.40 or later, says: {}", reason(error));
+  pcre2_jit_compile(code.get(), PCRE2_JIT_COMPLETE);  // Where that is forbidden, matching is only slower.
+  return code;
+}
+
+size_t after_character(std::string_view text, size_t at) {
+  std::string_view rest = text.substr(at);
+  take_character(rest);
+  return text.size() - rest.size();
 }
 
 }  // namespace
 
-Pattern::Pattern(std::string_view expression) {
-  const std::string spelled = spell_out_spaces(expression);
-  int error = 0;
-  PCRE2_SIZE offset = 0;
-  code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(spelled.data()), spelled.size(), PCRE2_UTF | PCRE2_UCP, &error,
-                            &offset, nullptr),
-              pcre2_code_free);
-  if (!code_) fail("cannot compile the pattern {}: {}. PCRE2 10.40 or later is needed", expression, reason(error));
-  pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);  // Where that is forbidden, matching is only slower.
+Pattern::Pattern(std::string_view expression) : expression_(expression) {
+  try {
+    const Translation translation = translate_oniguruma(expression);
+    code_ = compile_pcre2(translation.pcre2);
+    if (!translation.seams.empty()) seams_ = compile_pcre2(translation.seams);
+  } catch (const Error& error) {
+    fail("the pattern {} cannot be matched exactly, since {}", quote(expression), error.what());
+  }
 }
 
-Matcher::Matcher(const Pattern& pattern)
-    : code_(pattern.code_.get()), data_(pcre2_match_data_create(1, nullptr), pcre2_match_data_free) {
+Pattern Pattern::literal(std::string_view text) {
+  constexpr std::string_view kOperators = R"(\^$.|?*+()[]{})";
+  std::string escaped;
+  for (const char byte : text) {
+    if (kOperators.find(byte) != std::string_view::npos) escaped += '\\';
+    escaped += byte;
+  }
+  return Pattern(escaped);
+}
+
+Matcher::Matcher() : data_(pcre2_match_data_create(1, nullptr), pcre2_match_data_free) {
   if (!data_) throw std::bad_alloc();
 }
 
-std::optional<Matcher::Match> Matcher::find(std::string_view text, size_t from) {
-  const int result = pcre2_match(code_, reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
-                                 PCRE2_NO_UTF_CHECK, data_.get(), nullptr);
+std::optional<Matcher::Match> Matcher::search(const pcre2_code* code, std::string_view text, size_t from) {
+  const int result = pcre2_match(code, reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from, PCRE2_NO_UTF_CHECK,
+                                 data_.get(), nullptr);
   if (result == PCRE2_ERROR_NOMATCH) return {};
   if (result < 0) fail("cannot split the text into words: {}", reason(result));
   const PCRE2_SIZE* offsets = pcre2_get_ovector_pointer(data_.get());
   return Match{offsets[0], offsets[1]};
+}
+
+std::optional<Matcher::Match> Matcher::find(const Pattern& pattern, std::string_view text, size_t from) {
+  return search(pattern.code_.get(), text, from);
+}
+
+std::optional<Matcher::Match> Matcher::next(const Pattern& pattern, std::string_view text, Match previous) {
+  const std::optional<Match> match = find(pattern, text, previous.end);
+  if (!match || match->end > previous.end) return match;
+  return previous.end < text.size() ? find(pattern, text, after_character(text, previous.end)) : std::nullopt;
+}
+
+/// Another seam within each excerpt shields this one from the rest of the text.
+bool Matcher::is_seam(const Pattern& pattern, std::string_view left, std::string_view right) {
+  if (!pattern.seams_ || left.empty() || right.empty()) return false;
+  const pcre2_code* seams = pattern.seams_.get();
+  const std::string both = std::string(left).append(right);
+  const std::optional<Match> here = search(seams, both, left.size());
+  return here && here->begin == left.size() && search(seams, left, 0) && search(seams, right, 0);
 }
 
 }  // namespace fsdp::data

@@ -90,12 +90,9 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_t
   return tokens;
 }
 
-std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
-  const data::Tokenizer& parsed = state_->parsed();
-  std::string text;
-  for (const int32_t token : tokens) text += parsed.decode(token);
-  return text;
-}
+std::string Tokenizer::decode(std::span<const int32_t> tokens) const { return state_->parsed().decode(tokens); }
+
+std::string Tokenizer::decode(int32_t token) const { return std::string(state_->parsed().decode(token)); }
 
 std::string Tokenizer::render_chat(const std::vector<ChatMessage>& chat, const ChatOptions& options) const {
   OrderedJson messages = OrderedJson::array();
@@ -127,8 +124,10 @@ Tokenizer Tokenizer::with_chat_template(const std::string& file_or_chatml) const
 int32_t Tokenizer::size() const { return state_->parsed().size(); }
 
 std::optional<int32_t> Tokenizer::token_id(std::string_view spelling) const {
-  const std::vector<int32_t> tokens = encode(spelling, /*add_special_tokens=*/false);
-  return tokens.size() == 1 && decode(tokens) == spelling ? std::optional(tokens.front()) : std::nullopt;
+  const data::Tokenizer& parsed = state_->parsed();
+  if (const std::optional<int32_t> added = parsed.find_added(spelling)) return added;
+  const std::vector<int32_t> tokens = parsed.encode(spelling, data::Place::kContinued);
+  return tokens.size() == 1 && decode(tokens.front()) == spelling ? std::optional(tokens.front()) : std::nullopt;
 }
 
 std::map<std::string, std::string> Tokenizer::special_tokens() const {

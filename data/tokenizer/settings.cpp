@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <unordered_map>
 
 #include "runtime/check.h"
+#include "runtime/hash.h"
 
 namespace fsdp::data {
 namespace {
@@ -25,9 +27,39 @@ std::array<const Json*, 2> by_precedence(const Json& settings, const Json& speci
   return {&special, &settings};
 }
 
-bool takes_neighbours_into_account(const Json& token) {
-  return std::ranges::any_of(std::array{"lstrip", "rstrip", "single_word"},
-                             [&](const char* key) { return token.value(key, Json()) == true; });
+/// Returns the name of the class that AutoTokenizer takes, without "Fast". It is empty for the one that follows
+/// tokenizer.json, which Mistral's and Phi's models get whatever their settings say.
+std::string tokenizer_class(const Json& settings, const models::Config& config) {
+  const std::string model_type = config.text("model_type", "");
+  if (model_type.starts_with("mistral") || model_type.starts_with("ministral") || model_type == "phi3") return "";
+  const Json named = settings.value("tokenizer_class", Json());
+  const std::string name =
+      named.is_string() ? named.get<std::string>()
+                        : config.text("tokenizer_class", model_type.starts_with("gemma") ? "GemmaTokenizer" : "");
+  return name.substr(0, name.rfind("Fast"));
+}
+
+/// These two classes take only the vocabulary, the merges and the post-processor from tokenizer.json.
+void rebuild_as_class(TokenizerSpec& spec, bool is_llama, const Json& settings) {
+  const std::string mark(kSpaceMark);
+  spec.normalizers.clear();
+  spec.pre_tokenizers.clear();
+  spec.ignore_merges = false;
+  spec.byte_fallback = spec.fuse_unknown = true;
+  spec.decoder = {.space_mark = mark, .byte_fallback = true};
+  if (!is_llama) {
+    spec.normalizers.emplace_back(Replace{Pattern::literal(" "), mark});
+    return;
+  }
+  using Prepends = Metaspace::Prepends;
+  const bool prepends = settings.value("add_prefix_space", Json()) != false;
+  const bool is_legacy = settings.value("legacy", Json()) == true;
+  spec.pre_tokenizers.emplace_back(Metaspace{mark, !prepends   ? Prepends::kNever
+                                                   : is_legacy ? Prepends::kAlways
+                                                               : Prepends::kFirst});
+  spec.unknown = kNoToken;
+  if (prepends) spec.decoder.strips = DecoderSpec::Strips::kFirstSpace;
+  spec.key = derive_key(spec.key, (prepends ? 2U : 0U) + (is_legacy ? 1U : 0U));
 }
 
 }  // namespace
@@ -60,6 +92,7 @@ Json declared_tokens(const Json& settings, const Json& special, const Json& adde
       int64_t id = 0;
       std::from_chars(number.data(), number.data() + number.size(), id);
       by_id[id] = token;
+      if (token.is_object()) by_id[id]["id"] = id;
     }
   }
   for (const auto& [id, token] : by_id) declare(token);
@@ -78,37 +111,51 @@ Json declared_tokens(const Json& settings, const Json& special, const Json& adde
   return tokens;
 }
 
-void refuse_other_tokenizing(const Json& settings, std::string_view origin) {
-  for (const char* key : {"split_special_tokens", "add_prefix_space"}) {
-    require(settings.value(key, Json()) != true, "{} sets {}, which is not supported", origin, key);
+/// The classes of byte-level tokenizers rebuild them too, but as the files of their own families have them. A file
+/// that differs belongs to another family, which was trained with it as it is.
+void apply_settings(TokenizerSpec& spec, const Json& settings, const models::Config& config, std::string_view origin) {
+  const auto refuse_unless = [&](bool file_agrees, const char* key) {
+    require(file_agrees || settings.value(key, Json()) != true, "{} sets {}, which is not supported", origin, key);
+  };
+  const auto has_step = [&](const PreTokenizer& step) { return std::ranges::count(spec.pre_tokenizers, step) > 0; };
+  refuse_unless(false, "split_special_tokens");
+  if (spec.byte_level) {
+    refuse_unless(has_step(Metaspace{" "}), "add_prefix_space");
+    refuse_unless(has_step(Splitter{Pattern(kTekkenWords)}), "fix_mistral_regex");
+  } else if (const std::string name = tokenizer_class(settings, config);
+             name == "LlamaTokenizer" || name == "GemmaTokenizer") {
+    spec.key = derive_key(spec.key, name);
+    rebuild_as_class(spec, name == "LlamaTokenizer", settings);
   }
 }
 
-std::unique_ptr<const Tokenizer> make_tokenizer(std::string_view json, const Json& declared, std::string_view origin) {
-  auto plain = std::make_unique<const Tokenizer>(json, origin);
-  // A token whose flags are not supported counts as missing, so that reading the amended file refuses it by name.
-  const auto is_missing = [&](const Json& token) {
-    return !plain->find_added(spelling_of(token)) || takes_neighbours_into_account(token);
-  };
-  if (plain->is_bytes() || std::none_of(declared.begin(), declared.end(), is_missing)) return plain;
-
-  Json file = parse_json_object(json, origin);
-  const Json& vocabulary = file.at("model").at("vocab");
-  std::map<std::string, int32_t> new_ids;
-  for (Json token : declared) {
-    const std::string spelling = spelling_of(token);
-    if (!is_missing(token) || new_ids.contains(spelling)) continue;
-    if (const std::optional<int32_t> id = plain->find_added(spelling)) {
-      token["id"] = *id;
-    } else if (vocabulary.contains(spelling)) {
-      token["id"] = vocabulary[spelling];
-    } else {
-      const auto next = static_cast<int32_t>(plain->size() + std::ssize(new_ids));
-      token["id"] = new_ids[spelling] = next;
-    }
-    file["added_tokens"].push_back(std::move(token));
+void add_declared_tokens(TokenizerSpec& spec, const Json& declared, std::string_view origin) try {
+  std::unordered_map<std::string_view, int32_t> ids;
+  std::unordered_map<std::string, size_t> places;
+  int32_t next_id = 0;
+  for (const Token& token : spec.vocabulary) next_id = std::max(next_id, (ids[token.spelling] = token.id) + 1);
+  for (size_t i = 0; i < spec.added.size(); ++i) {
+    places[spec.added[i].content] = i;
+    next_id = std::max(next_id, spec.added[i].id + 1);
   }
-  return std::make_unique<const Tokenizer>(file.dump(), fmt::format("{}, with the tokens declared beside it,", origin));
+  for (const Json& entry : declared) {
+    AddedToken token = parse_added_token(entry);
+    const auto [place, is_new] = places.try_emplace(token.content, spec.added.size());
+    if (is_new) {
+      require(next_id < kMaxVocabulary, "it has more than {} tokens", kMaxVocabulary);
+      token.id = ids.contains(token.content) ? ids[token.content] : next_id++;
+      spec.added.push_back(token);
+    } else {
+      AddedToken& known = spec.added[place->second];
+      token.id = known.id;
+      token.special = known.special = known.special || token.special;
+      if (!entry.contains("id") || token == known) continue;
+      known = token;
+    }
+    spec.key = derive_key(spec.key, entry.dump());
+  }
+} catch (const Error& error) {
+  fail("{}, with the tokens declared beside it, is not supported: {}", origin, error.what());
 }
 
 }  // namespace fsdp::data

@@ -3,10 +3,10 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <string>
 
-#include "data/tokenizer/tokenizer.h"
+#include "data/tokenizer/spec.h"
+#include "fsdp/models/config.h"
 #include "io/json.h"
 
 namespace fsdp::data {
@@ -15,13 +15,14 @@ namespace fsdp::data {
 std::map<std::string, std::string> named_tokens(const Json& settings, const Json& special);
 
 /// Returns the tokens that transformers makes sure of, in the order in which it adds them. Each has the form of an
-/// entry of a tokenizer.json's added_tokens, without the id.
+/// entry of a tokenizer.json's added_tokens. Only those that the settings list by id have an id.
 Json declared_tokens(const Json& settings, const Json& special, const Json& added);
 
-/// Throws if a setting would make transformers cut text otherwise than tokenizer.json says.
-void refuse_other_tokenizing(const Json& settings, std::string_view origin);
+/// Changes the spec as the settings make AutoTokenizer do for a model with this config, and throws if that is not
+/// supported. `origin` names the settings.
+void apply_settings(TokenizerSpec& spec, const Json& settings, const models::Config& config, std::string_view origin);
 
-/// Returns the tokenizer of a tokenizer.json, with those of the `declared` tokens added that the file lacks.
-std::unique_ptr<const Tokenizer> make_tokenizer(std::string_view json, const Json& declared, std::string_view origin);
+/// Adds those of the `declared` tokens that the spec lacks. Those that the settings list by id also change its own.
+void add_declared_tokens(TokenizerSpec& spec, const Json& declared, std::string_view origin);
 
 }  // namespace fsdp::data

@@ -1,106 +1,129 @@
 #include "data/tokenizer/tokenizer.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "data/tokenizer/unicode.h"
 #include "runtime/check.h"
-#include "runtime/hash.h"
 
 namespace fsdp::data {
 namespace {
 
-/// Every accepted pattern ends a word before this match, and none looks behind or, from there, ahead: it is a space
-/// after anything visible, or white space or punctuation after a letter or a number.
+/// A text is most likely to have a seam before this match: a space after anything visible, or white space or
+/// punctuation after a letter or a number.
 constexpr std::string_view kWordEnd = R"((?<=\S) |(?<=[\p{L}\p{N}])[\s\p{P}])";
-
-bool maps_bytes_to_themselves(const TokenizerSpec& spec) {
-  const auto is_itself = [](const Token& token) {
-    return token.bytes.size() == 1 && static_cast<unsigned char>(token.bytes[0]) == token.id;
-  };
-  return !spec.nfc && spec.added.empty() && spec.added_normalized.empty() && spec.merges.empty() &&
-         spec.prefix.empty() && spec.patterns.empty() && spec.vocabulary.size() == kByteTokens &&
-         std::ranges::all_of(spec.vocabulary, is_itself);
-}
-
-/// Appends the added tokens in `text`, and passes what lies between them to `encode_rest`.
-template <class EncodeRest>
-void encode_around(const AddedTokens& added, std::string_view text, std::vector<int32_t>& tokens,
-                   EncodeRest encode_rest) {
-  while (const auto found = added.find(text)) {
-    encode_rest(text.substr(0, found->begin));
-    tokens.push_back(found->id);
-    text.remove_prefix(found->end);
-  }
-  encode_rest(text);
-}
 
 }  // namespace
 
 Tokenizer::Tokenizer(std::string_view json, std::string_view origin)
-    : spec_(parse_tokenizer_json(json, origin)),
-      key_(derive_key(0, json)),
-      added_(spec_.added),
-      added_normalized_(spec_.added_normalized),
-      patterns_(spec_.patterns.begin(), spec_.patterns.end()),
-      word_end_(kWordEnd),
+    : Tokenizer(parse_tokenizer_json(json, origin), origin) {}
+
+Tokenizer::Tokenizer(TokenizerSpec spec, std::string_view origin)
+    : spec_(std::move(spec)),
+      words_(spec_),
       bpe_(spec_),
+      word_end_(kWordEnd),
       is_bytes_(maps_bytes_to_themselves(spec_)) {
-  for (const auto* tokens : {&spec_.vocabulary, &spec_.added, &spec_.added_normalized}) {
-    for (const Token& token : *tokens) {
-      if (token.id >= size()) bytes_of_.resize(token.id + 1);
-      bytes_of_[token.id] = token.bytes;
-    }
+  const auto enter = [&](int32_t id, std::string_view spelling) {
+    if (id >= size()) by_id_.resize(id + 1);
+    by_id_[id] = entry_of(spelling);
+  };
+  for (const Token& token : spec_.vocabulary) {
+    if (!token.bytes.empty()) enter(token.id, token.bytes);
+  }
+  for (const AddedToken& token : spec_.added) {
+    const std::string spelling = words_.spelling_in_text(token);
+    enter(token.id, spelling.empty() ? token.content : spelling);
+    by_id_[token.id].added = &token;
+    added_ids_[token.content] = token.id;
   }
   for (const int32_t id : spec_.prefix) require(id < size(), "{} starts texts with {}, which is no token", origin, id);
 }
 
-std::vector<int32_t> Tokenizer::encode(std::string_view text) const {
+Tokenizer::Entry Tokenizer::entry_of(std::string_view spelling) const {
+  if (const auto byte = fallback_byte(spelling); byte && spec_.decoder.byte_fallback) {
+    return {std::string(1, static_cast<char>(*byte))};
+  }
+  const std::string& mark = spec_.decoder.space_mark;
+  Entry entry;
+  for (size_t at = 0; !mark.empty() && (at = spelling.find(mark)) != std::string_view::npos;) {
+    entry.bytes.append(spelling.substr(0, at)) += ' ';
+    entry.is_marked = true;
+    spelling.remove_prefix(at + mark.size());
+  }
+  entry.bytes += spelling;
+  return entry;
+}
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text, Place place) const {
   require(is_bytes_ || find_invalid_utf8(text) == std::string_view::npos, "the text is not valid UTF-8");
   std::vector<int32_t> tokens;
-  std::vector<Matcher> splitters(patterns_.begin(), patterns_.end());
-  encode_around(added_, text, tokens, [&](std::string_view raw) {
-    const std::string normal = spec_.nfc ? to_nfc(raw) : "";
-    encode_around(added_normalized_, spec_.nfc ? normal : raw, tokens,
-                  [&](std::string_view rest) { encode_words(rest, splitters, tokens); });
-  });
+  words_.cut(text, place,
+             {.added_token = [&](int32_t id) { tokens.push_back(id); },
+              .word = [&](std::string_view word) { bpe_.encode(word, tokens); }});
   return tokens;
 }
 
-void Tokenizer::encode_words(std::string_view text, std::span<Matcher> splitters, std::vector<int32_t>& tokens) const {
-  if (text.empty()) return;
-  if (splitters.empty()) return bpe_.encode(text, tokens);
-  for (size_t at = 0; at < text.size();) {
-    const auto match = splitters.front().find(text, at).value_or(Matcher::Match{text.size(), text.size()});
-    encode_words(text.substr(at, match.begin - at), splitters.subspan(1), tokens);
-    encode_words(text.substr(match.begin, match.end - match.begin), splitters.subspan(1), tokens);
-    at = match.end;
-  }
+std::string_view Tokenizer::decode(int32_t token) const {
+  return token >= 0 && token < size() ? by_id_[token].bytes : std::string_view();
 }
 
-std::string_view Tokenizer::decode(int32_t token) const { return token >= 0 && token < size() ? bytes_of_[token] : ""; }
+std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
+  using Strips = DecoderSpec::Strips;
+  std::string text;
+  bool is_first = true;
+  for (const int32_t token : tokens) {
+    if (decode(token).empty()) continue;
+    if (spec_.decoder.joins_with_spaces && !is_first) text += ' ';
+    text += decode(token);
+    if (is_first && spec_.decoder.strips == Strips::kMarksOfFirstToken && by_id_[token].is_marked)
+      std::erase(text, ' ');
+    is_first = false;
+  }
+  if (spec_.decoder.strips == Strips::kFirstSpace && text.starts_with(' ')) text.erase(0, 1);
+  return text;
+}
 
 std::optional<int32_t> Tokenizer::find_added(std::string_view spelling) const {
-  for (const AddedTokens* added : {&added_, &added_normalized_}) {
-    const auto found = added->find(spelling);
-    if (found && found->end - found->begin == spelling.size()) return found->id;
-  }
-  return {};
+  const auto found = added_ids_.find(spelling);
+  return found == added_ids_.end() ? std::nullopt : std::optional(found->second);
 }
 
-/// A word's end will do unless an added token spans it, or normalization changes the characters beside it. Both are
-/// local, so encoding its surroundings both ways tells.
+std::string_view Tokenizer::added_spelling(int32_t token) const {
+  const AddedToken* added = token >= 0 && token < size() ? by_id_[token].added : nullptr;
+  return added != nullptr ? added->content : std::string_view();
+}
+
+/// A seam of the patterns will do unless an added token spans it, normalization changes the characters beside it, or a
+/// merge could reach across it. All that is local, so cutting its surroundings into BPE's parts both ways tells.
+bool Tokenizer::can_cut(std::string_view left, std::string_view right, Place place) const {
+  if (!words_.is_seam(std::string(left), std::string(right))) return false;
+  using Parts = std::vector<std::variant<int32_t, std::string>>;
+  const auto append_parts = [&](std::string_view text, Place its_place, Parts& parts) {
+    const auto on_word = [&](std::string_view word) {
+      if (spec_.ignore_merges)
+        parts.emplace_back(std::string(std::exchange(word, {})));  // Then the whole word matters.
+      while (!word.empty()) parts.emplace_back(std::string(bpe_.take_part(word)));
+    };
+    words_.cut(text, its_place, {[&](int32_t id) { parts.emplace_back(id); }, on_word});
+  };
+  Parts apart, together;
+  append_parts(left, place, apart);
+  append_parts(right, Place::kContinued, apart);
+  append_parts({left.begin(), right.end()}, place, together);
+  return apart == together;
+}
+
 size_t Tokenizer::next_cut(std::string_view text, size_t from) const {
-  constexpr size_t kReach = 4 * kMaxAddedTokenBytes;  // Normalization shrinks no text by more than this factor.
-  Matcher word_ends(word_end_);
-  for (auto match = word_ends.find(text, character_start(text, from)); match;
-       match = word_ends.find(text, match->end)) {
+  constexpr size_t kReach = 4 * kMaxAddedTokenBytes;  // No normal form shrinks a text by more than this factor.
+  constexpr int kCloseTries = 64;                     // Later tries are far apart, which bounds the time to give up.
+  Matcher matcher;
+  size_t at = character_start(text, from);
+  for (int tries = 1; const auto match = matcher.find(word_end_, text, at); ++tries) {
     const size_t cut = match->begin;
-    if (cut < from) continue;
-    const size_t begin = character_start(text, cut - std::min(cut, kReach));
-    const size_t end = character_start(text, cut + kReach);
-    std::vector<int32_t> apart = encode(text.substr(begin, cut - begin));
-    for (const int32_t token : encode(text.substr(cut, end - cut))) apart.push_back(token);
-    if (apart == encode(text.substr(begin, end - begin))) return cut;
+    const size_t begin = character_start(text, cut - std::min(cut, kReach)), end = character_start(text, cut + kReach);
+    const Place place = begin == 0 ? Place::kStart : Place::kContinued;
+    if (cut >= from && can_cut(text.substr(begin, cut - begin), text.substr(cut, end - cut), place)) return cut;
+    at = tries < kCloseTries ? match->end : end;
   }
   return text.size();
 }

@@ -24,7 +24,7 @@ bool is_space(char32_t character) {
          found.bidi_class == UTF8PROC_BIDI_CLASS_B || found.bidi_class == UTF8PROC_BIDI_CLASS_S;
 }
 
-void append_nfc(std::string& to, std::string_view text) {
+void append_normal_form(std::string& to, std::string_view text, NormalForm form) {
   // utf8proc sorts marks by swapping neighbours, which takes quadratic time.
   constexpr int kMaxMarks = 1024;
   int marks = 0;
@@ -34,12 +34,16 @@ void append_nfc(std::string& to, std::string_view text) {
     marks = category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_MC ? marks + 1 : 0;
     require(marks <= kMaxMarks, "a character has more than {} combining marks. Remove it", kMaxMarks);
   }
-  utf8proc_uint8_t* composed = nullptr;
-  const utf8proc_ssize_t size = utf8proc_map(bytes_of(text), std::ssize(text), &composed,
-                                             static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE));
-  const std::unique_ptr<void, void (*)(void*)> owner(composed, std::free);
+  const bool composes = form == NormalForm::kNfc || form == NormalForm::kNfkc;
+  const bool compatible = form == NormalForm::kNfkc || form == NormalForm::kNfkd;
+  const int options =
+      UTF8PROC_STABLE | (composes ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) | (compatible ? UTF8PROC_COMPAT : 0);
+  utf8proc_uint8_t* normal = nullptr;
+  const utf8proc_ssize_t size =
+      utf8proc_map(bytes_of(text), std::ssize(text), &normal, static_cast<utf8proc_option_t>(options));
+  const std::unique_ptr<void, void (*)(void*)> owner(normal, std::free);
   if (size < 0) fail("cannot normalize text: {}", utf8proc_errmsg(size));
-  to.append(reinterpret_cast<const char*>(composed), size);
+  to.append(reinterpret_cast<const char*>(normal), size);
 }
 
 }  // namespace
@@ -78,7 +82,7 @@ void append_character(std::string& text, char32_t character) {
 
 /// An ASCII character never combines with what precedes it, so only the other runs need work, each with the one
 /// character before it.
-std::string to_nfc(std::string_view text) {
+std::string to_normal_form(std::string_view text, NormalForm form) {
   std::string normal;
   normal.reserve(text.size());
   while (true) {
@@ -87,9 +91,13 @@ std::string to_nfc(std::string_view text) {
     const auto* last = std::find_if(first, text.end(), is_ascii);
     if (first != text.begin()) --first;
     normal.append(text.begin(), first);
-    append_nfc(normal, {first, last});
+    append_normal_form(normal, {first, last}, form);
     text = {last, text.end()};
   }
+}
+
+bool is_white_space(char32_t character) {
+  return is_space(character) && (character < 0x1C || character > 0x1F);  // Python alone counts these separators.
 }
 
 std::string_view strip_left(std::string_view text) {

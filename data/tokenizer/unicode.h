@@ -16,8 +16,11 @@ size_t character_start(std::string_view text, size_t offset);
 char32_t take_character(std::string_view& text);
 void append_character(std::string& text, char32_t character);
 
-/// Returns the text in Unicode's Normalization Form C.
-std::string to_nfc(std::string_view text);
+enum class NormalForm { kNfc, kNfd, kNfkc, kNfkd };
+std::string to_normal_form(std::string_view text, NormalForm form);
+
+/// Returns whether the character has Unicode's White_Space property.
+bool is_white_space(char32_t character);
 
 /// These remove the white space at one end, as Python's str.lstrip and str.rstrip define it.
 std::string_view strip_left(std::string_view text);

@@ -39,7 +39,7 @@ struct ChatOptions {
   std::string variables{};
 };
 
-/// A model's byte-level BPE tokenizer, with its special tokens and its chat template. A model that comes without a
+/// A model's BPE tokenizer, with its special tokens and its chat template. A model that comes without a
 /// tokenizer reads bytes. A Tokenizer is a cheap handle, which threads may share. None of its calls is collective.
 class Tokenizer {
  public:
@@ -58,9 +58,11 @@ class Tokenizer {
   /// Returns the tokens of UTF-8 text. With `add_special_tokens`, they start with the model's beginning-of-text token,
   /// if it has one and the text does not start with it already.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true) const;
-  /// Returns the tokens' bytes, which may start or end within a character. An id that is no token adds nothing.
+  /// Returns the bytes of a whole text, which may end within a character. As in transformers, it lacks the space that
+  /// SentencePiece's tokenizers put before a text. An id that is no token adds nothing.
   std::string decode(std::span<const int32_t> tokens) const;
-  std::string decode(int32_t token) const { return decode({&token, 1}); }
+  /// Returns a token's bytes in the middle of a text, as streamed output needs them. They may be part of a character.
+  std::string decode(int32_t token) const;
 
   /// Returns the tokens of a chat, as the model's template writes it.
   std::vector<int32_t> apply_chat_template(const std::vector<ChatMessage>& chat, const ChatOptions& options = {}) const;

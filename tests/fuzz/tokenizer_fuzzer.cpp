@@ -8,12 +8,14 @@ void fsdp::test::fuzz(std::string_view input) {
   const data::Tokenizer tokenizer(json, "input");
   const std::vector<int32_t> whole = tokenizer.encode(text);
   for (const int32_t token : whole) insist(!tokenizer.decode(token).empty(), "every token has bytes");
+  tokenizer.decode(whole);
   if (tokenizer.is_bytes()) return;
 
   std::vector<int32_t> pieces;
   for (size_t at = 0; at < text.size();) {
     const size_t cut = tokenizer.next_cut(text, at + 16);
-    for (const int32_t token : tokenizer.encode(text.substr(at, cut - at))) pieces.push_back(token);
+    const data::Place place = at == 0 ? data::Place::kStart : data::Place::kContinued;
+    for (const int32_t token : tokenizer.encode(text.substr(at, cut - at), place)) pieces.push_back(token);
     at = cut;
   }
   insist(pieces == whole, "cuts change no token");
