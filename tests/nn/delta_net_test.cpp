@@ -151,6 +151,22 @@ TEST(DeltaNet, ACacheGivesInPiecesWhatOnePassDoes) {
   });
 }
 
+/// A plan's stand-in has few long documents, where a real batch may have many short ones.
+TEST(HostDeltaNet, ADryRunOfOneDocumentTakesTheMemoryOfARealRunOfMany) {
+  const auto peak = [](Job& job, const std::vector<int64_t>& lengths) {
+    JobContext context(job);
+    const auto layer = make<GatedDeltaNet>(kDeltaNet);
+    fully_shard(layer, context);
+    sum(layer(delta_net_input(context, 1, 330), Documents(context, lengths))).backward();
+    return job.peak_bytes();
+  };
+  const fsdp_options options{.device = {kDLCPU, 0}, .threads = 1};
+  Job dry(DryRun{}, options);
+  const int64_t planned = peak(dry, {330});
+  const auto check = [&](Job& job) { EXPECT_EQ(peak(job, std::vector<int64_t>(10, 33)), planned); };
+  Job::run_on_threads(1, check, options);
+}
+
 TEST(DeltaNet, RefusesWhatItCannotDo) {
   with_delta_net([](JobContext& context, const Handle<GatedDeltaNet>& layer) {
     const Variable x = delta_net_input(context, 1, 3);
