@@ -14,10 +14,9 @@ inline Matrix widen(const Context& context, float* to, const Matrix& from, DType
   return {to, stride, from.transposed};
 }
 
-/// Multiplies operands of a half type into fp32, kHalfTile terms at a time. m and n are at most kHalfTile. Tiles of
-/// bf16 go to the processor as they are if it can multiply them, and all others are widened, into as much scratch
-/// memory as widened_floats says.
-inline void sum_halves(const Context& context, const Gemm& whole, DType dtype, float* wide_a, float* wide_b) {
+/// Multiplies through copies of the operands in fp32, kHalfTile terms at a time. m and n are at most kHalfTile, and
+/// widened_floats says how much room the copies need. bf16 is not copied if the processor can multiply it as it is.
+inline void multiply_staged(const Context& context, const Gemm& whole, DType dtype, float* wide_a, float* wide_b) {
   const bool native = dtype == DType::kBFloat16 && has_bf16_matmul();
   for (int64_t inner = 0; inner < whole.k; inner += kHalfTile) {
     Gemm part = whole;

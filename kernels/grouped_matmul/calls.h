@@ -6,11 +6,7 @@ namespace fsdp::kernels::call {
 
 /// One product for each group, whose rows only the device knows. x is rows by inputs, y is rows by outputs, and the
 /// weights are groups by outputs by inputs.
-///
-/// | Pass    | c        | a             | b                  |
-/// | Forward | y        | x             | weight, transposed |
-/// | Input   | dx       | dy            | weight             |
-/// | Weight  | dweights | dy transposed | x                  |
+/// By pass, c = a * b stands for y = x * weight^T, for dx = dy * weight, or for dweight = dy^T * x.
 struct GroupedMatmul {
   static constexpr const char* kName = "grouped_matmul";
   double flops() const { return 2 * static_cast<double>(rows * inputs) * static_cast<double>(outputs); }

@@ -7,16 +7,38 @@ namespace fsdp::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 /// With so few rows, as in decoding, reading the weights is all the cost. So they are neither packed nor widened.
-inline constexpr int64_t kFewRows = 3;
+inline constexpr int64_t kFewRows = 6;
 
-inline void multiply_few_rows(const call::GroupedMatmul& call, const call::GroupedMatmul::Tile& tile) {
-  for (int64_t column = 0; column < tile.n; ++column) {
-    const In weights = call.b + (tile.b + column * tile.k);
+/// A row meets four rows of weights at once, so that their loads and sums overlap. Inlining makes `dtype` a constant.
+HWY_INLINE void multiply_few_rows_of(DType dtype, const call::GroupedMatmul& call,
+                                     const call::GroupedMatmul::Tile& tile) {
+  for (int64_t column = 0; column < tile.n; column += 4) {
+    // Past the tile's edge, its last column is computed again and dropped.
+    const auto weights = [&](int64_t i) {
+      return In{call.b.data, dtype} + (tile.b + std::min(column + i, tile.n - 1) * tile.k);
+    };
+    const In w0 = weights(0), w1 = weights(1), w2 = weights(2), w3 = weights(3);
     for (int64_t row = 0; row < tile.m; ++row) {
-      const float sum = dot_product(call.a + (tile.a + row * tile.k), weights, tile.k);
-      store(call.c, Part{tile.c + row * call.outputs + column, 1}, sum);
+      const In x = In{call.a.data, dtype} + (tile.a + row * tile.k);
+      Floats s0 = 0.0F, s1 = 0.0F, s2 = 0.0F, s3 = 0.0F;
+      for_vectors(
+          0, tile.k, [&](auto at) __attribute__((always_inline)) {
+            const Floats value = load(x, at);
+            s0 = fma(value, load(w0, at), s0);
+            s1 = fma(value, load(w1, at), s1);
+            s2 = fma(value, load(w2, at), s2);
+            s3 = fma(value, load(w3, at), s3);
+          });
+      const std::array sums{sum_of_lanes(s0), sum_of_lanes(s1), sum_of_lanes(s2), sum_of_lanes(s3)};
+      scale_span(call.c + (tile.c + row * call.outputs + column), {sums.data()}, std::min<int64_t>(tile.n - column, 4),
+                 1);
     }
   }
+}
+
+inline void multiply_few_rows(const call::GroupedMatmul& call, const call::GroupedMatmul::Tile& tile) {
+  if (call.a.dtype == DType::kBFloat16) return multiply_few_rows_of(DType::kBFloat16, call, tile);
+  multiply_few_rows_of(call.a.dtype, call, tile);
 }
 
 inline void clear_rows(Strided<Out> c, int64_t rows, int64_t columns) {
@@ -38,11 +60,11 @@ inline void multiply_group_tile(const Context& alone, const call::GroupedMatmul&
 
   const Matrix a{(call.a + tile.a).data, call.a_stride(), call.pass == kWeight};
   const Matrix b{(call.b + tile.b).data, call.b_stride(), call.pass == kForward};
-  if (call.a.dtype == DType::kFloat32) {
+  if (!plan.staged) {
     return multiply({static_cast<float*>(c.data.data), c.stride, a, b, tile.m, tile.n, tile.k, c.data.add}, 1);
   }
   float* sums = scratch + plan.a_floats + plan.b_floats;
-  sum_halves(alone, {sums, tile.n, a, b, tile.m, tile.n, tile.k}, call.a.dtype, scratch, scratch + plan.a_floats);
+  multiply_staged(alone, {sums, tile.n, a, b, tile.m, tile.n, tile.k}, call.a.dtype, scratch, scratch + plan.a_floats);
   copy_rows(alone, c, {{sums}, tile.n}, tile.m, tile.n);
 }
 

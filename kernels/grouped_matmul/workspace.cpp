@@ -6,8 +6,11 @@ namespace fsdp::kernels {
 
 cpu::GroupedPlan::GroupedPlan(const call::GroupedMatmul& call)
     : tiles(call.tiles(kSide)), cost(ceil_div(call.rows * call.inputs * call.outputs, tiles * kMostLanes)) {
-  if (call.a.dtype == DType::kFloat32) return;
-  const bool of_weights = call.pass == call::GroupedMatmul::Pass::kWeight;
+  using enum call::GroupedMatmul::Pass;
+  const bool of_weights = call.pass == kWeight;
+  const bool crowded = call.inputs % kCrowdedStride == 0 || (of_weights && call.outputs % kCrowdedStride == 0);
+  staged = call.a.dtype != DType::kFloat32 || (call.pass != kForward && crowded);
+  if (!staged) return;
   const int64_t m = std::min(of_weights ? call.outputs : call.rows, kSide);
   const int64_t n = std::min(call.c_stride(), kSide);
   const int64_t k = of_weights ? call.rows : call.a_stride();

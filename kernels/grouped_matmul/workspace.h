@@ -16,7 +16,10 @@ struct GroupedPlan {
 
   int64_t tiles;
   int64_t cost;  // A tile takes about as long as this many element-wise operations.
-  // A thread keeps this much of each matrix in fp32, if the operands have a half type.
+  /// Half types are staged to widen them. The backward passes also stage fp32 whose rows would crowd the cache, since
+  /// oneDNN reads such small matrices in place, at half its speed.
+  bool staged;
+  // A thread then keeps this much of each matrix in fp32.
   int64_t a_floats = 0, b_floats = 0, c_floats = 0;
 };
 

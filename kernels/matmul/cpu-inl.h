@@ -21,7 +21,7 @@ inline void multiply_halves(const Context& context, const call::Matmul& call, co
       const int64_t n = extent(call.n, column);
       if (biased) copy_rows(context, {{wide_c.data()}, n}, {call.bias + column, 0}, m, n);
       const Gemm tile{wide_c.data(), n, tile_of(a, dtype, row, 0), tile_of(b, dtype, 0, column), m, n, call.k, biased};
-      sum_halves(context, tile, dtype, wide_a.data(), wide_b.data());
+      multiply_staged(context, tile, dtype, wide_a.data(), wide_b.data());
       copy_rows(context, {call.c + (row * call.n + column), call.n}, {{wide_c.data()}, n}, m, n);
     }
   }

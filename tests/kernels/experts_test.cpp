@@ -161,7 +161,7 @@ TEST_P(Kernel, GroupedMatmulsTakeIdleGroupsOneBusyGroupAndNoRows) {
 /// A GPU's tiles have a side of 128 and take up to 32 terms at once. The CPU's have 512 and take 1024.
 TEST_P(Kernel, GroupedMatmulsCrossTheEdgesOfTheirTiles) {
   check_grouped(*this, {{{127, 2, 0, 128, 65}, 40, 8}, {{70, 4}, 136, 133}, {{3, 1030}, 3, 2}});
-  check_grouped(*this, {{{5, 2}, 1030, 3}, {{5, 2}, 3, 1030}});
+  check_grouped(*this, {{{7, 2}, 1030, 3}, {{7, 2}, 3, 1030}, {{7, 0, 2}, 512, 6}});
 }
 
 TEST(CpuGroupedMatmul, GivesTheSameBitsOnAnyNumberOfThreads) {

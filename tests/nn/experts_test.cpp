@@ -213,6 +213,20 @@ TEST_F(Routing, ScoresThatAreNaNChooseRealExpertsAndSpoilOnlyTheirOwnToken) {
   EXPECT_TRUE(std::isnan(y[1]) && std::isnan(y[2]));
 }
 
+TEST_F(Routing, OneTokenUnderAutocastMakesNoCopyOfAllTheExperts) {
+  const Routes routes(floats({1, 3, 2, 0}, {1, 4}), 2);
+  const Variable weights = full(routes.scores().context(), {4, 64, 64}, 0.5);
+  const Variable x = full(weights.context(), {1, 64}, 1);
+  Pool& pool = x.context().device().pool(Use::kActivations);
+  pool.reset_peak();
+  const int64_t before = pool.stats().peak_live_bytes;
+  const Autocast autocast(x.context(), kBf16);
+  const Variable y = grouped_linear(dispatch(x, routes), weights, routes);
+  EXPECT_LT(pool.stats().peak_live_bytes - before, value_of(weights).bytes() / 8);
+  EXPECT_EQ(y.dtype(), kBf16);
+  EXPECT_EQ(y.to_vector(), std::vector<float>(2 * 64, 32));
+}
+
 TEST_F(Routing, TheBalancingLossPoolsLayersAndTheMeasuresOfLoadAverageThem) {
   // Each of three tokens chose two of four experts.
   const Variable first = Variable::leaf(floats({3, 3, 0, 0, 1.5, 1, 0.25, 0.25}, {2, 4}));

@@ -20,7 +20,7 @@ State loaded_experts(const Path& folder, DType rounded_to) {
     nn::JobContext context(job);
     const auto layer = nn::make<nn::MixtureOfExperts>(kExportedExperts);
     models::load_weights(layer,
-                         {.config = models::ModelSource::preset("tiny").config, .weights = weight_files_in(folder)},
+                         {.config = models::ModelSource::preset("gpt-nano").config, .weights = weight_files_in(folder)},
                          {.rounded_to = rounded_to});
     nn::fully_shard(layer, context);
     if (State mine = weights_of(job); job.rank() == 0) weights = std::move(mine);
