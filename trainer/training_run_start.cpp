@@ -76,7 +76,9 @@ bool TrainingRun::prepare() {
 
   Recipe recipe{options_.arguments, state_.fixed, state_.free, job_.topology().size};
   // A name in the Hugging Face cache may come to mean a newer snapshot, so the folder is kept instead.
-  if (const Path& folder = declared_.source.folder; !folder.empty()) recipe.options["--model"] = {absolute(folder)};
+  if (const Path& folder = declared_.source.folder; !folder.empty()) {
+    recipe.options["--model"] = {absolute(folder.has_filename() ? folder : folder.parent_path())};
+  }
   writer_.begin({state_, std::move(recipe), steps_done_, settings_.steps, keep_, plan_.peak_bytes()});
   return true;
 }

@@ -232,7 +232,7 @@ Snapshot fetch(const Order& order) {
 
 std::string choose_commit(const Order& order) {
   const std::optional<Snapshot> cached = find_cached(order);
-  const std::string known = cached ? cached->commit() : "";
+  std::string known = cached ? cached->commit() : "";
   if (is_offline() || (cached && !order.updates)) return known;
   try {
     return RemoteModel(order.name, order.log, order.poll).list("main").commit;

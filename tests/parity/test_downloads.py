@@ -111,7 +111,7 @@ def test_a_resumed_run_keeps_its_base_when_the_name_has_moved_on_or_the_cache_is
     assert "resumed from step 1" in user.run(f"{TRAIN} --resume")
     assert not hub.requests
     shutil.rmtree(user.cache)  # A new machine also gets merges.txt, which the run began without.
-    assert "resumed from step 2" in user.run(TRAIN.replace("--steps 2", "--steps 3 --resume"))
+    assert "resumed from step 2" in user.run("train --out run --resume --steps 3")
     assert json.loads((user.folder / "run/model/training_settings.json").read_text())["base_commit"] == old
 
 
@@ -214,11 +214,11 @@ def test_a_blob_that_huggingface_hub_is_downloading_is_waited_for(user, hub, hub
 def test_ranks_outwait_their_timeout_and_take_one_commit_into_their_own_caches(user, hub, hub_files):
     old = hub.main[NAME]
     gate = hold_weights(hub)
-    train = f"{TRAIN} --timeout 3"
+    train = f"{TRAIN} --timeout 4"
     job = user.start(f"{train} : -np 1 env HF_HOME=elsewhere {EXECUTABLE} {train}", launcher=f"{MPIRUN} -np 2")
     wait_until(lambda: user.incomplete_bytes() > 0)
     hub.publish(NAME, hub_files | {"README.md": b"newer"})
-    time.sleep(3.5)
+    time.sleep(4.5)
     gate.set()
     assert "finished" in user.finish(job)
     assert hub.fetched().count(WEIGHTS) == 2

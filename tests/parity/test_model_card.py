@@ -64,6 +64,14 @@ def test_the_licence_is_taken_from_front_matter_as_people_write_it(user, hub_fil
     assert not (user.folder / "run/model/notices.jsonl").exists()
 
 
+def test_a_processors_template_is_dropped_when_the_run_has_another(user, hub_files):
+    train = write_base(user, hub_files | {"chat_template.json": b"{}"})
+    user.run(train)
+    assert (user.folder / "run/model/chat_template.json").exists()
+    user.run(f"{train} --overwrite --chat-template base/chat_template.jinja")
+    assert not (user.folder / "run/model/chat_template.json").exists()
+
+
 def test_a_licence_may_appear_during_a_run_and_the_users_own_card_stays(user, hub_files):
     train = write_base(user, hub_files)
     user.run(f"{train} --save-every 2")

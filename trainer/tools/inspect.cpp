@@ -1,11 +1,31 @@
 // Reads what runs and checkpoints say of themselves.
 #include "fsdp/tools.h"
+#include "hub/download/snapshot.h"
+#include "io/hub_cache.h"
+#include "trainer/describe_run.h"
 #include "trainer/run_folder.h"
 #include "trainer/run_state.h"
 #include "trainer/tools/find_checkpoint.h"
 
 namespace fsdp {
 namespace {
+
+/// A base model whose snapshot is gone or incomplete, as on a new machine, goes by its name on the Hub again. The
+/// trainer then downloads the same commit.
+Arguments arguments_to_resume(const trainer::Recipe& recipe) {
+  Arguments arguments = recipe.options;
+  const auto weights = recipe.fixed.find(trainer::kStartingWeights);
+  const bool pretrained = weights != recipe.fixed.end() && weights->second != trainer::kRandomWeights;
+  if (!pretrained || !arguments.contains("--model")) return arguments;
+  for (std::string& model : arguments.at("--model")) {
+    const Path folder = model;
+    const std::string name = name_of_snapshot(folder);
+    if (name.empty()) continue;
+    const hub::Snapshot snapshot(folder.parent_path().parent_path(), folder.filename());
+    if (snapshot.first_missing(models::Needs::kWeights)) model = name;
+  }
+  return arguments;
+}
 
 std::vector<CheckpointContents::Array> list_section(const Manifest& manifest, std::string_view section) {
   std::vector<CheckpointContents::Array> arrays;
@@ -24,7 +44,7 @@ std::optional<SavedRun> read_saved_run(const Path& out) {
   const std::vector<int64_t> steps = series.steps();
   if (const auto record = trainer::RunRecord::read(out); record && record->recipe) {
     return SavedRun{.origin = out / trainer::RunRecord::kFile,
-                    .arguments = record->recipe->options,
+                    .arguments = arguments_to_resume(*record->recipe),
                     .ranks = record->recipe->ranks,
                     .settings = record->recipe->free,
                     .has_saved = !steps.empty() || !record->model_files.empty()};
