@@ -283,18 +283,57 @@ Command parse_eval(OptionParser& parser, const Words& words) {
   return parse_with_job_options(parser, words, command.job) ? Command(command) : Printout{parser.help()};
 }
 
+void add_chat_options(OptionParser& parser, ChatSetup& setup) {
+  parser.text("--system", "TEXT", setup.system, "The system message of the chat");
+  parser.text("--chat-template", "FILE|chatml", setup.chat_template,
+              "A Jinja chat template for a model that has none, or in place of its own");
+  parser.text("--chat-template-kwargs", "JSON", setup.variables,
+              R"(More arguments for the chat template, such as '{"enable_thinking": false}')");
+}
+
+void add_generation_options(OptionParser& parser, GenerateOptions& options) {
+  SamplingOptions& sampling = options.sampling;
+  parser.whole("--tokens", options.tokens, 0, kMaxSteps,
+               "How many tokens to add, unless the text ends first (default: 256, or 4096 for an answer in a chat)");
+  add_inference_dtype_option(parser, options.param_dtype);
+  parser.section("Sampling (by default as the model's generation_config.json says)");
+  parser.real(
+      "--temperature", sampling.temperature, kNotNegative,
+      "Higher is more varied, and 0 takes the likeliest token (if the model does not say: 0.8, or 0 in a chat)");
+  parser.whole("--top-k", sampling.top_k, 0, kMaxSteps, "Draw from this many of the likeliest tokens; 0 allows all");
+  parser.real("--top-p", sampling.top_p, kNotNegative,
+              "Draw from the fewest likeliest tokens that have this much probability");
+  parser.real("--min-p", sampling.min_p, kNotNegative,
+              "Draw from the tokens that are this share as likely as the likeliest");
+  parser.real("--repetition-penalty", sampling.repetition_penalty, {0, false, 1e38},
+              "Above 1, tokens that have occurred become less likely");
+  parser.whole("--seed", options.seed, 0, kMaxSeed, "The seed for sampling (default: 0)");
+}
+
 Command parse_generate(OptionParser& parser, const Words& words) {
   GenerateCommand command;
-  GenerateOptions& options = command.options;
+  bool chat = false;
+  ChatSetup setup;
   add_model_option(parser, command.model);
-  parser.text("--prompt", "TEXT", command.prompt, "The text to continue");
-  parser.whole("--tokens", options.tokens, 0, kMaxSteps,
-               "How many tokens to add, unless the text ends first (default: 256)");
-  parser.real("--temperature", options.temperature, kNotNegative,
-              "The sampling temperature: higher is more varied, and 0 takes the likeliest token (default: 0.8)");
-  parser.whole("--seed", options.seed, 0, kMaxSeed, "The seed for sampling (default: 0)");
-  add_inference_dtype_option(parser, options.param_dtype);
+  parser.text("--prompt", "TEXT", command.prompt, "The text to continue, or with --chat the message to answer");
+  parser.flag("--chat", chat, "Put the prompt through the model's chat template, and print only the answer");
+  add_chat_options(parser, setup);
+  add_generation_options(parser, command.options);
   parser.needs({"--model", "--prompt"});
+  if (!parse_with_job_options(parser, words, command.job)) return Printout{parser.help()};
+  for (const char* name : {"--system", "--chat-template", "--chat-template-kwargs"}) {
+    require(chat || !parser.given(name), "{} is for a chat. Add --chat, or leave it out", name);
+  }
+  if (chat) command.chat = setup;
+  return command;
+}
+
+Command parse_chat(OptionParser& parser, const Words& words) {
+  ChatCommand command;
+  add_model_option(parser, command.model);
+  add_chat_options(parser, command.setup);
+  add_generation_options(parser, command.options);
+  parser.needs({"--model"});
   return parse_with_job_options(parser, words, command.job) ? Command(command) : Printout{parser.help()};
 }
 
@@ -363,15 +402,16 @@ struct CommandInfo {
   Command (*parse)(OptionParser&, const Words&);
 };
 
-constexpr std::array<CommandInfo, 10> kCommands{{
+constexpr std::array<CommandInfo, 11> kCommands{{
     {"train", "Train a language model or an image classifier, fully sharded over the ranks",
      "mpirun -np 2 fsdp train --model gpt-nano --data input.txt --out run", parse_train_command},
     {"plan", "Say what memory and traffic train would take on any number of ranks, without running it",
      "fsdp plan --model gpt2 --ranks 8 --device cuda --global-batch 512", parse_plan},
     {"eval", "Measure a model's loss, and its perplexity or accuracy", "fsdp eval --model run/model --data valid.txt",
      parse_eval},
-    {"generate", "Continue a text with a model", "fsdp generate --model run/model --prompt 'Once upon'",
-     parse_generate},
+    {"generate", "Continue a text with a model, or answer one message",
+     "fsdp generate --model run/model --prompt 'Once upon'", parse_generate},
+    {"chat", "Talk with a model in the terminal", "fsdp chat --model run/model", parse_chat},
     {"export", "Turn a run or a checkpoint into a Hugging Face folder",
      "fsdp export run/checkpoints/step-100 model --dtype bf16", parse_export},
     {"download", "Bring a model's newest commit into the Hugging Face cache, and print its folder",

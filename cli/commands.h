@@ -36,6 +36,14 @@ struct GenerateCommand {
   ConnectOptions job;
   std::string model, prompt;
   GenerateOptions options;
+  std::optional<ChatSetup> chat;  // With this, the prompt is a message to answer.
+};
+
+struct ChatCommand {
+  ConnectOptions job;
+  std::string model;
+  GenerateOptions options;
+  ChatSetup setup;
 };
 
 struct ExportCommand {
@@ -72,8 +80,9 @@ struct SelftestCommand {
   int repeats = 10;
 };
 
-using Command = std::variant<Printout, TrainCommand, PlanCommand, EvalCommand, GenerateCommand, ExportCommand,
-                             DownloadCommand, InspectCommand, TokenizeCommand, BenchCommand, SelftestCommand>;
+using Command =
+    std::variant<Printout, TrainCommand, PlanCommand, EvalCommand, GenerateCommand, ChatCommand, ExportCommand,
+                 DownloadCommand, InspectCommand, TokenizeCommand, BenchCommand, SelftestCommand>;
 
 std::vector<std::string_view> command_names();
 
@@ -98,6 +107,7 @@ void run(const TrainCommand& command, Console& console);
 void run(const PlanCommand& command, Console& console);
 void run(const EvalCommand& command, Console& console);
 void run(const GenerateCommand& command, Console& console);
+void run(const ChatCommand& command, Console& console);
 void run(const ExportCommand& command, Console& console);
 void run(const DownloadCommand& command, Console& console);
 void run(const InspectCommand& command, Console& console);

@@ -76,7 +76,10 @@ std::string with_dtype(std::string_view config, DType dtype) {
       {DType::kFloat32, "float32"}, {DType::kBFloat16, "bfloat16"}, {DType::kFloat16, "float16"}};
   require(names.contains(dtype), "weights cannot be exported as {}. Give fp32, bf16 or fp16", dtype);
   Json json = parse_json_object(config, kConfigFile);
-  json["dtype"] = json["torch_dtype"] = names.at(dtype);  // These are the spellings of transformers 5 and 4.
+  json["dtype"] = json["torch_dtype"] = names.at(dtype);       // These are the spellings of transformers 5 and 4.
+  for (const char* part : {"text_config", "vision_config"}) {  // Each part of a multimodal model loads as its own says.
+    if (json.value(part, Json()).is_object()) json[part]["dtype"] = json[part]["torch_dtype"] = names.at(dtype);
+  }
   return json.dump(2) + "\n";
 }
 
@@ -124,10 +127,22 @@ void load_weights(nn::Module& model, const ModelSource& source, const WeightOpti
   }
 }
 
+void keep_other_parts(LanguageModel& model, const ModelSource& source) {
+  auto* decoder = dynamic_cast<Decoder*>(&model);
+  if (decoder == nullptr || decoder->options().other_parts.empty()) return;
+  std::map<std::string, Decoder::StoredShape> stored;
+  for (const Path& path : source.weights) {
+    const SafetensorsReader file(path);
+    for (const auto& [name, tensor] : file.tensors()) stored[name] = {tensor.shape, tensor.dtype};
+  }
+  decoder->keep_other_parts(std::move(stored));
+}
+
 nn::Handle<LanguageModel> load(const std::string& name, std::optional<float> dropout) {
   const ModelSource source = ModelSource::find(name, {.check = require_supported});
   require(!is_image_model(source.config), "{} describes an image model. Use load_resnet", source.config.origin());
   nn::Handle<LanguageModel> model = make_language_model(source.config, dropout);
+  keep_other_parts(*model, source);
   load_weights(model, source);
   model->files.merge(source.tokenizer_files());
   model->files.merge(source.kept_files());

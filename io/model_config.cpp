@@ -57,6 +57,23 @@ Config Config::section(const char* key) const {
                        .prefix = fmt::format("{}{}.", object_->prefix, key)});
 }
 
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> keys;
+  for (const auto& entry : object_->json.items()) keys.push_back(entry.key());
+  return keys;
+}
+
+Config Config::with_defaults(std::string_view defaults) const {
+  Json merged = parse_json_object(defaults, "the defaults of a config");
+  merged.update(object_->json);
+  return Config(Object{.json = std::move(merged), .origin = origin(), .prefix = object_->prefix});
+}
+
+int64_t Config::count_or_zero(const char* key, int64_t fallback) const {
+  const Json* value = object_->find(key);
+  return value != nullptr && *value == 0 ? 0 : count({key}, fallback);
+}
+
 int64_t Config::count(std::initializer_list<const char*> keys, int64_t fallback, int64_t most) const {
   for (const char* key : keys) {
     const Json* value = object_->find(key);

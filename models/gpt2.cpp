@@ -96,11 +96,17 @@ Gpt2Block::Gpt2Block(const Gpt2Options& options) : heads_(options.heads), activa
   residual_dropout_ = add_module<nn::Dropout>("dropout", options.residual_dropout);
 }
 
-Variable Gpt2Block::forward(const Variable& input, const nn::Documents& documents) const {
-  const Variable mixed =
-      nn::causal_attention(qkv_(attention_norm_(input)), heads_, attention_dropout_->probability(), documents);
-  const Variable x = add_to_stream(input, out_, mixed);
+Variable Gpt2Block::forward(const Variable& input, const nn::Documents& documents, nn::KvCache* cache) const {
+  const Variable x = add_to_stream(input, out_, attend(qkv_(attention_norm_(input)), documents, cache));
   return add_to_stream(x, down_, up_(mlp_norm_(x), activation_));
+}
+
+Variable Gpt2Block::attend(const Variable& qkv, const nn::Documents& documents, nn::KvCache* cache) const {
+  const float dropout = attention_dropout_->probability();
+  if (cache == nullptr) return nn::causal_attention(qkv, heads_, dropout, documents);
+  const int64_t width = qkv.shape()[-1] / 3;
+  const auto part = [&](int64_t index) { return nn::slice(qkv, index * width, width, -1); };
+  return nn::attention(part(0), part(1), part(2), {.heads = heads_, .dropout = dropout, .cache = cache});
 }
 
 /// Without dropout, the projection adds the residual itself, which saves a kernel.
@@ -113,9 +119,9 @@ class Gpt2::Positions : public nn::Module {
  public:
   Positions(int64_t count, int64_t width, Init init) : weight_(add_parameter("weight", {count, width}, init)) {}
 
-  Variable forward(const Variable& x, const nn::Documents& documents) const {
-    return x +
-           (documents.defined() ? nn::embedding(documents.positions(), weight_) : nn::slice(weight_, 0, x.shape()[1]));
+  Variable forward(const Variable& x, const nn::Documents& documents, int64_t first) const {
+    return x + (documents.defined() ? nn::embedding(documents.positions(), weight_)
+                                    : nn::slice(weight_, first, x.shape()[1]));
   }
 
  private:
@@ -136,9 +142,12 @@ Gpt2::Gpt2(const Gpt2Options& options) : options_(options) {
   add_head(tokens_, options.tied_head, init);
 }
 
-Variable Gpt2::hidden_states(const Variable& tokens, const nn::Documents& documents) const {
-  Variable x = dropout_(positions_(tokens_(tokens), documents));
-  for (const auto& layer : layers_) x = layer(x, documents);
+Gpt2::Hidden Gpt2::hidden_states(const Variable& tokens, const nn::Documents& documents, Past* past) const {
+  if (past != nullptr) past->layers.resize(layers_.size());
+  Variable x = dropout_(positions_(tokens_(tokens), documents, past != nullptr ? past->length : 0));
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    x = layers_[i](x, documents, past != nullptr ? &past->layers[i].attention : nullptr);
+  }
   return norm_(x);
 }
 

@@ -1,27 +1,17 @@
 #include "fsdp/models/model.h"
 
-#include <nlohmann/json.hpp>
+#include <algorithm>
+#include <utility>
 
-#include "fsdp/models/gpt2.h"
-#include "fsdp/models/llama.h"
+#include "fsdp/nn/modes.h"
 #include "models/check.h"
 
 namespace fsdp::models {
 namespace {
 
-nn::Handle<LanguageModel> make_architecture(const Config& config, std::optional<float> dropout) {
-  const std::string type = config.text("model_type", "");
-  if (type == "gpt2") {
-    Gpt2Options options = read_gpt2_options(config);
-    if (dropout) options.embedding_dropout = options.attention_dropout = options.residual_dropout = *dropout;
-    return nn::make<Gpt2>(options);
-  }
-  if (type == "llama" || type == "qwen2") {
-    LlamaOptions options = type == "llama" ? read_llama_options(config) : read_qwen2_options(config);
-    if (dropout) options.attention_dropout = *dropout;
-    return nn::make<Llama>(options);
-  }
-  config.refuse("model_type", "a supported architecture: gpt2, llama or qwen2. ResNets must be timm's");
+nn::Variable count_targets(const nn::Targets& targets) {
+  const nn::Variable ids = nn::reshape(targets.ids, {targets.ids.shape().numel()});
+  return nn::sum(nn::cast((targets.rows.defined() ? nn::gather(ids, 0, targets.rows) : ids) >= 0, DType::kFloat32));
 }
 
 }  // namespace
@@ -34,30 +24,60 @@ void Stack::shard(nn::JobContext& context, const nn::ShardOptions& options) {
   nn::fully_shard(*this, context, options);
 }
 
+void Past::rewind(int64_t tokens) {
+  if (tokens >= length) return;
+  if (std::ranges::any_of(layers, [](const Layer& layer) { return layer.delta_net.has_value(); })) {
+    *this = {};
+    return;
+  }
+  for (Layer& layer : layers) layer.attention.truncate(tokens);
+  length = tokens;
+}
+
 nn::Variable LanguageModel::forward(const nn::Variable& tokens, const nn::Documents& documents) const {
   check_call(tokens, documents);
-  return head_(hidden_states(tokens, documents));
+  return head_(hidden_states(tokens, documents, nullptr).states);
 }
 
-nn::Variable LanguageModel::forward(const nn::Variable& tokens, const nn::Documents& documents,
-                                    const nn::Targets& targets, nn::LossTiming timing) const {
+Loss LanguageModel::forward(const nn::Variable& tokens, const nn::Documents& documents, const nn::Targets& targets,
+                            nn::LossTiming timing) const {
   check_call(tokens, documents);
-  return head_(hidden_states(tokens, documents), targets, timing);
+  Hidden hidden = hidden_states(tokens, documents, nullptr);
+  nn::HeadOptions options{.timing = timing};
+  if (hidden.penalty.defined() || !hidden.metrics.empty()) {
+    const nn::Variable count = count_targets(targets);
+    if (hidden.penalty.defined()) options.penalty = hidden.penalty * count;
+    for (auto& [name, metric] : hidden.metrics) metric = nn::detach(metric) * count;
+  }
+  return {head_(hidden.states, targets, options), std::move(hidden.metrics)};
 }
 
-void LanguageModel::add_head(const nn::Handle<nn::Embedding>& embedding, bool tied, Init init) {
+nn::Variable LanguageModel::forward(const nn::Variable& tokens, Past* past) const {
+  check_call(tokens, {});
+  require(past != nullptr && tokens.shape()[1] > 0, "the model needs a Past, and at least one token to add to it");
+  const int64_t length = past->length + tokens.shape()[1];
+  require(length <= context() && (past->length == 0 || continues(past->length, length)),
+          "the model cannot go on from {} tokens to {}. Start again with an empty Past, and at most {} tokens",
+          past->length, length, context());
+  const nn::Variable states = hidden_states(tokens, {}, past).states;
+  past->length = length;
+  return head_(nn::slice(states, tokens.shape()[1] - 1, 1, /*dim=*/1));
+}
+
+void LanguageModel::add_head(const nn::Handle<nn::Embedding>& embedding, bool tied, Init init,
+                             const std::string& name) {
   if (tied) {
-    head_ = add_module<nn::Linear>("lm_head", embedding->weight);
+    head_ = add_module<nn::Linear>(name, embedding->weight);
     return;
   }
   const Shape& shape = embedding->weight.shape();
-  head_ = add_module<nn::Linear>("lm_head", shape[1], shape[0], nn::LinearOptions{.bias = false, .init = init});
+  head_ = add_module<nn::Linear>(name, shape[1], shape[0], nn::LinearOptions{.bias = false, .init = init});
   make_own_unit(embedding);
   make_own_unit(head_);
 }
 
 void LanguageModel::check_call(const nn::Variable& tokens, const nn::Documents& documents) const {
-  require(head_.shared() != nullptr, "the language model has no head. Call add_head in its constructor");
+  require(static_cast<bool>(head_), "the language model has no head. Call add_head in its constructor");
   const Shape& shape = tokens.shape();
   if (!documents.defined()) {
     require(shape.dims() == 2 && shape[1] <= context(),
@@ -72,20 +92,21 @@ void LanguageModel::check_call(const nn::Variable& tokens, const nn::Documents& 
           documents.longest());
 }
 
-nn::Handle<LanguageModel> make_language_model(const Config& config, std::optional<float> dropout) {
-  if (config.has("quantization_config")) {
-    config.refuse("quantization_config", "absent. Use the model that this one was quantised from");
-  }
-  if (!config.flag("is_causal", true)) config.refuse_other_than("is_causal", "true");
-  nn::Handle<LanguageModel> model = make_architecture(config, dropout);
+std::vector<float> Predictor::next_logits(std::span<const int32_t> tokens) {
+  require(!tokens.empty(), "a Predictor needs at least one token to go on from");
+  tokens = tokens.last(std::min(std::ssize(tokens), model_->context()));
+  // The last token is always read, since its logits were not kept. If the model throws, nothing stays remembered.
+  const int64_t shared = std::ranges::mismatch(tokens.first(tokens.size() - 1), read_).in1 - tokens.begin();
+  Past past = std::exchange(past_, {});
+  if (!model_->continues(past.length, std::ssize(tokens))) past = {};
+  past.rewind(shared);
 
-  // An export keeps every key of the given config. That may name no class, or one without a head.
-  std::string& exported = model->files.at(kConfigFile);
-  auto json = nlohmann::json::parse(config.json());
-  json["architectures"] = nlohmann::json::parse(exported).at("architectures");
-  json["dtype"] = json["torch_dtype"] = "float32";
-  exported = json.dump(2) + "\n";
-  return model;
+  const nn::NoGrad no_grad(context_);
+  const std::span fresh = tokens.subspan(past.length);
+  std::vector<float> logits = model_(nn::Variable(context_, fresh, {1, std::ssize(fresh)}), &past).to_vector();
+  past_ = std::move(past);
+  read_.assign(tokens.begin(), tokens.end());
+  return logits;
 }
 
 }  // namespace fsdp::models

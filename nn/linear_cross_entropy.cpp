@@ -25,6 +25,7 @@ class ChunkedHead {
         x_(as_rows(value_of(in.x))),
         weight_(value_of(in.weight)),
         bias_(value_of(in.bias)),
+        penalty_(value_of(options.penalty)),
         out_in_(options.layout == WeightLayout::kOutIn),
         classes_(weight_.shape()[out_in_ ? 0 : 1]),
         rows_(value_of(targets.rows)),
@@ -43,11 +44,12 @@ class ChunkedHead {
   void forward(const Tensor& total) {
     const Pass pass = begin();
     for_each_chunk([&](Chunk chunk) { score(pass, chunk, inputs_of(chunk)); });
-    kernels::total(context_.backend(), total, losses_);
+    add_up(total);
     if (ids_.numel() <= chunk_rows_) kept_logits_ = pass.logits;
   }
 
-  /// The inputs are x, the weight and the bias. `total` gets the sum of the losses, if forward has not run.
+  /// The inputs are x, the weight, the bias and the penalty. `total` gets the sum of the losses, if forward has not
+  /// run.
   void backward(const Gradients& d, const Tensor& total) const {
     const Pass pass = begin();
     const kernels::Output dx = d.of(0);
@@ -61,10 +63,11 @@ class ChunkedHead {
         kernels::matmul(d.backend, d.of(1), out_in_ ? dlogits : x, out_in_ ? x : dlogits, {.transpose_a = true});
       if (d.wanted(2)) kernels::sum_rows(d.backend, d.of(2), dlogits);
     });
+    if (d.wanted(3)) kernels::copy(d.backend, d.of(3), d.of_output);
     if (total.storage().bound()) return;
     total.storage().bind(
         context_.device().pool(Use::kActivations).allocate(total.bytes(), context_.device().compute()));
-    kernels::total(d.backend, total, losses_);
+    add_up(total);
   }
 
  private:
@@ -96,6 +99,11 @@ class ChunkedHead {
     }
   }
 
+  void add_up(const Tensor& total) const {
+    kernels::total(context_.backend(), total, losses_);
+    if (penalty_.defined()) kernels::copy(context_.backend(), {total, kernels::Write::kAdd}, penalty_);
+  }
+
   Tensor inputs_of(Chunk chunk) const {
     if (!rows_.defined()) return chunk.of(x_);
     Tensor chosen = empty({chunk.rows, x_.shape().columns()}, x_.dtype());
@@ -122,7 +130,7 @@ class ChunkedHead {
   }
 
   Context& context_;
-  Tensor x_, weight_, bias_;
+  Tensor x_, weight_, bias_, penalty_;
   bool out_in_;
   int64_t classes_;
   Tensor rows_;                        // It is undefined if every row of x counts.
@@ -149,11 +157,14 @@ void check_head(const Variable& x, const Variable& weight, const Targets& target
 Variable linear_cross_entropy_sum(const Variable& x, const Variable& weight, const Variable& bias,
                                   const Targets& targets, const HeadOptions& options) {
   check_head(x, weight, targets, options.layout == WeightLayout::kOutIn);
+  const Variable& penalty = options.penalty;
+  require(!penalty.defined() || (penalty.shape() == Shape() && penalty.dtype() == DType::kFloat32),
+          "linear_cross_entropy_sum needs its penalty as an fp32 scalar. Sum it, and cast it");
   const Weighted in = Weighted::cast("linear_cross_entropy_sum", x, weight, bias);
   Context& context = x.context();
   ChunkedHead head(in, targets, options);
-  const bool differentiated =
-      context.grad_enabled() && (x.requires_grad() || weight.requires_grad() || bias.requires_grad());
+  const bool differentiated = context.grad_enabled() && (x.requires_grad() || weight.requires_grad() ||
+                                                         bias.requires_grad() || penalty.requires_grad());
   Tensor total;
   if (options.timing == LossTiming::kInBackward && differentiated) {
     const auto unbound =
@@ -163,7 +174,7 @@ Variable linear_cross_entropy_sum(const Variable& x, const Variable& weight, con
     total = context.empty({}, DType::kFloat32);
     head.forward(total);
   }
-  return record(total, {in.x, in.weight, in.bias, targets.ids, targets.rows},
+  return record(total, {in.x, in.weight, in.bias, options.penalty, targets.ids, targets.rows},
                 [head = std::move(head), total](const Gradients& d) { head.backward(d, total); });
 }
 

@@ -28,7 +28,9 @@ void wrap_children(const Module& parent, JobContext& context, const WrapPolicy& 
   for (const auto& child : parent.children()) {
     if (child->sharded()) continue;  // It is in the tree twice.
     wrap_children(*child, context, policy, options);
-    if (child->wrapping() != Module::Wrapping::kNotItself && policy(*child, unsharded_numel(*child))) {
+    const Module::Wrapping wrapping = child->wrapping();
+    if (wrapping == Module::Wrapping::kNotItself) continue;
+    if (wrapping == Module::Wrapping::kAlone || policy(*child, unsharded_numel(*child))) {
       fully_shard(*child, context, adjusted(options, *child));
     }
   }

@@ -5,6 +5,6 @@ fsdp_add_layer(trainer
   training_run.cpp training_run_start.cpp
   plan/capacity.cpp plan/dry_run.cpp plan/preview.cpp plan/report.cpp plan/search.cpp plan/stand_ins.cpp
   plan/start.cpp plan/strategy.cpp
-  tools/bench.cpp tools/export.cpp tools/find_checkpoint.cpp tools/generate.cpp tools/inference.cpp tools/inspect.cpp
-  tools/tokenize.cpp tools/workloads.cpp)
+  tools/bench.cpp tools/export.cpp tools/find_checkpoint.cpp tools/generate.cpp tools/generator.cpp
+  tools/inference.cpp tools/inspect.cpp tools/sampler.cpp tools/tokenize.cpp tools/workloads.cpp)
 target_link_libraries(fsdp_trainer PUBLIC fsdp::data PRIVATE fsdp::selftest Threads::Threads)

@@ -47,6 +47,7 @@ TextModel::TextModel(models::ModelSource from, Inputs inputs, const Logger& log)
 }
 
 Task TextModel::open_for_training(const JobState& job, const TrainOptions& options, const RunState* saved) {
+  models::keep_other_parts(*language_model, source);
   if (saved != nullptr) today_ = saved->today;
   data::require_apart(inputs_.data, inputs_.val_data);
   const data::OpenedData all = open_data(job, inputs_.data);
@@ -84,6 +85,7 @@ Task TextModel::open_for_evaluation(const JobState& job) {
 
 Task TextModel::open_for_plan(const JobState& job, const TrainOptions& options) {
   if (!inputs_.data.empty()) return open_for_training(job, options, nullptr);
+  models::keep_other_parts(*language_model, source);
   return task_on(
       std::make_shared<data::BlankText>(kBlankSamples, choose_length(inputs_.seq_len, usual_stream_length())));
 }

@@ -38,7 +38,7 @@ ModelTokenizer::ModelTokenizer(const models::ModelSource& source, int64_t vocabu
 ModelTokenizer::ModelTokenizer(std::map<std::string, std::string> files, Path folder)
     : folder_(std::move(folder)),
       config_(models::Config::parse(files.at(models::kConfigFile), models::kConfigFile)),
-      vocabulary_(config_.count({"vocab_size"}, kMaxVocabulary)),
+      vocabulary_(models::text_config(config_).count({"vocab_size"}, kMaxVocabulary)),
       has_weights_(true),
       files_(std::move(files)) {}
 
@@ -163,7 +163,9 @@ std::map<std::string, std::string> ModelTokenizer::special_tokens() const {
 /// Configs often keep their family's default, even where that lies outside a smaller vocabulary.
 std::vector<int32_t> ModelTokenizer::configured_stop_tokens() const {
   Json ids = read_object(kGenerationFile).value("eos_token_id", Json());
-  if (ids.is_null()) ids = Json::parse(config_.json()).value("eos_token_id", Json());
+  for (const models::Config& config : {config_, models::text_config(config_)}) {
+    if (ids.is_null()) ids = Json::parse(config.json()).value("eos_token_id", Json());
+  }
   std::vector<int32_t> stops;
   for (const Json& id : ids) {  // A number is a range of one.
     require(id.is_number_integer(), "{} has the eos_token_id {}. Make it a whole number, or a list of them",

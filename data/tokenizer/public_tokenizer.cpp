@@ -12,7 +12,7 @@ namespace fsdp {
 namespace {
 
 int64_t vocabulary_of(const models::ModelSource& source) {
-  return source.config.count({"vocab_size"}, data::kMaxVocabulary);
+  return models::text_config(source.config).count({"vocab_size"}, data::kMaxVocabulary);
 }
 
 /// A tokenizer needs neither weights nor a config, and is often downloaded or saved without them.

@@ -1,7 +1,7 @@
 // Pretrained models, from and to Hugging Face folders:
 //
 //     const auto model = models::load("HuggingFaceTB/SmolLM2-135M");
-//     nn::auto_wrap(model, context, nn::by_type<models::LlamaBlock>());
+//     nn::auto_wrap(model, context, nn::by_type<models::DecoderBlock>());
 //     ...
 //     models::save(*model, job, "tuned");
 //
@@ -15,8 +15,8 @@
 
 #include "fsdp/core/download.h"
 #include "fsdp/core/export.h"
+#include "fsdp/models/family.h"
 #include "fsdp/models/gpt2.h"
-#include "fsdp/models/llama.h"
 #include "fsdp/models/mlp.h"
 #include "fsdp/models/resnet.h"
 
@@ -111,6 +111,10 @@ void check_weights(const nn::Module& model, const ModelSource& source, const Wei
 /// Checks likewise, and makes the weights the first values of a model that is not sharded yet. They stay with their
 /// parameters if the model, or a part of it, then becomes part of another.
 void load_weights(nn::Module& model, const ModelSource& source, const WeightOptions& options = {});
+
+/// Makes a model that is not sharded yet keep the source's tensors that are no part of it, such as a vision tower's, so
+/// that they pass into its checkpoints and exports. Call it before load_weights. Only a Decoder has such tensors.
+void keep_other_parts(LanguageModel& model, const ModelSource& source);
 
 /// Writes the files into a folder, with a config that says that the weights are `dtype`. It is not collective.
 void write_model_files(const std::filesystem::path& folder, const ModelFiles& files, DType dtype);

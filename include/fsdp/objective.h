@@ -17,27 +17,13 @@
 #pragma once
 
 #include <functional>
-#include <map>
-#include <string>
 
 #include "fsdp/data.h"
 #include "fsdp/nn/functional.h"
+#include "fsdp/nn/loss.h"
 #include "fsdp/nn/module.h"
 
 namespace fsdp {
-
-struct Loss {
-  using Metrics = std::map<std::string, nn::Variable>;
-
-  Loss(nn::Variable loss_sum, Metrics metric_sums = {})  // NOLINT(google-explicit-constructor)
-      : sum(std::move(loss_sum)), metrics(std::move(metric_sums)) {}
-
-  /// A scalar: the sum of the batch's losses.
-  nn::Variable sum{};
-  /// More scalars, which are summed over a step and divided by its count as the loss is. They get no gradient. Every
-  /// batch of a step must have the same names.
-  Metrics metrics{};
-};
 
 /// Returns a scalar with the number of rows of `logits` whose largest entry is at their target. It waits for the
 /// device.
@@ -49,7 +35,7 @@ concept TakesDocuments = requires(M& model, const nn::Variable& tokens, const nn
   model.forward(tokens, documents);
 };
 
-/// One that can also return the sum of its cross-entropies, as a models::LanguageModel does.
+/// One that can also return the sum of its cross-entropies or a Loss, as a models::LanguageModel does.
 template <class M>
 concept TakesTargets = TakesDocuments<M> &&
     requires(M& model, const nn::Variable& tokens, const nn::Documents& documents, const nn::Targets& targets) {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "fsdp/core/selftest.h"
+#include "fsdp/generate.h"
 #include "fsdp/process.h"
 #include "fsdp/trainer.h"
 
@@ -27,19 +28,6 @@ struct EvalOptions {
 
 /// Scores every target of `inputs.data`. The inputs have no validation data, dropout or augmentation.
 Evaluation evaluate(Job& job, const Inputs& inputs, const EvalOptions& options = {});
-
-struct GenerateOptions {
-  /// The most tokens to add.
-  int64_t tokens = 256;
-  /// A higher temperature gives more varied text, and 0 takes the likeliest token.
-  double temperature = 0.8;
-  uint64_t seed = 0;
-  std::optional<DType> param_dtype{};
-};
-
-/// Continues a text. Every rank's `write` gets the prompt, once the model is ready, and then each token's bytes.
-void generate(Job& job, const std::string& model, const std::string& prompt,
-              const std::function<void(std::string_view)>& write, const GenerateOptions& options = {});
 
 /// The tokens that a model gets from some data: one stream, or records.
 class TokenizedData {

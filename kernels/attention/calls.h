@@ -74,6 +74,8 @@ struct Parts {
 struct AttentionInputs {
   /// The FLOPs of one matmul. Only documents whose lengths the host knows lower them.
   double matmul_flops() const;
+  /// Whether each sequence has one query, as in generation. Forward then reads keys and values where they lie.
+  bool decodes() const { return shape.queries == 1 && documents == nullptr && dropout.probability == 0; }
   int64_t longest_document() const { return std::ranges::max(document_lengths); }
 
   Parts<In> qkv;

@@ -87,10 +87,19 @@ Operation attention_backward(Bench& b, const AttentionCase& use) {
   return {enqueue, out, {}, 2.5 * forward.flops};
 }
 
+/// One query to a sequence, as in generation.
+Operation attention_decoding(Bench& b) {
+  const Shape queries = sequences(b, 2).with(1, 1);
+  const k::Qkv qkv(b.random(queries), b.random(sequences(b, 1)), b.random(sequences(b, 1)));
+  const Tensor y = b.zeros(queries);
+  const Tensor log_sum_exp = b.floats({queries[0], queries[2] / kHeadSize, 1});
+  return {[=, &b] { k::attention(b.backend, y, log_sum_exp, qkv, {}); }, {y, log_sum_exp}, {qkv.q, qkv.k, qkv.v}};
+}
+
 }  // namespace
 
 std::vector<Check> attention_checks() {
-  std::vector<Check> checks;
+  std::vector<Check> checks{{"attention, decoding", attention_decoding}};
   const auto add = [&](std::string_view forward, std::string_view backward, const AttentionCase& use) {
     checks.push_back({forward, [use](Bench& b) { return attention(b, use); }});
     checks.push_back({backward, [use](Bench& b) { return attention_backward(b, use); }});

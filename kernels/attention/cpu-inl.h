@@ -194,9 +194,33 @@ HWY_INLINE float softmax_row(float* scores, KeyRange visible, KeyRange block, co
   return peak + std::log(sum);
 }
 
+/// With one query, a copy of the keys and values would cost more than the products.
+inline void decode(const call::Attention& call, Head& head) {
+  const call::AttentionInputs& in = call.in;
+  const float* q = head.gather(in.qkv.q, Role::kQuery, in.scale);
+  const Strided<In> keys = head_in(in.qkv.k, in.shape, head.index, Role::kKey);
+  const Strided<In> values = head_in(in.qkv.v, in.shape, head.index, Role::kValue);
+  float* y = head.take_matrix(Role::kOutput);
+  float* scores = head.take_scores();
+  const KeyRange seen = head.visible(0);
+  for (int64_t key = seen.begin; key < seen.end; ++key) {
+    const In k = keys.data + key * keys.stride;
+    scores[key] = sum_over(head.size, [&](auto at) { return load(q, at) * load(k, at); });
+  }
+  call.log_sum_exp[head.index] = softmax_row(scores, seen, seen, {}, 0);
+  std::fill_n(y, head.size, 0.0f);
+  for (int64_t key = seen.begin; key < seen.end; ++key) {
+    const In v = values.data + key * values.stride;
+    const Floats probability = scores[key];
+    for_vectors(0, head.size, [&](auto at) { store(y, at, fma(probability, load(v, at), load(y, at))); });
+  }
+  head.scatter(call.y, Role::kOutput, y);
+}
+
 inline void run(const Context& context, const call::Attention& call) {
   const call::AttentionInputs& in = call.in;
   for_heads(context, in, kAttentionScratch, [&](Head& head) {
+    if (in.decodes()) return decode(call, head);
     const float* q = head.gather(in.qkv.q, Role::kQuery, in.scale);
     const float* k_blocks = head.transpose_blocks(head.gather(in.qkv.k, Role::kKey));
     const float* v = head.gather(in.qkv.v, Role::kValue);

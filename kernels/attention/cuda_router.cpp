@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/attention/cuda_decode.h"
 #include "kernels/attention/cuda_fused_inputs.h"
 #include "kernels/attention/cuda_tiled.h"
 #include "kernels/attention/workspace.h"
@@ -296,6 +297,7 @@ bool AttentionRouter::decline(const Logger& log, std::string_view reason, std::s
 }
 
 void run(const Queue& queue, const call::Attention& c) {
+  if (c.in.decodes()) return run_decode(queue, c);
   if (!queue.attention.try_fused(queue, c)) run_tiled(queue, c);
 }
 
@@ -305,6 +307,7 @@ void run(const Queue& queue, const call::AttentionBackward& c) {
 
 void load_attention(KernelTable& table) {
   add_kernels(table, call::AttentionCalls());
+  preload_decode_attention();
   preload_tiled_attention();
   preload_fused_inputs();
 }

@@ -103,7 +103,10 @@ int64_t call::AttentionBackward::cpu_workspace(const cpu::Context& context) cons
   return in_blocks({cpu_heads_bytes(context, in, cpu::attention_backward_scratch(shape)), shared});
 }
 
-int64_t call::Attention::cuda_workspace() const { return cuda_attention_bytes(in, false); }
+int64_t call::Attention::cuda_workspace() const {
+  return in.decodes() ? in_blocks({cuda::decode_bytes(in.shape)}) : cuda_attention_bytes(in, false);
+}
+
 int64_t call::AttentionBackward::cuda_workspace() const { return cuda_attention_bytes(in, true); }
 
 }  // namespace fsdp::kernels

@@ -66,4 +66,14 @@ int64_t tile_scores(const call::AttentionShape& shape);
 /// The scores whose gradients cuDNN's deterministic backward pass may keep at once. One group's must always fit.
 int64_t deterministic_scores(const call::AttentionShape& shape);
 
+/// In decoding, a block takes this many keys.
+inline constexpr int kDecodeSpan = 64;
+inline int64_t decode_spans(const call::AttentionShape& shape) {
+  return ceil_div(shape.keys - shape.band(0).begin, kDecodeSpan);
+}
+/// Each span of each head has a result and a log-sum-exp.
+inline int64_t decode_bytes(const call::AttentionShape& shape) {
+  return shape.batch * shape.heads * decode_spans(shape) * (shape.head_size + 1) * int64_t{sizeof(float)};
+}
+
 }  // namespace fsdp::kernels::cuda

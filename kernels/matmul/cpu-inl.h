@@ -1,4 +1,4 @@
-// Matmuls, by oneDNN. Sums are in fp32.
+// Matmuls, by oneDNN unless they have one row. Sums are in fp32.
 #include "kernels/elementwise/calls.h"
 #include "kernels/matmul/calls.h"
 #include "kernels/matmul/workspace.h"
@@ -47,7 +47,33 @@ inline void multiply_spread(const Context& context, const Gemm& whole) {
   }
 }
 
+/// Writes the products of one row with `kRows` rows of b, from `first` on. Several streams keep the memory busy.
+template <int kRows>
+HWY_INLINE void dot_rows(const call::Matmul& call, int64_t first) {
+  std::array<hn::Vec<FloatTag>, kRows> sums;
+  sums.fill(hn::Zero(FloatTag()));
+  std::array<In, kRows> rows;
+  for (int i = 0; i < kRows; ++i) rows[i] = call.b + (first + i) * call.k;
+  for_vectors(0, call.k, [&](auto at) {
+    const Floats x = load(call.a, at);
+    for (int i = 0; i < kRows; ++i) sums[i] = fma(x, load(rows[i], at), sums[i]).v;
+  });
+  for (int i = 0; i < kRows; ++i) {
+    const Part at{first + i, 1};
+    const Floats sum = sum_of_lanes(sums[i]);
+    store(call.c, at, call.bias.data != nullptr ? load(call.bias, at) + sum : sum);
+  }
+}
+
+/// A linear layer on one token is bound by reading its weight, so each element is read once and as it is stored.
+inline void multiply_one_row(const Context& context, const call::Matmul& call) {
+  constexpr int kRows = 4;
+  for_rows(context, call.n / kRows, kRows * call.k, [=](int64_t group) { dot_rows<kRows>(call, group * kRows); });
+  for (int64_t row = call.n / kRows * kRows; row < call.n; ++row) dot_rows<1>(call, row);
+}
+
 inline void multiply_with_bias(const Context& context, const call::Matmul& call) {
+  if (call.m == 1 && call.transpose_b) return multiply_one_row(context, call);
   const Matrix a{call.a.data, call.transpose_a ? call.m : call.k, call.transpose_a};
   const Matrix b{call.b.data, call.transpose_b ? call.k : call.n, call.transpose_b};
   if (call.a.dtype != DType::kFloat32) return multiply_halves(context, call, a, b);

@@ -13,18 +13,13 @@ namespace {
 using test::fails_with;
 using test::run_jobs;
 
-constexpr LlamaOptions kSaved{.layers = 2,
-                              .heads = 4,
-                              .key_value_heads = 2,
-                              .width = 12,
-                              .head_size = 6,
-                              .hidden_width = 19,
-                              .context = 9,
-                              .vocabulary = 29,
-                              .rope = {.theta = 30},
-                              .norm_epsilon = 1e-2F,
-                              .init_deviation = 0.4F,
-                              .tied_head = true};
+nn::Handle<LanguageModel> small_llama() {
+  return make_language_model(Config::parse(
+      R"({"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+          "hidden_size": 12, "head_dim": 6, "intermediate_size": 19, "max_position_embeddings": 9, "vocab_size": 29,
+          "rope_theta": 30, "rms_norm_eps": 0.01, "initializer_range": 0.4, "tie_word_embeddings": true})",
+      "config"));
+}
 
 /// Has a folder with a small Llama, whose weights come from another seed than those of the jobs that load it.
 class PretrainedModel : public testing::Test {
@@ -34,7 +29,7 @@ class PretrainedModel : public testing::Test {
   void SetUp() override {
     const auto make_and_save = [&](Job& job) {
       nn::JobContext context(job);
-      const auto model = nn::make<Llama>(kSaved);
+      const auto model = small_llama();
       model->files["tokenizer.json"] = "passed on";
       model->shard(context);
       save(*model, job, name());
@@ -73,7 +68,7 @@ class PretrainedModel : public testing::Test {
 };
 
 void wrap_blocks(const nn::Handle<LanguageModel>& model, nn::JobContext& context) {
-  nn::auto_wrap(model, context, nn::by_type<LlamaBlock>());
+  nn::auto_wrap(model, context, nn::by_type<DecoderBlock>());
 }
 
 TEST_F(PretrainedModel, MatchesTheReferenceAfterAutoWrap) {
@@ -102,7 +97,7 @@ TEST_F(PretrainedModel, KeepsItsWeightsWithinALargerModelThatItsConfigCannotDesc
   run_jobs(2, [&](Job& job) {
     nn::JobContext context(job);
     const auto model = nn::make<Classifier>(load(name()));
-    nn::auto_wrap(model, context, nn::by_type<LlamaBlock>());
+    nn::auto_wrap(model, context, nn::by_type<DecoderBlock>());
     const test::State weights = test::weights_of(job);
     for (const auto& [key, values] : saved()) EXPECT_TRUE(test::same_bits(weights.at("body." + key), values)) << key;
     EXPECT_TRUE(fails_with([&] { save(*model->body, job, folder() / "part"); }, {"export_weights"}));
@@ -129,7 +124,7 @@ TEST_F(PretrainedModel, IsNeverLeftRandom) {
   EXPECT_TRUE(fails_with([&] { load(folder() / "bare"); }, {"bare/config.json", "no weights"}));
   run_jobs(1, [&](Job& job) {
     nn::JobContext context(job);
-    const auto model = nn::make<Llama>(kSaved);
+    const auto model = small_llama();
     nn::fully_shard(*model->blocks().front(), context);
     EXPECT_TRUE(fails_with([&] { load_weights(model, ModelSource::find(name())); }, {"sharded already"}));
   });
@@ -165,17 +160,9 @@ TEST_F(PretrainedModel, RanksThatHaveNotAllLoadedItAreRefused) {
 
 TEST(HostModelOptions, GiveAConfigThatReadsBackOrAreRefused) {
   const auto config_of = [](const Stack& model) { return Config::parse(model.files.at(kConfigFile), "config"); };
-  LlamaOptions qwen = kSaved;
-  qwen.qkv_bias = true;
-  qwen.rope = {.theta = 50, .factor = 8, .llama3 = {{64, 1, 4}}};
-  const Config config = config_of(Llama(qwen));
-  EXPECT_EQ(config.text("model_type", ""), "qwen2");
-  EXPECT_EQ(rope_frequencies(read_qwen2_options(config).rope, 6), rope_frequencies(qwen.rope, 6));
   const Gpt2Options gpt2 = read_gpt2_options(config_of(Gpt2({.layers = 1, .activation = Activation::kRelu})));
   EXPECT_EQ(std::tie(gpt2.layers, gpt2.activation, gpt2.residual_dropout), std::tuple(1, Activation::kRelu, 0));
 
-  EXPECT_TRUE(fails_with([] { nn::make<Llama>(LlamaOptions{.output_bias = true}); }, {"output_bias"}));
-  EXPECT_TRUE(fails_with([] { nn::make<Llama>(LlamaOptions{.key_value_heads = 5}); }, {"num_key_value_heads"}));
   EXPECT_TRUE(fails_with([] { nn::make<Gpt2>(Gpt2Options{.layers = 0}); }, {"Gpt2Options", "n_layer"}));
 }
 

@@ -212,6 +212,13 @@ TEST_P(Kernel, AttentionSlidesAWindowOverLongSequences) {
   check_attention(*this, {{1, 131, 1, 2, 1, 300}, {.causal = false, .window = 5}, {}, false});
 }
 
+/// The last has heads that are wider than a GPU's block.
+TEST_P(Kernel, AttentionDecodesOneQueryOverAnyNumberOfKeys) {
+  for (const int64_t keys : {1, 64, 65, 200}) check_attention(*this, {{2, 1, 4, 5, 2, keys}, {}, {}, false});
+  check_attention(*this, {{1, 1, 2, 40, 1, 200}, {.window = 70}, {}, false});
+  check_attention(*this, {{1, 1, 1, 260, 1, 3}, {}, {}, false});
+}
+
 /// On the emulated GPU, half types take these to the fused kernels: all documents at once, or one by one.
 TEST_P(Kernel, AttentionStaysWithinDocumentsOfKnownLengths) {
   const auto check = [&](Extents extents, const std::vector<int64_t>& lengths, kernels::AttentionSettings settings,

@@ -70,6 +70,10 @@ TEST_P(Kernel, MatmulMultipliesInEveryOrientation) {
   }
 }
 
+TEST_P(Kernel, MatmulAppliesALinearLayerToOneToken) {
+  for (const int64_t outputs : {1, 4, 11}) check_matmul(*this, 1, outputs, 301, false, true);
+}
+
 /// The three matmuls of a model's head, which a GPU pads.
 TEST_P(Kernel, MatmulTakesALargeOddDimensionInEachPlace) {
   check_matmul(*this, 128, 131, 128, false, true);

@@ -16,7 +16,7 @@ double inner_product(const double* a, const double* b, int64_t count) {
 /// One position at a time, with the keys and values of those before.
 class Decoder {
  public:
-  Decoder(const models::LlamaOptions& options, const ExactState& weights)
+  Decoder(const models::DecoderOptions& options, const ExactState& weights)
       : options_(options), weights_(weights), keys_(options.layers), values_(options.layers) {}
 
   Row logits_after(int32_t token) {
@@ -88,14 +88,14 @@ class Decoder {
     return project(name + "down_proj", hidden, options_.mlp_bias);
   }
 
-  const models::LlamaOptions& options_;
+  const models::DecoderOptions& options_;
   const ExactState& weights_;
   std::vector<std::vector<Row>> keys_, values_;
 };
 
 }  // namespace
 
-double llama_reference_loss(const models::LlamaOptions& options, const ExactState& weights,
+double llama_reference_loss(const models::DecoderOptions& options, const ExactState& weights,
                             std::span<const int32_t> tokens) {
   Decoder decoder(options, weights);
   double loss = 0;

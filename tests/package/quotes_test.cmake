@@ -25,7 +25,8 @@ function(is_quoted_from quote file result)
   set(${result} TRUE PARENT_SCOPE)
 endfunction()
 
-file(GLOB sources "${ROOT}/examples/extending/*.h" "${ROOT}/examples/*/main.cpp" "${ROOT}/nn/transformer.cpp")
+file(GLOB sources "${ROOT}/examples/extending/*.h" "${ROOT}/examples/*/main.cpp" "${ROOT}/nn/transformer.cpp"
+     "${ROOT}/models/families/*.cpp")
 foreach(guide architecture extending)
   file(READ "${ROOT}/docs/${guide}.md" text)
   string(REGEX REPLACE "[][;]" "" text "${text}")

@@ -27,21 +27,21 @@ def spell(options):
                 yield from map(str, each if isinstance(each, tuple) else [each])
 
 
-def launch(ranks, program, timeout_s=120):
+def launch(ranks, program, timeout_s=120, stdin=b""):
     """Returns the finished process. With `ranks` of None the program runs by itself, as one rank that needs no MPI."""
     words = ["mpirun", "-np", str(ranks), "--oversubscribe", "--bind-to", "none", *program] if ranks else program
     # Unlike subprocess's own timeout, this one lets mpirun end its ranks before it is killed.
     limit = ["timeout", "--verbose", "--kill-after=10", str(timeout_s)]
     environment = os.environ | MPI_ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}  # A wrong path must not become a download.
-    result = subprocess.run(limit + words, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    result = subprocess.run(limit + words, env=environment, input=stdin, capture_output=True, check=False)
     assert result.returncode == 0, f"{' '.join(map(str, words))}\n{result.stderr.decode(errors='replace')}"
     return result
 
 
-def launch_fsdp(command, ranks, timeout_s=120, **options):
+def launch_fsdp(command, ranks, timeout_s=120, stdin=b"", **options):
     """The device is the CPU unless the options name another, so a machine's GPU changes no test's precision."""
     assert EXECUTABLE.exists(), f"{EXECUTABLE} is missing. Run scripts/test --parity, or set FSDP_EXECUTABLE"
-    return launch(ranks, [EXECUTABLE, command, *spell({"device": "cpu", "threads": 1, **options})], timeout_s)
+    return launch(ranks, [EXECUTABLE, command, *spell({"device": "cpu", "threads": 1, **options})], timeout_s, stdin)
 
 
 def fsdp(command, ranks, **options):

@@ -30,10 +30,9 @@ def assert_same_metrics(run, expected, loss_tolerance=LOSS_TOLERANCE, norm_toler
         assert [line[key] for line in run.metrics()] == wanted, key
 
 
-def assert_same_weights(run, expected):
+def assert_same_tensors(weights, expected):
     """A tensor that the reference left alone must be identical."""
     optimizer = expected.recipe.optimizer
-    weights = run.weights()
     assert weights.keys() == expected.final.keys()
     for name, final in expected.final.items():
         assert (weights[name].dtype, weights[name].shape) == (torch.float32, final.shape), name
@@ -46,6 +45,10 @@ def assert_same_weights(run, expected):
             query, _, value = error.chunk(3)
             error = torch.cat([query, value])
         assert error.max().item() <= UPDATE_TOLERANCE[optimizer] * change, name
+
+
+def assert_same_weights(run, expected):
+    assert_same_tensors(run.weights(), expected)
 
 
 def assert_same_training(run, expected):

@@ -65,9 +65,10 @@ def random_model_of(config):
     return perturb(AutoModelForCausalLM.from_config(config))
 
 
-def load(folder, dtype=torch.float64):
+def load(folder, dtype=torch.float64, kind=AutoModelForCausalLM):
     """Without dropout. Fails unless the folder has exactly the tensors that transformers expects."""
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    # The grouped matmul that experts use by default has no fp64.
+    model, report = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, experts_implementation="eager")
     assert not any(report.values()), report
     return model.eval()
 

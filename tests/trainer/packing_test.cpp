@@ -2,8 +2,8 @@
 #include <numeric>
 #include <random>
 
+#include "fsdp/models/family.h"
 #include "fsdp/models/gpt2.h"
-#include "fsdp/models/llama.h"
 #include "fsdp/nn.h"
 #include "fsdp/trainer.h"
 #include "tests/support/expect.h"
@@ -41,14 +41,14 @@ std::vector<int64_t> long_tailed_lengths(int64_t count, uint64_t seed) {
 }
 
 nn::Handle<models::LanguageModel> small_llama() {
-  return nn::make<models::Llama>(models::LlamaOptions{.layers = 2,
-                                                      .heads = 2,
-                                                      .key_value_heads = 1,
-                                                      .width = 16,
-                                                      .hidden_width = 11,
-                                                      .context = 40,
-                                                      .vocabulary = kTokenKinds,
-                                                      .init_deviation = 0.3F});
+  return nn::make<models::Decoder>(models::DecoderOptions{.layers = 2,
+                                                          .heads = 2,
+                                                          .key_value_heads = 1,
+                                                          .width = 16,
+                                                          .hidden_width = 11,
+                                                          .context = 40,
+                                                          .vocabulary = kTokenKinds,
+                                                          .init_deviation = 0.3F});
 }
 
 nn::Handle<models::LanguageModel> small_gpt2() {
@@ -139,8 +139,8 @@ struct WithDocuments : TokensOnly {
 
 struct WithTargets : WithDocuments {
   using WithDocuments::forward;
-  nn::Variable forward(const nn::Variable& tokens, const nn::Documents& documents, const nn::Targets& targets,
-                       nn::LossTiming timing) const {
+  Loss forward(const nn::Variable& tokens, const nn::Documents& documents, const nn::Targets& targets,
+               nn::LossTiming timing) const {
     return body(tokens, documents, targets, timing);
   }
 };
@@ -200,11 +200,11 @@ TEST(Packing, AGivenMicroBatchHasTheSameBitsOnAnyNumberOfRanks) {
 TEST(HostPacking, HeadAndLossTakeUnder512MiBForAVocabularyOf151936And8192Tokens) {
   const Chats data(std::vector<int64_t>(8, 1024));
   const auto activations = [&](int64_t vocabulary, bool gpus) {
-    const models::LlamaOptions options{
+    const models::DecoderOptions options{
         .layers = 1, .heads = 12, .width = 1536, .hidden_width = 64, .vocabulary = vocabulary, .tied_head = true};
     int64_t bytes = 0;
     test::run_jobs(1, [&](Job& job) {
-      const Trainer trainer(job, [&] { return nn::make<models::Llama>(options); }, data, CrossEntropy(),
+      const Trainer trainer(job, [&] { return nn::make<models::Decoder>(options); }, data, CrossEntropy(),
                             {.global_batch = 8, .micro_batch = 8, .recompute = false});
       const Plan plan = trainer.plan({.gpu_memory = gpus ? int64_t{80} << 30 : 0});
       bytes = plan.memory.device.activations + plan.memory.device.workspaces;

@@ -1,83 +1,124 @@
-#include <algorithm>
-#include <cmath>
-#include <limits>
+#include "fsdp/generate.h"
 
-#include "data/text_encoding.h"
+#include <algorithm>
+
+#include "data/open_text.h"
+#include "data/tokenizer/access.h"
 #include "data/tokenizer/unicode.h"
-#include "fsdp/nn/functional.h"
-#include "fsdp/nn/modes.h"
-#include "fsdp/tools.h"
 #include "runtime/check.h"
-#include "runtime/hash.h"
-#include "trainer/text_model.h"
-#include "trainer/tools/inference.h"
+#include "trainer/tools/generator.h"
 
 namespace fsdp {
 namespace {
 
-/// Draws from softmax(logits / temperature), as the largest logit after adding Gumbel noise of that scale.
-int32_t draw(const std::vector<float>& logits, const std::vector<bool>& allowed, double temperature, uint64_t key) {
-  std::vector<double> scores(logits.size(), -std::numeric_limits<double>::infinity());
-  for (size_t token = 0; token < logits.size(); ++token) {
-    if (!allowed[token]) continue;
-    require(std::isfinite(logits[token]), "the model's output is NaN or infinite. Train it with a lower --lr");
-    const double uniform = (static_cast<double>(derive_key(key, token) >> 12) + 0.5) * 0x1p-52;
-    scores[token] = logits[token] - temperature * std::log(-std::log(uniform));
+bool is_utf8(std::string_view text) { return data::find_invalid_utf8(text) == std::string::npos; }
+
+/// A model can write any bytes, and can be cut off within a character, but a template takes only text.
+std::string without_stray_bytes(std::string_view bytes) {
+  std::string text;
+  while (!bytes.empty()) {
+    const size_t valid = std::min(data::find_invalid_utf8(bytes), bytes.size());
+    text += bytes.substr(0, valid);
+    bytes.remove_prefix(std::min(valid + 1, bytes.size()));
   }
-  return static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
-}
-
-/// Returns the logits of the tokens that can follow `tokens`. Only the last context's worth of them count.
-std::vector<float> next_logits(nn::Context& context, const nn::Handle<models::LanguageModel>& model,
-                               std::span<const int32_t> tokens) {
-  const int64_t length = std::min(std::ssize(tokens), model->context());
-  const nn::Variable logits = model(nn::Variable(context, tokens.last(length), {1, length}));
-  return nn::slice(nn::reshape(logits, {length, model->vocabulary()}), length - 1, 1).to_vector();
-}
-
-std::vector<int32_t> encode_prompt(const std::string& prompt, const data::Tokenizer& tokenizer, int64_t vocabulary) {
-  require(tokenizer.is_bytes() || data::find_invalid_utf8(prompt) == std::string::npos,
-          "--prompt is not valid UTF-8. Set the terminal to that");
-  std::vector<int32_t> tokens = tokenizer.encode(prompt);
-  data::add_prefix_once(tokens, tokenizer);
-  require(!tokens.empty(), "the tokenizer drops all of --prompt. Give another");
-  require(std::ranges::max(tokens) < vocabulary,
-          "the prompt has the token {}, which is outside the model's vocabulary of {}. Leave that part out",
-          std::ranges::max(tokens), vocabulary);
-  return tokens;
+  return text;
 }
 
 }  // namespace
 
-void generate(Job& job, const std::string& model, const std::string& prompt,
-              const std::function<void(std::string_view)>& write, const GenerateOptions& options) {
-  require(options.temperature >= 0, "--temperature is {}. Give 0 or more", options.temperature);
-  const Logger& log = JobAccess::state(job).log();
-  nn::JobContext context(job);
-  trainer::TextModel declared(trainer::find_source(JobAccess::state(job), model), {.model = model}, log);
-  const data::Tokenizer& tokenizer = declared.text.tokenizer();
-  const std::vector<int32_t> stops = declared.text.stop_tokens();
-  const auto is_stop = [&](int32_t token) { return std::ranges::find(stops, token) != stops.end(); };
-  // A model's vocabulary is often padded beyond its tokenizer's.
-  std::vector<bool> allowed(declared.language_model->vocabulary());
-  for (int32_t id = 0; id < std::ssize(allowed); ++id) allowed[id] = !tokenizer.decode(id).empty() || is_stop(id);
-
-  std::vector<int32_t> tokens = encode_prompt(prompt, tokenizer, declared.language_model->vocabulary());
-  if (std::ssize(tokens) > declared.language_model->context()) {
-    log.warn(fmt::format("the prompt has {} tokens, and the model sees only the last {}", tokens.size(),
-                         declared.language_model->context()));
+void generate(Job& job, const std::string& model, const std::string& prompt, const TextSink& write,
+              const GenerateOptions& options) {
+  trainer::Generator generator(job, model, options, /*chat=*/nullptr);
+  const Tokenizer& tokenizer = generator.tokenizer();
+  require(is_utf8(prompt) || TokenizerAccess::model(tokenizer).tokenizer().is_bytes(),
+          "--prompt is not valid UTF-8. Set the terminal to that");
+  std::vector<int32_t> tokens = tokenizer.encode(prompt);
+  generator.check(tokens);
+  if (std::ssize(tokens) > generator.context()) {
+    JobAccess::state(job).log().warn(fmt::format("the prompt has {} tokens, and the model sees only the last {}",
+                                                 tokens.size(), generator.context()));
   }
-  trainer::load_for_inference(context, declared, options.param_dtype, options.seed);
-
-  // Every rank computes the same text, since each is needed to gather the weights.
-  const nn::NoGrad no_grad(context);
+  generator.load();
   write(prompt);
-  for (int64_t made = 0; made < options.tokens; ++made) {
-    const uint64_t key = derive_key(options.seed, static_cast<uint64_t>(made));
-    tokens.push_back(draw(next_logits(context, declared.language_model, tokens), allowed, options.temperature, key));
-    if (is_stop(tokens.back())) break;
-    write(tokenizer.decode(tokens.back()));
-  }
+  generator.extend(std::move(tokens), generator.limit(), [&](int32_t token) { write(tokenizer.decode(token)); });
 }
+
+struct Chat::State {
+  State(Job& job, const std::string& model, const ChatSetup& setup, const GenerateOptions& options)
+      : log(JobAccess::state(job).log()),
+        generator(job, model, options, &setup),
+        format{.add_generation_prompt = true,
+               .today = data::agree_on_date(JobAccess::state(job).host()),
+               .variables = setup.variables} {
+    require(is_utf8(setup.system), "--system is not valid UTF-8. Set the terminal to that");
+    if (!setup.system.empty()) opening.push_back({"system", setup.system});
+    render({}, "Hello");  // A template that cannot write a chat is refused before the weights are loaded.
+    generator.load();
+  }
+
+  std::vector<int32_t> render(std::span<const ChatMessage> earlier, const std::string& message) const {
+    std::vector<ChatMessage> chat = opening;
+    chat.insert(chat.end(), earlier.begin(), earlier.end());
+    chat.push_back({"user", message});
+    return generator.tokenizer().apply_chat_template(chat, format);
+  }
+
+  /// Returns the prompt for a message, having forgotten as many turns as it takes to leave the answer some room.
+  std::vector<int32_t> make_prompt(const std::string& message) {
+    const int64_t context = generator.context();
+    const int64_t room = std::min(generator.limit(), context / 4);
+    std::span<const ChatMessage> kept = turns;
+    std::vector<int32_t> prompt = render(kept, message);
+    for (; !kept.empty() && std::ssize(prompt) + room > context; prompt = render(kept, message)) kept = kept.subspan(2);
+    if (std::ssize(prompt) >= context) {
+      throw BadMessage(fmt::format(
+          "the message comes to {} tokens in its template, and the model's context is {}. Give a shorter one",
+          prompt.size(), context));
+    }
+    generator.check(prompt);
+    if (const int64_t dropped = std::ssize(turns) - std::ssize(kept); dropped > 0) {
+      log.warn(
+          fmt::format("the context of {} tokens is full, so the {} oldest messages are forgotten", context, dropped));
+      turns.erase(turns.begin(), turns.begin() + dropped);
+    }
+    return prompt;
+  }
+
+  const Logger& log;
+  trainer::Generator generator;
+  ChatOptions format;
+  std::vector<ChatMessage> opening;
+  std::vector<ChatMessage> turns;  // They come in pairs of a message and its answer.
+};
+
+Chat::Chat(Job& job, const std::string& model, const ChatSetup& setup, const GenerateOptions& options)
+    : state_(std::make_unique<State>(job, model, setup, options)) {}
+
+Chat::~Chat() = default;
+
+std::string Chat::answer(const std::string& message, const TextSink& write) {
+  if (!is_utf8(message)) throw BadMessage("the message is not valid UTF-8. Set the terminal to that");
+  trainer::Generator& generator = state_->generator;
+  std::vector<int32_t> prompt = state_->make_prompt(message);
+  // Past its context the model would lose the start of its template, and with that its footing.
+  const int64_t limit = std::min(generator.limit(), generator.context() + 1 - std::ssize(prompt));
+  std::string bytes;
+  const bool ended = generator.extend(std::move(prompt), limit, [&](int32_t token) {
+    // SentencePiece starts a text with a space that is no part of it.
+    const Tokenizer& tokenizer = generator.tokenizer();
+    const std::string piece = bytes.empty() ? tokenizer.decode(std::span(&token, 1)) : tokenizer.decode(token);
+    bytes += piece;
+    if (write) write(piece);
+  });
+  if (!ended) {
+    state_->log.warn(
+        fmt::format("the answer was cut off after {} tokens, {}", limit,
+                    limit == generator.limit() ? "which --tokens can raise" : "at the end of the model's context"));
+  }
+  state_->turns.insert(state_->turns.end(), {{"user", message}, {"assistant", without_stray_bytes(bytes)}});
+  return state_->turns.back().content;
+}
+
+void Chat::clear() { state_->turns.clear(); }
 
 }  // namespace fsdp

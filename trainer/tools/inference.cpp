@@ -56,6 +56,7 @@ void load_for_inference(nn::JobContext& context, const DeclaredModel& declared, 
   }
   EngineOptions options = job.engine_options();
   options.seed = seed;
+  options.shared_shards = !gpu;  // Otherwise each token of a generated text would gather the whole model.
   if (offloads && options.offload.to == Offload::kNone) options.offload.to = Offload::kHost;
   job.configure(options);
   declared.require_same_on_all_ranks(job);

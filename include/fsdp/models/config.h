@@ -33,10 +33,15 @@ class Config {
   bool has(const char* key) const;
   /// Returns the object under `key`, which is empty by default.
   Config section(const char* key) const;
+  std::vector<std::string> keys() const;
+  /// Returns a copy that also has those keys of the JSON object `defaults` that this one lacks. A null stays null.
+  Config with_defaults(std::string_view defaults) const;
 
   /// Returns a whole number from 1 to `most`. transformers knows some settings by several keys, and the first of them
   /// that is present counts.
   int64_t count(std::initializer_list<const char*> keys, int64_t fallback, int64_t most = kMaxExtent) const;
+  /// Returns a whole number from 0 to kMaxExtent.
+  int64_t count_or_zero(const char* key, int64_t fallback) const;
   /// Returns a number from 0 to below `bound`.
   float number(const char* key, float fallback, float bound) const;
   /// Returns a number above 0. Without a fallback, the key must be present.

@@ -30,9 +30,11 @@ class Gpt2Block : public nn::Module {
   explicit Gpt2Block(const Gpt2Options& options);
 
   /// The input and the result are [batch, length, width].
-  nn::Variable forward(const nn::Variable& input, const nn::Documents& documents = {}) const;
+  nn::Variable forward(const nn::Variable& input, const nn::Documents& documents = {},
+                       nn::KvCache* cache = nullptr) const;
 
  private:
+  nn::Variable attend(const nn::Variable& qkv, const nn::Documents& documents, nn::KvCache* cache) const;
   nn::Variable add_to_stream(const nn::Variable& stream, const nn::Handle<nn::Linear>& project,
                              const nn::Variable& x) const;
 
@@ -50,11 +52,12 @@ class Gpt2 : public LanguageModel {
   const Gpt2Options& options() const { return options_; }
   int64_t vocabulary() const override { return options_.vocabulary; }
   int64_t context() const override { return options_.context; }
+  bool continues(int64_t /*past_length*/, int64_t /*length*/) const override { return true; }
   nn::Handle<LanguageModel> twin() const override { return nn::make<Gpt2>(options_); }
   std::optional<std::string> parameter_name(const std::string& stored) const override;
 
  protected:
-  nn::Variable hidden_states(const nn::Variable& tokens, const nn::Documents& documents) const override;
+  Hidden hidden_states(const nn::Variable& tokens, const nn::Documents& documents, Past* past) const override;
 
  private:
   class Positions;

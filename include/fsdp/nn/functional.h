@@ -66,6 +66,8 @@ struct HeadOptions {
   /// The most logits that exist at once, unless 8 rows take more. Each chunk reads the weight and adds to its gradient,
   /// which takes hundreds of rows to pay for.
   int64_t chunk_bytes = int64_t{256} << 20;
+  /// An fp32 scalar to add to the result, which under kInBackward cannot be done afterwards.
+  Variable penalty{};
 };
 
 /// This is cross_entropy_sum(linear(x, weight, bias), targets.ids), a chunk of rows at a time.

@@ -29,8 +29,9 @@ class Linear : public Module {
     return linear_activate(activation, x, weight, bias, layout_);
   }
   /// Takes the result for logits, and returns the sum of their cross-entropies without ever holding them all.
-  Variable forward(const Variable& x, const Targets& targets, LossTiming timing = LossTiming::kInForward) const {
-    return linear_cross_entropy_sum(x, weight, bias, targets, {timing, layout_});
+  Variable forward(const Variable& x, const Targets& targets, HeadOptions options = {}) const {
+    options.layout = layout_;
+    return linear_cross_entropy_sum(x, weight, bias, targets, options);
   }
 
   Parameter weight;

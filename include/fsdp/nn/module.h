@@ -92,6 +92,7 @@ class Handle {
   template <class... Args>
   auto operator()(Args&&... args) const;
 
+  explicit operator bool() const { return module_ != nullptr; }
   M* operator->() const { return module_.get(); }
   M& operator*() const { return *module_; }
   operator Module&() const { return *module_; }  // NOLINT(google-explicit-constructor)
@@ -141,6 +142,7 @@ class Module {
     kAny,
     kNotItself,  // It only holds other modules, and is never called.
     kWhole,      // It uses its children's parameters without calling them.
+    kAlone,      // It is a unit whatever the policy says, as weights that are never used should be.
   };
   virtual Wrapping wrapping() const { return Wrapping::kAny; }
   /// Lets a module differ from the defaults of wrap and auto_wrap, as one that must stay in fp32 would.

@@ -1,4 +1,4 @@
-// The commands that run a model without training it: fsdp eval and generate.
+// fsdp eval.
 #include <fmt/format.h>
 
 #include <cmath>
@@ -31,13 +31,6 @@ void run(const EvalCommand& command, Console& console) {
   Job job = console.process.connect(command.job);
   const Evaluation result = evaluate(job, command.inputs, command.options);
   console.print((command.json ? evaluation_as_json(result) : evaluation_as_text(result)) + "\n");
-}
-
-void run(const GenerateCommand& command, Console& console) {
-  Job job = console.process.connect(command.job);
-  const auto print = [&](std::string_view text) { console.print(text); };
-  generate(job, command.model, command.prompt, print, command.options);
-  console.print("\n");
 }
 
 }  // namespace fsdp::cli

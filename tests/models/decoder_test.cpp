@@ -10,61 +10,61 @@ using test::Rank;
 using test::run_ranks;
 
 /// The heads together are wider than the model.
-constexpr LlamaOptions kTinyLlama{.layers = 2,
-                                  .heads = 4,
-                                  .key_value_heads = 2,
-                                  .width = 12,
-                                  .head_size = 6,
-                                  .hidden_width = 19,
-                                  .context = 9,
-                                  .vocabulary = test::kVocabulary,
-                                  .rope = {.theta = 30},
-                                  .norm_epsilon = 1e-2F};
+const DecoderOptions kTinyLlama{.layers = 2,
+                                .heads = 4,
+                                .key_value_heads = 2,
+                                .width = 12,
+                                .head_size = 6,
+                                .hidden_width = 19,
+                                .context = 9,
+                                .vocabulary = test::kVocabulary,
+                                .rope = {.theta = 30},
+                                .norm_epsilon = 1e-2F};
 
-test::ReferenceLoss reference(const LlamaOptions& options) {
+test::ReferenceLoss reference(const DecoderOptions& options) {
   return std::bind_front(test::llama_reference_loss, options);
 }
 
-void expect_reference(int ranks, const LlamaOptions& options, DType dtype, double tolerance) {
+void expect_reference(int ranks, const DecoderOptions& options, DType dtype, double tolerance) {
   run_ranks(ranks, [&](const Rank& rank) {
-    test::expect_reference(rank, nn::make<Llama>(options), reference(options), dtype, tolerance);
+    test::expect_reference(rank, nn::make<Decoder>(options), reference(options), dtype, tolerance);
   });
 }
 
-class LlamaOnRanks : public testing::TestWithParam<int> {};
-INSTANTIATE_TEST_SUITE_P(, LlamaOnRanks, testing::Values(1, 2, 3));
+class DecoderOnRanks : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(, DecoderOnRanks, testing::Values(1, 2, 3));
 
-TEST_P(LlamaOnRanks, LossAndGradientsMatchFp64) { expect_reference(GetParam(), kTinyLlama, DType::kFloat32, 2e-5); }
+TEST_P(DecoderOnRanks, LossAndGradientsMatchFp64) { expect_reference(GetParam(), kTinyLlama, DType::kFloat32, 2e-5); }
 
-TEST(Llama, LossAndGradientsMatchFp64WithBiasesATiedHeadAndNoGqa) {
-  LlamaOptions options = kTinyLlama;
+TEST(Decoder, LossAndGradientsMatchFp64WithBiasesATiedHeadAndNoGqa) {
+  DecoderOptions options = kTinyLlama;
   options.qkv_bias = options.output_bias = options.mlp_bias = options.tied_head = true;
   options.key_value_heads = options.heads;
   expect_reference(2, options, DType::kFloat32, 2e-5);
 }
 
 // Some 30 roundings lie on a gradient's path, and the slope is allowed four deviations of their sum.
-TEST(Llama, HalfTypesMatchToTheirPrecision) {
+TEST(Decoder, HalfTypesMatchToTheirPrecision) {
   expect_reference(2, kTinyLlama, DType::kBFloat16, 22 * 0x1p-8);
   expect_reference(2, kTinyLlama, DType::kFloat16, 22 * 0x1p-11);
 }
 
-TEST(Llama, DropoutActsInTrainingOnly) {
-  LlamaOptions options = kTinyLlama;
+TEST(Decoder, DropoutActsInTrainingOnly) {
+  DecoderOptions options = kTinyLlama;
   options.attention_dropout = 0.3F;
   run_ranks(1, [&](const Rank& rank) {
-    test::expect_dropout_in_training_only(rank, nn::make<Llama>(options), reference(options));
+    test::expect_dropout_in_training_only(rank, nn::make<Decoder>(options), reference(options));
   });
 }
 
 /// Of three sequences, each a micro-batch. A rank that is left without one runs a batch of no rows.
-test::State gradients_on(int ranks, const LlamaOptions& options, DType dtype, bool recompute = false) {
+test::State gradients_on(int ranks, const DecoderOptions& options, DType dtype, bool recompute = false) {
   constexpr int kSequences = 3;
   test::State gradients;
   run_ranks(ranks, [&](const Rank& rank) {
     Job job = test::open_engine_job(rank, {.gradients = EngineOptions::Combine::kSum});
     nn::JobContext context(job);
-    const auto model = nn::make<Llama>(options);
+    const auto model = nn::make<Decoder>(options);
     for (const auto& child : model->children()) {
       if (recompute && child->path().starts_with("model.layers.")) nn::checkpoint_activations(*child, context);
     }
@@ -80,8 +80,8 @@ test::State gradients_on(int ranks, const LlamaOptions& options, DType dtype, bo
   return gradients;
 }
 
-TEST(Llama, GradientsHaveTheSameBitsOnAnyNumberOfRanksAndWhenRecomputed) {
-  LlamaOptions options = kTinyLlama;
+TEST(Decoder, GradientsHaveTheSameBitsOnAnyNumberOfRanksAndWhenRecomputed) {
+  DecoderOptions options = kTinyLlama;
   options.layers = 1;
   options.attention_dropout = 0.2F;
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
@@ -91,8 +91,8 @@ TEST(Llama, GradientsHaveTheSameBitsOnAnyNumberOfRanksAndWhenRecomputed) {
   }
 }
 
-TEST(Llama, ThePaddingTokenAloneLosesItsGradient) {
-  LlamaOptions padded = kTinyLlama;
+TEST(Decoder, ThePaddingTokenAloneLosesItsGradient) {
+  DecoderOptions padded = kTinyLlama;
   padded.padding_token = test::sequence(0).front();
   test::State expected = gradients_on(1, kTinyLlama, DType::kFloat32);
   const auto row = expected.at("model.embed_tokens.weight").begin() + *padded.padding_token * kTinyLlama.width;
