@@ -96,7 +96,8 @@ std::optional<std::string> Decoder::parameter_name(const std::string& stored) co
   // What stands before a name depends on the class that saved it, and on the version of transformers.
   std::string_view name = stored;
   for (const char* wrapper : {"model.", "language_model.", "model."}) take_prefix(name, wrapper);
-  return (take_prefix(name, "lm_head") ? options_.head_name : options_.prefix) + std::string(name);
+  const bool is_head = take_prefix(name, "lm_head");
+  return (is_head ? options_.head_name : options_.prefix) + std::string(name);
 }
 
 bool Decoder::in_other_part(std::string_view stored) const {
