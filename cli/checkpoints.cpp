@@ -44,7 +44,12 @@ std::string list_extra(const std::map<std::string, std::string>& extra) {
 }  // namespace
 
 void run(const ExportCommand& command, Console& console) {
-  if (console.process.rank() == 0) export_model(command.source, command.out, command.options, console.log);
+  if (console.process.rank() != 0) return;
+  if (const auto* gguf = std::get_if<GgufOptions>(&command.options)) {
+    export_gguf(command.source, command.out, *gguf, console.log);
+  } else {
+    export_model(command.source, command.out, std::get<ExportOptions>(command.options), console.log);
+  }
 }
 
 void run(const InspectCommand& command, Console& console) {

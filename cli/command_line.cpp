@@ -25,8 +25,8 @@ constexpr const char* kCheckpointHelp = "A step-N folder, or a run's folder for 
 const std::vector<std::pair<std::string_view, DType>> kDTypes{
     {"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}};
 
-void add_export_options(OptionParser& parser, ExportOptions& options, const char* dtype_name) {
-  parser.choice<DType>(dtype_name, options.dtype, kDTypes, "The dtype of the exported weights (default: fp32)");
+/// Adds those that follow the dtype.
+void add_export_options(OptionParser& parser, ExportOptions& options) {
   parser.choice<Rounding>("--rounding", options.rounding,
                           {{"stochastic", Rounding::kStochastic}, {"nearest", Rounding::kNearest}},
                           "How exported weights are rounded to bf16 or fp16; nearest undoes much of a short tuning "
@@ -197,7 +197,9 @@ bool parse_train_options(OptionParser& parser, const Words& words, TrainCommand&
   parser.text("--out", "FOLDER", options.out,
               "The run's folder, which gets metrics.jsonl, tensorboard/, checkpoints/ and model/");
   parser.flag("--overwrite", options.overwrite, "Replace an earlier run in --out");
-  add_export_options(parser, options.exported, "--export-dtype");
+  parser.choice<DType>("--export-dtype", options.exported.dtype, kDTypes,
+                       "The dtype of the exported weights (default: fp32)");
+  add_export_options(parser, options.exported);
   parser.needs(needed);
   parser.section("Length and validation");
   parser.whole("--steps", options.steps, 1, kMaxSteps, "The run's length in optimizer steps");
@@ -339,11 +341,34 @@ Command parse_chat(OptionParser& parser, const Words& words) {
 
 Command parse_export(OptionParser& parser, const Words& words) {
   ExportCommand command;
-  parser.text("checkpoint", "FOLDER", command.source, "A run's folder, finished or not, a step-N folder, or a model");
-  parser.text("out", "FOLDER", command.out, "A new or empty folder for the model");
-  add_export_options(parser, command.options, "--dtype");
+  ExportOptions options;
+  using Types = std::pair<std::optional<DType>, GgufType>;  // These are for a folder and for a GGUF file.
+  Types types{DType::kFloat32, GgufType::kFloat32};
+  parser.text("checkpoint", "SOURCE", command.source,
+              "A run's folder, finished or not, a step-N folder, or a model. For GGUF, also a model's name on the Hub");
+  parser.text("out", "OUT", command.out, "A new or empty folder for the model, or a new file whose name ends in .gguf");
+  parser.choice<Types>("--dtype", types,
+                       {{"fp32", types},
+                        {"bf16", {DType::kBFloat16, GgufType::kBFloat16}},
+                        {"fp16", {DType::kFloat16, GgufType::kFloat16}},
+                        {"q8_0", {std::nullopt, GgufType::kQ8}}},
+                       "The dtype of the exported weights; q8_0 is for GGUF only (default: fp32)");
+  add_export_options(parser, options);
   parser.needs({"checkpoint", "out"});
-  return parser.parse(words) ? Command(command) : Printout{parser.help()};
+  if (!parser.parse(words)) return Printout{parser.help()};
+
+  if (command.out.ends_with(".gguf") || command.out.ends_with(".GGUF")) {
+    if (parser.given("--max-file-size")) {
+      throw Error("--max-file-size is for folders. Leave it out, and split the GGUF file with llama-gguf-split");
+    }
+    command.options =
+        GgufOptions{types.second, parser.given("--rounding") ? std::optional(options.rounding) : std::nullopt};
+  } else {
+    if (!types.first) throw Error("--dtype q8_0 is for GGUF files. Give an OUT that ends in .gguf, or another dtype");
+    options.dtype = *types.first;
+    command.options = options;
+  }
+  return command;
 }
 
 Command parse_download(OptionParser& parser, const Words& words) {
@@ -412,7 +437,7 @@ constexpr std::array<CommandInfo, 11> kCommands{{
     {"generate", "Continue a text with a model, or answer one message",
      "fsdp generate --model run/model --prompt 'Once upon'", parse_generate},
     {"chat", "Talk with a model in the terminal", "fsdp chat --model run/model", parse_chat},
-    {"export", "Turn a run or a checkpoint into a Hugging Face folder",
+    {"export", "Turn a run or a checkpoint into a Hugging Face folder or a GGUF file",
      "fsdp export run/checkpoints/step-100 model --dtype bf16", parse_export},
     {"download", "Bring a model's newest commit into the Hugging Face cache, and print its folder",
      "fsdp download HuggingFaceTB/SmolLM2-135M-Instruct", parse_download},

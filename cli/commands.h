@@ -48,7 +48,7 @@ struct ChatCommand {
 
 struct ExportCommand {
   std::string source, out;
-  ExportOptions options;
+  std::variant<ExportOptions, GgufOptions> options;
 };
 
 struct DownloadCommand {

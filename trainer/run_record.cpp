@@ -32,6 +32,7 @@ constexpr std::array kOtherModelNames{"config.json",
                                       "merges.txt",
                                       "tokenizer.model",
                                       "spiece.model",
+                                      "tekken.json",
                                       "chat_template.jinja",
                                       "additional_chat_templates/*.jinja"};
 

@@ -44,12 +44,12 @@ class ModelTokenizer {
 
   /// Returns the model's own files, and those that transformers needs to read bytes as this did.
   const std::map<std::string, std::string>& files() const { return files_; }
+  /// Returns one of them, parsed, or an empty object if there is no such file.
+  Json read_object(const char* name) const;
 
  private:
   /// Returns one of files() as plain UTF-8.
   std::string text_of(const std::string& name) const;
-  /// Returns an empty object if there is no such file.
-  Json read_object(const char* name) const;
   std::string chatml_template();
   std::vector<int32_t> configured_stop_tokens() const;
 

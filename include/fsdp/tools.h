@@ -77,6 +77,20 @@ std::optional<SavedRun> read_saved_run(const std::filesystem::path& out);
 void export_model(const std::filesystem::path& source, const std::filesystem::path& out,
                   const ExportOptions& options = {}, const LogSink& log = {});
 
+/// The type of a GGUF file's matrices. The last is Q8_0, which has an int8 for each weight and a scale for each 32.
+enum class GgufType : uint8_t { kFloat32, kBFloat16, kFloat16, kQ8 };
+
+struct GgufOptions {
+  GgufType type = GgufType::kFloat32;
+  /// By default bf16 and fp16 are rounded stochastically. Q8_0 is always rounded to the nearest.
+  std::optional<Rounding> rounding{};
+};
+
+/// Writes a language model as a new GGUF file for llama.cpp, with its tokenizer and its chat template. `source` may
+/// also name a model on the Hugging Face Hub. Refuses what llama.cpp would compute otherwise than transformers.
+void export_gguf(const std::filesystem::path& source, const std::filesystem::path& out, const GgufOptions& options = {},
+                 const LogSink& log = {});
+
 struct CheckpointContents {
   struct Array {
     std::vector<std::string> names;  // A tied parameter has several.

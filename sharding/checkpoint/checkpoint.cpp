@@ -188,6 +188,10 @@ LoadReport Checkpoint::load(Engine& engine, Optimizer* optimizer, Strictness str
   return report;
 }
 
+std::unique_ptr<const StateSource> Checkpoint::model() const {
+  return std::make_unique<const Section>(*reader_, kModelSection);
+}
+
 void Checkpoint::export_weights(const Path& folder, const ExportOptions& options) const {
   const Section model(*reader_, kModelSection);
   std::vector<TensorInfo> arrays;

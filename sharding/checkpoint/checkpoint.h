@@ -9,6 +9,8 @@
 
 namespace fsdp {
 
+class StateSource;
+
 /// A trainer's own state, such as its schedule, random keys and place in the data: any bytes, under UTF-8 names.
 using ExtraState = std::map<std::string, std::string>;
 
@@ -45,6 +47,8 @@ class Checkpoint {
   /// the save starts with fresh state. An average that only one side has is always just reported. Collective.
   LoadReport load(Engine& engine, Optimizer* optimizer, Strictness strictness = Strictness::kStrict) const;
 
+  /// Returns the model's parameters and buffers, to be read by ranges while this lives.
+  std::unique_ptr<const StateSource> model() const;
   /// Writes the model's whole weights and buffers into a folder that exists. It streams, in a few MiB.
   void export_weights(const Path& folder, const ExportOptions& options = {}) const;
 

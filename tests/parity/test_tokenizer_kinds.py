@@ -5,7 +5,7 @@ import random
 
 import pytest
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer, GPT2Config
+from transformers import AutoConfig, AutoTokenizer, GPT2Config
 
 import command
 from piece_tokenizers import (
@@ -140,6 +140,16 @@ def test_added_tokens_that_look_at_their_neighbours(tmp_path, normalized):
 )
 def test_the_settings_change_the_ids_as_for_autotokenizer(tmp_path, settings):
     save(tmp_path, family_tokenizer("llama2"), bos_token="<s>", eos_token="<unk>", **settings)
+    oracle = AutoTokenizer.from_pretrained(tmp_path)
+    assert_same_ids(tmp_path, lambda text: oracle(text).input_ids)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "phi3", "gemma3_text"])
+def test_the_model_type_has_its_say_in_the_tokenizers_class(tmp_path, model_type):
+    named = {"tokenizer_class": None, "pad_token": "<unk>", "mask_token": "<unk>"}
+    named |= {} if model_type == "gemma3_text" else {"tokenizer_class": "LlamaTokenizer"}
+    size = save_tokenizer(tmp_path, family_tokenizer("llama2"), bos_token="<s>", eos_token="<unk>", **named)
+    AutoConfig.for_model(model_type, vocab_size=size, pad_token_id=0).save_pretrained(tmp_path)
     oracle = AutoTokenizer.from_pretrained(tmp_path)
     assert_same_ids(tmp_path, lambda text: oracle(text).input_ids)
 
