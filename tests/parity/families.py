@@ -58,7 +58,10 @@ SETTINGS = {
         "moe_intermediate_size": 13,
         "norm_topk_prob": True,
     },
+    # A record's first token can leave the DeltaNet's norm almost nothing. With the usual epsilon, that magnifies
+    # rounding until PyTorch's own gradient norm in fp32 is off by 1e-4.
     "qwen3_5_text": {
+        "rms_norm_eps": 1e-2,
         "head_dim": 12,
         "layer_types": ["linear_attention", "full_attention"],
         "linear_num_key_heads": 2,

@@ -73,6 +73,17 @@ def load(folder, dtype=torch.float64, kind=AutoModelForCausalLM):
     return model.eval()
 
 
+class InFp64(torch.overrides.TorchFunctionMode):
+    """transformers casts to fp32 for norms, routers and the DeltaNet, even in a model of fp64. Under this, it cannot."""
+
+    def __torch_function__(self, function, _types, arguments=(), options=None):
+        def wide(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(wide, arguments), **{name: wide(value) for name, value in (options or {}).items()})
+
+
 def cut_samples(tokens, length):
     """The last sample is filled up with -100, which cross_entropy ignores as a target."""
     padding = [-100] * (-(len(tokens) - 1) % length)

@@ -46,9 +46,11 @@ def start(request, tmp_path_factory):
 def expected(start, text):
     @functools.cache
     def train(kind):
-        if kind == "stream":
-            return reference.train(reference.load(start), text.read_bytes(), RECIPES[kind])
-        return reference.train_on_records(reference.load(start), RECORDS, RECIPES[kind])
+        model = reference.load(start)
+        with reference.InFp64():
+            if kind == "stream":
+                return reference.train(model, text.read_bytes(), RECIPES[kind])
+            return reference.train_on_records(model, RECORDS, RECIPES[kind])
 
     return train
 
