@@ -86,7 +86,7 @@ Writer::Writer(Path path, const Metadata& metadata, std::vector<TensorHeader> te
   for (const TensorHeader& tensor : tensors_) {
     put(header, tensor.name);
     put(header, static_cast<uint32_t>(tensor.shape.size()));
-    for (auto extent = tensor.shape.rbegin(); extent != tensor.shape.rend(); ++extent) put(header, *extent);
+    for (size_t dim = tensor.shape.size(); dim > 0; --dim) put(header, tensor.shape[dim - 1]);
     put(header, static_cast<uint32_t>(tensor.type));
     put(header, data_bytes);
     data_bytes += aligned(tensor.bytes());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <span>
 #include <utility>
 
 namespace fsdp::data {
@@ -83,15 +84,13 @@ std::string_view Bpe::take_part(std::string_view& word) const {
 }
 
 /// As in the library, an unknown token waits for the next known letter, so fallback bytes may overtake it.
-std::vector<int32_t> Bpe::first_tokens(std::string_view word) const {
+void Bpe::append_letters(std::string_view word, std::vector<int32_t>& tokens) const {
   const auto fallback_id = [&](char byte) { return fallback_ids_[static_cast<unsigned char>(byte)]; };
-  std::vector<int32_t> tokens;
-  tokens.reserve(word.size());
   bool unknown_waits = false;
   while (!word.empty()) {
-    const char* start = word.data();
+    const std::string_view before = word;
     const int32_t id = id_of(take_letter(word));
-    const std::string_view bytes(start, word.data());
+    const std::string_view bytes = before.substr(0, before.size() - word.size());
     if (id != kNoToken) {
       if (std::exchange(unknown_waits, false)) tokens.push_back(spec_.unknown);
       tokens.push_back(id);
@@ -102,7 +101,6 @@ std::vector<int32_t> Bpe::first_tokens(std::string_view word) const {
     }
   }
   if (unknown_waits) tokens.push_back(spec_.unknown);
-  return tokens;
 }
 
 const Bpe::Rule* Bpe::find_rule(int32_t left, int32_t right) const {
@@ -117,6 +115,10 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) const {
     return whole != whole_words_.end();
   };
   if (is_whole(word)) return;
+  if (spec_.byte_level) {
+    merge(word, tokens);  // Its words are short already.
+    return;
+  }
   while (!word.empty()) {
     const std::string_view part = take_part(word);
     if (spec_.ignore_merges || !is_whole(part)) merge(part, tokens);
@@ -126,12 +128,15 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) const {
 /// Applies the rule of lowest rank, leftmost first, until none applies. The heap keeps a long word from taking
 /// quadratic time. Its entries go stale as their neighbours merge, and are checked as they come out.
 int32_t Bpe::merge(std::string_view word, std::vector<int32_t>& tokens) const {
+  const size_t done = tokens.size();
+  append_letters(word, tokens);
   std::vector<Symbol> symbols;
-  symbols.reserve(word.size());
-  for (const int32_t id : first_tokens(word)) {
+  symbols.reserve(tokens.size() - done);
+  for (const int32_t id : std::span(tokens).subspan(done)) {
     const auto at = static_cast<int32_t>(symbols.size());
     symbols.push_back({id, at - 1, at + 1});
   }
+  tokens.resize(done);
   const auto end = static_cast<int32_t>(symbols.size());
   const auto rule_at = [&](int32_t at) {
     return at == kNone || symbols[at].next == end ? nullptr : find_rule(symbols[at].id, symbols[symbols[at].next].id);

@@ -32,7 +32,7 @@ class Bpe {
   char32_t take_letter(std::string_view& word) const;
   int32_t id_of(char32_t letter) const { return letter < letter_ids_.size() ? letter_ids_[letter] : kNoToken; }
   void learn_joints();
-  std::vector<int32_t> first_tokens(std::string_view word) const;
+  void append_letters(std::string_view word, std::vector<int32_t>& tokens) const;
   const Rule* find_rule(int32_t left, int32_t right) const;
 
   const TokenizerSpec& spec_;

@@ -153,8 +153,9 @@ class Translator {
     if (rest_.find_first_of("?*+") == 0 || interval()) refuse("a quantifier with nothing to repeat");
     if (!caseless && take(R"(\w)")) return one_of(fmt::format("[{}]", kWordOutsideClass));
     if (!caseless && take(R"(\W)")) return one_of(fmt::format("[^{}]", kWordOutsideClass));
+    if (!caseless && take(R"(\h)")) return one_of("[0-9A-Fa-f]");
     if (caseless) refuse_ligatures();
-    const std::string set = take("[") ? character_class(caseless) : "[" + member(caseless) + "]";
+    const std::string set = take("[") ? character_class(caseless) : member(caseless);
     return one_of(caseless ? "(?i:" + set + ")" : set);
   }
 
@@ -192,7 +193,7 @@ class Translator {
     return set + "]";
   }
 
-  /// Reads a character, or an escape that stands for several, and spells it for a class.
+  /// Reads a character, or an escape that stands for several, and spells it as within a class.
   std::string member(bool caseless) {
     if (rest_.empty() || rest_ == "\\") refuse("an unfinished class or escape");
     const bool escaped = take("\\");

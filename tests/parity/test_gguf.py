@@ -151,6 +151,11 @@ def test_a_model_without_its_tokenizer_is_refused(tmp_path):
     assert_refused(tmp_path / "model", r"no tokenizer\.json")
 
 
+def test_a_preset_is_refused(tmp_path):
+    with pytest.raises(AssertionError, match="gpt2 has no weights"):
+        export("gpt2", tmp_path / "out.gguf")
+
+
 def test_an_export_replaces_nothing(tmp_path, model):
     (tmp_path / "out.gguf").write_text("mine")
     with pytest.raises(AssertionError, match="replaces nothing"):

@@ -135,10 +135,11 @@ class VocabularyPlanner {
   std::vector<std::string> merges() const {
     std::vector<std::string> listed;
     std::set<std::pair<int32_t, int32_t>> seen;
-    for (auto merge = spec_.merges.rbegin(); merge != spec_.merges.rend(); ++merge) {
-      if (!in_model(merge->left) || !in_model(merge->right) || !seen.emplace(merge->left, merge->right).second)
-        continue;
-      listed.push_back(texts_[merge->left] + " " + texts_[merge->right]);
+    for (size_t rank = spec_.merges.size(); rank > 0; --rank) {
+      const auto [left, right, result] = spec_.merges[rank - 1];
+      if (in_model(left) && in_model(right) && seen.emplace(left, right).second) {
+        listed.push_back(texts_[left] + " " + texts_[right]);
+      }
     }
     std::ranges::reverse(listed);
     return listed;

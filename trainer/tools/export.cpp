@@ -94,16 +94,16 @@ void copy_weights(const Path& source, const Path& folder, const ExportOptions& o
 }  // namespace
 }  // namespace fsdp::trainer
 
-void fsdp::export_model(const Path& given, const Path& out, const ExportOptions& options, const LogSink& log) {
+void fsdp::export_model(const Path& source, const Path& out, const ExportOptions& options, const LogSink& log) {
   trainer::ExportFolder::require_free(out);  // Verifying a checkpoint takes long.
-  const auto source = trainer::ExportSource::open(given);
+  const auto opened = trainer::ExportSource::open(source);
   const trainer::ExportFolder folder(out);
-  models::write_model_files(folder.staging(), trainer::with_stop_tokens(source.files), options.dtype);
-  if (source.checkpoint) {
-    source.checkpoint->export_weights(folder.staging(), options);
+  models::write_model_files(folder.staging(), trainer::with_stop_tokens(opened.files), options.dtype);
+  if (opened.checkpoint) {
+    opened.checkpoint->export_weights(folder.staging(), options);
   } else {
-    trainer::copy_weights(source.path, folder.staging(), options);
+    trainer::copy_weights(opened.path, folder.staging(), options);
   }
   folder.commit();
-  source.report(to_string(options.dtype), out, Logger::to(log, 0));
+  opened.report(to_string(options.dtype), out, Logger::to(log, 0));
 }

@@ -103,34 +103,38 @@ gguf::Plan plan_file(const models::LanguageModel& model, const models::Config& c
 /// A name that is no path may be a model's on the Hugging Face Hub.
 ExportSource open_source(const Path& given) {
   if (present(given) || !is_hub_name(given.string())) return ExportSource::open(given);
-  return ExportSource::open(models::ModelSource::find(given.string()).folder);
+  const auto source = models::ModelSource::find(given.string());
+  require(!source.weights.empty(), "{} has no weights. Give a run, or a trained model's folder or OWNER/NAME",
+          given.string());
+  return ExportSource::open(source.folder);
 }
 
 }  // namespace
 }  // namespace fsdp::trainer
 
-void fsdp::export_gguf(const Path& given, const Path& out, const GgufOptions& options, const LogSink& sink) {
+void fsdp::export_gguf(const Path& source, const Path& out, const GgufOptions& options, const LogSink& log) {
   const trainer::GgufFormat format = trainer::format_of(options.type);
   // Weights start anywhere between two steps of q8_0, so the nearest step follows a small move on average.
   require(options.type != GgufType::kQ8 || options.rounding != Rounding::kStochastic,
           "q8_0 is rounded to the nearest, which keeps a short tuning there and adds less noise. Leave out --rounding");
   gguf::Writer::require_free(out);
-  const trainer::ExportSource source = trainer::open_source(given);
-  require(source.files.contains(models::kConfigFile), "{} holds no {}, which a GGUF file needs. Export it as a folder",
-          source.path.string(), models::kConfigFile);
-  const std::string origin = (source.path / models::kConfigFile).string();
-  const auto config = source.checkpoint ? models::Config::parse(source.files.at(models::kConfigFile), origin)
-                                        : models::read_config(source.path);
+  const trainer::ExportSource opened = trainer::open_source(source);
+  require(opened.files.contains(models::kConfigFile), "{} holds no {}, which a GGUF file needs. Export it as a folder",
+          opened.path.string(), models::kConfigFile);
+  const std::string origin = (opened.path / models::kConfigFile).string();
+  const auto config = opened.checkpoint ? models::Config::parse(opened.files.at(models::kConfigFile), origin)
+                                        : models::read_config(opened.path);
   require(!models::is_image_model(config),
           "{} describes an image model, and GGUF is for language models. Export it as a folder", origin);
   const nn::Handle<models::LanguageModel> model = models::make_language_model(config);
-  const gguf::Plan plan = trainer::plan_file(*model, config, source, format);
+  const gguf::Plan plan = trainer::plan_file(*model, config, opened, format);
 
   gguf::Parameters parameters{.arrays = {},
-                              .read = source.checkpoint ? trainer::read_from_checkpoint(*source.checkpoint, *model)
-                                                        : trainer::read_from_folder(source.path, *model)};
-  for (const nn::Parameter& each : model->parameters())
+                              .read = opened.checkpoint ? trainer::read_from_checkpoint(*opened.checkpoint, *model)
+                                                        : trainer::read_from_folder(opened.path, *model)};
+  for (const nn::Parameter& each : model->parameters()) {
     parameters.arrays.push_back({each.name(), DType::kFloat32, each.shape()});
+  }
   std::vector<gguf::TensorHeader> headers;
   headers.reserve(plan.tensors.size());
   for (const gguf::Conversion& each : plan.tensors) {
@@ -142,7 +146,7 @@ void fsdp::export_gguf(const Path& given, const Path& out, const GgufOptions& op
                       file);
   file.commit();
 
-  const Logger log = Logger::to(sink, 0);
-  for (const std::string& warning : plan.warnings) log.warn(warning);
-  source.report(format.name, out, log);
+  const Logger logger = Logger::to(log, 0);
+  for (const std::string& warning : plan.warnings) logger.warn(warning);
+  opened.report(format.name, out, logger);
 }
