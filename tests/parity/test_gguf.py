@@ -89,6 +89,13 @@ def test_a_run_its_checkpoint_and_its_model_give_the_same_file(tmp_path, model, 
     assert Gguf(tmp_path / "0.gguf").tensors["token_embd.weight"].equal(run.weights()["transformer.wte.weight"])
 
 
+@pytest.mark.parametrize(("case", "multimodal"), [("qwen3_moe", None), ("gemma3", "gemma3")])
+def test_a_checkpoint_with_experts_or_a_vision_tower_gives_its_models_file(tmp_path, text, case, multimodal):
+    save_case(tmp_path / "model", case, multimodal=multimodal)
+    run = command.train(tmp_path / "model", text, tmp_path / "run", SGD.but(steps=1, warmup=0), None, save_every=1)
+    assert exported(run.folder, dtype="bf16").bytes == exported(run.model, dtype="bf16").bytes
+
+
 def assert_refused(folder, message, **options):
     with pytest.raises(AssertionError, match=f"error: .*{message}"):
         export(folder, folder.parent / "out.gguf", **options)
