@@ -99,14 +99,19 @@ void run(const ChatCommand& command, Console& console) {
   const auto say = [&](const char* text) {
     if (interactive) std::fputs(text, stderr);
   };
-  say("Type a message. A \\ at the end of a line continues it, /clear starts again, and /exit or Ctrl-D leaves.\n");
+  constexpr const char* kHelp =
+      "Type a message. A \\ at the end of a line continues it, /clear starts again, and /exit or Ctrl-D leaves.\n";
+  say(kHelp);
   SharedInput input(job);
   while (true) {
     say("\n> ");
     const std::optional<std::string> message = next_message(input);
-    if (!message || message == "/exit") return;
-    if (message == "/clear") chat.clear();
-    if (message == "/clear" || message->empty()) continue;
+    if (!message) return;
+    const std::string word = message->substr(0, message->find_last_not_of(" \t") + 1);
+    if (word == "/exit") return;
+    if (word == "/clear") chat.clear();
+    if (word == "/help") say(kHelp);
+    if (word.empty() || word == "/clear" || word == "/help") continue;
     try {
       chat.answer(*message, print_text(console));
       console.print("\n");

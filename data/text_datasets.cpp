@@ -64,7 +64,8 @@ RecordDataset::RecordDataset(const Records& records, int64_t length, int64_t voc
     length_ = std::max(length_, std::ssize(tokens) - 1);
   }
   require(length_ > 0,
-          "{} has no target within --seq-len {}. Raise that, or give records with a completion or an assistant's turn",
+          "{} has no target within --seq-len {}. Raise that if the model's context allows, or give shorter prompts, "
+          "each with a completion or an assistant's turn",
           records_.name(), length);
 }
 

@@ -67,6 +67,10 @@ ModelSource find_locally(const std::string& name) {
       !present(folder / "model" / kConfigFile),
       "{} is a run's folder. The last model that was finished there is {}, and fsdp export gives the newest weights",
       name, (folder / "model").string());
+  require(folder.extension() != ".gguf",
+          "{} is a GGUF file, which fsdp writes but does not read. Run it with llama.cpp, or give the folder that it "
+          "came from",
+          name);
   fail("{} is not a model's folder, since there is no {} in it. Give the folder that has one", name, kConfigFile);
 }
 

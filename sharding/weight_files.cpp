@@ -206,7 +206,8 @@ void WeightFiles::read(const std::vector<std::string>& names, int64_t first, con
     std::vector<float> again(to.numel());
     read_entry(copy, first, Tensor::borrow(again), kind);
     require(std::ranges::equal(again, to.values<float>()),
-            "the model ties '{}' to '{}', but they differ in {}. Untie them in the configuration, or keep one",
+            "the model ties '{}' to '{}', but they differ in {}. Untie them, as \"tie_word_embeddings\": false at the "
+            "top level of config.json does",
             copy.tensor->name, copies.front().tensor->name, copy.file->path().string());
   }
 }

@@ -13,6 +13,14 @@
 namespace fsdp::trainer {
 namespace {
 
+std::string describe_parameters(const nn::Module& model) {
+  int64_t frozen = 0;
+  for (const nn::Parameter& parameter : model.parameters())
+    frozen += parameter.trainable() ? 0 : parameter.shape().numel();
+  const std::string all = format_count(static_cast<double>(count_parameters(model))) + " parameters";
+  return frozen == 0 ? all : fmt::format("{} of which {} are frozen", all, format_count(static_cast<double>(frozen)));
+}
+
 /// Returns the names of the model's files in the run that `folder` holds: as its checkpoint has them, or its model/.
 std::set<std::string> name_earlier_files(const std::optional<RunState>& saved, const RunFolder* folder) {
   std::set<std::string> names;
@@ -150,8 +158,8 @@ void TrainingRun::announce() const {
   const int64_t samples_at_end = loop_->position().samples +
                                  (settings_.steps - steps_done_ - 1) * settings_.global_batch +
                                  settings_.last_batch.value_or(settings_.global_batch);
-  log.info(fmt::format("training {} ({} parameters, {}) with {}", declared_.name,
-                       format_count(static_cast<double>(count_parameters(task_.model()))), origin, job_.describe()));
+  log.info(fmt::format("training {} ({}, {}) with {}", declared_.name, describe_parameters(task_.model()), origin,
+                       job_.describe()));
   log.info(fmt::format("{} of {} in {}micro-batches of {}: {:.3g} epochs over {}", counted(settings_.steps, "step"),
                        counted(settings_.global_batch, "sample"),
                        packs(task_.objective, *task_.training) ? "packed " : "", settings_.micro_batch,
@@ -161,6 +169,15 @@ void TrainingRun::announce() const {
   warn_of_idle_ranks(settings_, job_.topology().size, log);
   if (settings_.schedule.warmup_steps > settings_.steps)
     log.warn("the run ends during --warmup, so it never reaches --lr");
+  constexpr int64_t kFewSteps = 10;
+  const bool tunes_by_default =
+      declared_.starting_weights() != StartingWeights::kRandom && !options_.steps && options_.epochs == 1;
+  if (tunes_by_default && settings_.steps < kFewSteps) {
+    log.warn(
+        fmt::format("the data makes only {}, which may harm the model more than teach it. Give more --epochs, or a "
+                    "smaller --global-batch",
+                    counted(settings_.steps, "step")));
+  }
 }
 
 /// The program may go on to evaluate or export the model. A checkpoint has the master weights, so it is preferred,

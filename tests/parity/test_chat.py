@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import command
 import reference
-from text_models import save_model
+from text_models import save_model, write_records
 
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}{{ mood }}\n{{ message.content }}<|im_end|>\n"
@@ -52,6 +52,20 @@ def test_a_conversation_on_two_ranks_has_the_answers_of_transformers(chatter):
 def test_one_answer_gets_the_arguments_of_its_template(chatter):
     printed = command.fsdp("generate", None, model=chatter, chat=True, prompt="We are", tokens=9, chat_template_kwargs='{"mood": "!"}')
     assert printed.decode(errors="replace") == converse(chatter, ["We are"], 9, mood="!")
+
+
+def test_an_end_of_turn_that_the_model_spells_out_is_no_part_of_its_answer(tmp_path):
+    turns = [("user", "cow"), ("assistant", "moo <|"), ("user", "cat"), ("assistant", "mew")]
+    data = write_records(tmp_path / "chats.jsonl", [{"messages": [{"role": r, "content": c} for r, c in turns]}])
+    reference.random_model(n_positions=170, n_embd=48).save_pretrained(tmp_path / "base")
+    recipe = reference.ADAMW.but(steps=120, lr=5e-3, seq_len=170, global_batch=1, micro_batch=1, weight_decay=0)
+    run = command.train(tmp_path / "base", data, tmp_path / "run", recipe, None)
+    assert command.fsdp("chat", None, model=run.model, stdin=b"cow\ncat\n") == b"moo <|\nmew\n"
+
+
+def test_an_argument_that_the_template_never_reads_is_refused(chatter):
+    with pytest.raises(AssertionError, match="never reads 'moody'"):
+        command.fsdp("chat", None, model=chatter, chat_template_kwargs='{"moody": "!"}')
 
 
 def test_a_full_context_forgets_the_oldest_turns(chatter):

@@ -153,7 +153,7 @@ void choose_stripping(const TokenizerSpec& spec, std::string_view chat, Cutting&
   const auto differing = std::ranges::mismatch(spec.added, theirs).in1;
   if (differing == spec.added.end()) return;
   const std::string what =
-      fmt::format("an lstrip or rstrip for {} that llama.cpp does not share", quote(differing->content));
+      fmt::format("other rules than llama.cpp for stripping white space beside {}", quote(differing->content));
   if (!writes_chat(cutting.strips_as_phi3)) {
     refuse_tokenizer(what + ", and a chat template that writes white space beside such tokens");
   }

@@ -37,12 +37,15 @@ bool can_share_shards(const TrainOptions& options, const DryJob& job, int64_t pa
 
 void freeze_matches(const nn::Module& model, const std::string& pattern) {
   const auto matches = [&](const std::string& name) { return fnmatch(pattern.c_str(), name.c_str(), 0) == 0; };
-  const std::vector<nn::Parameter> parameters = model.parameters();
+  std::vector<nn::Parameter> parameters = model.parameters();
   bool found = false;
   for (const nn::Parameter& parameter : parameters) {
     if (std::ranges::none_of(parameter.names(), matches)) continue;
     parameter.freeze();
     found = true;
+  }
+  if (std::ranges::any_of(parameters, &nn::Parameter::trainable)) {  // The example should be of use.
+    std::erase_if(parameters, std::not_fn(&nn::Parameter::trainable));
   }
   require(found, "--freeze {} matches no parameter. It must match whole names, such as '{}'; * stands for any text",
           quote(pattern), parameters[parameters.size() / 2].name());

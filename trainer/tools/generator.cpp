@@ -63,7 +63,7 @@ void Generator::check(std::span<const int32_t> prompt) const {
           std::ranges::max(prompt), vocabulary);
 }
 
-bool Generator::extend(std::vector<int32_t> tokens, int64_t most, const std::function<void(int32_t)>& take) {
+bool Generator::extend(std::vector<int32_t> tokens, int64_t most, const std::function<bool(int32_t)>& take) {
   for (int64_t made = 0; made < most; ++made) {
     std::vector<float> logits = predictor_.next_logits(tokens);
     require(std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); }),
@@ -71,8 +71,7 @@ bool Generator::extend(std::vector<int32_t> tokens, int64_t most, const std::fun
             "lower --lr");
     for (const int32_t token : unused_) logits[token] = -std::numeric_limits<float>::infinity();
     tokens.push_back(sampler_.draw(std::move(logits), tokens, derive_key(options_.seed, draws_++)));
-    if (stops_at(tokens.back())) return true;
-    take(tokens.back());
+    if (stops_at(tokens.back()) || !take(tokens.back())) return true;
   }
   return false;
 }

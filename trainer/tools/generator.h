@@ -21,8 +21,9 @@ class Generator {
   /// Throws unless the model can go on from these tokens.
   void check(std::span<const int32_t> prompt) const;
 
-  /// Draws tokens, and gives `take` each but the one that ends the text. Returns false if `most` came first.
-  bool extend(std::vector<int32_t> tokens, int64_t most, const std::function<void(int32_t)>& take);
+  /// Draws tokens and gives them to `take`, until a stop token comes or `take` says no. Returns false if `most` have
+  /// been drawn before that.
+  bool extend(std::vector<int32_t> tokens, int64_t most, const std::function<bool(int32_t)>& take);
 
  private:
   bool stops_at(int32_t token) const;
