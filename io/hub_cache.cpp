@@ -78,7 +78,7 @@ std::string name_of_snapshot(const Path& folder) {
   std::string name = snapshots.parent_path().filename();
   if (snapshots.filename() != "snapshots" || !name.starts_with(kModelPrefix)) return {};
   name.erase(0, kModelPrefix.size());
-  if (const size_t dashes = name.find("--"); dashes != name.npos) name.replace(dashes, 2, "/");
+  if (const size_t dashes = name.find("--"); dashes != name.npos) name.erase(dashes, 1)[dashes] = '/';
   return is_hub_name(name) ? name : "";
 }
 
