@@ -13,12 +13,15 @@ namespace {
 using test::fails_with;
 using test::run_jobs;
 
-nn::Handle<LanguageModel> small_llama() {
-  return make_language_model(Config::parse(
+constexpr int32_t kVocabulary = 29;
+
+nn::Handle<Decoder> small_llama() {
+  const Config config = Config::parse(
       R"({"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
           "hidden_size": 12, "head_dim": 6, "intermediate_size": 19, "max_position_embeddings": 9, "vocab_size": 29,
           "rope_theta": 30, "rms_norm_eps": 0.01, "initializer_range": 0.4, "tie_word_embeddings": true})",
-      "config"));
+      "config");
+  return make_decoder(config, *find_family(config));
 }
 
 /// Has a folder with a small Llama, whose weights come from another seed than those of the jobs that load it.
@@ -52,12 +55,13 @@ class PretrainedModel : public testing::Test {
       shard(model, context);
       EXPECT_TRUE(test::states_identical(test::weights_of(job), saved_));
 
-      const std::vector<int32_t> tokens = test::random_ids(8, kSaved.vocabulary, job.rank());
+      const std::vector<int32_t> tokens = test::random_ids(8, kVocabulary, job.rank());
       const nn::Variable inputs(context, std::span(tokens).first(7), {1, 7});
       const nn::Variable targets(context, std::span(tokens).last(7), {1, 7});
       const nn::NoGrad no_grad(context);
       const double loss = nn::cross_entropy_sum(model(inputs), targets).item();
-      EXPECT_NEAR(loss / test::llama_reference_loss(kSaved, test::widen(saved_), tokens), 1, tolerance);
+      EXPECT_NEAR(loss / test::llama_reference_loss(small_llama()->options(), test::widen(saved_), tokens), 1,
+                  tolerance);
     };
     run_jobs(ranks, load_and_score, options);
   }
@@ -90,7 +94,7 @@ struct Classifier : nn::Module {
   explicit Classifier(const nn::Handle<LanguageModel>& pretrained) : body(adopt("body", pretrained)) {}
 
   nn::Handle<LanguageModel> body;
-  nn::Handle<nn::Linear> head = add_module<nn::Linear>("head", kSaved.vocabulary, 2);
+  nn::Handle<nn::Linear> head = add_module<nn::Linear>("head", kVocabulary, 2);
 };
 
 TEST_F(PretrainedModel, KeepsItsWeightsWithinALargerModelThatItsConfigCannotDescribe) {

@@ -121,7 +121,8 @@ void fsdp::export_gguf(const Path& source, const Path& out, const GgufOptions& o
   const trainer::ExportSource opened = trainer::open_source(source);
   require(opened.files.contains(models::kConfigFile), "{} holds no {}, which a GGUF file needs. Export it as a folder",
           opened.path.string(), models::kConfigFile);
-  const std::string origin = (opened.path / models::kConfigFile).string();
+  const std::string origin =
+      opened.checkpoint ? "the config in " + opened.path.string() : (opened.path / models::kConfigFile).string();
   const auto config = opened.checkpoint ? models::Config::parse(opened.files.at(models::kConfigFile), origin)
                                         : models::read_config(opened.path);
   require(!models::is_image_model(config),
