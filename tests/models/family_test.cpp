@@ -68,20 +68,20 @@ TEST(HostFamily, GivesThePublishedNumbersOfParametersWithoutAllocatingThem) {
 
 TEST(HostFamily, EachLaysOutItsLayersAsTransformersDoes) {
   const auto six = [](std::string_view type, std::string_view more = "") {
-    return layers_with(R"({"num_hidden_layers": 6, "pad_token_id": null, "model_type": ")" + std::string(type) + '"' +
-                       std::string(more) + "}");
+    return layers_with(R"({"num_hidden_layers": 6, "num_key_value_heads": 2, "pad_token_id": null,
+                           "model_type": ")" +
+                       std::string(type) + '"' + std::string(more) + "}");
   };
   EXPECT_EQ(six("mistral"), "SSSSSS");
   EXPECT_EQ(six("mistral", R"(, "sliding_window": null)"), "FFFFFF");
   EXPECT_EQ(six("qwen2", R"(, "max_window_layers": 4)"), "FFFFFF");
   EXPECT_EQ(six("qwen2", R"(, "max_window_layers": 4, "use_sliding_window": true)"), "FFFFSS");
   EXPECT_EQ(six("qwen2", R"(, "max_window_layers": 0, "use_sliding_window": true)"), "SSSSSS");
-  EXPECT_EQ(six("gemma3_text", R"(, "num_key_value_heads": 2)"), "SSSSSF");
-  EXPECT_EQ(six("gemma3_text", R"(, "num_key_value_heads": 2, "sliding_window_pattern": 2)"), "SFSFSF");
-  EXPECT_EQ(six("smollm3", R"(, "num_key_value_heads": 2)"), "FFFfFF");
-  EXPECT_EQ(six("qwen3_5_text", R"(, "num_key_value_heads": 2)"), "LLLFLL");
-  EXPECT_EQ(six("qwen3_moe", R"(, "num_key_value_heads": 2, "decoder_sparse_step": 2, "mlp_only_layers": [3])"),
-            "FF*FFFF*");
+  EXPECT_EQ(six("gemma3_text"), "SSSSSF");
+  EXPECT_EQ(six("gemma3_text", R"(, "sliding_window_pattern": 2)"), "SFSFSF");
+  EXPECT_EQ(six("smollm3"), "FFFfFF");
+  EXPECT_EQ(six("qwen3_5_text"), "LLLFLL");
+  EXPECT_EQ(six("qwen3_moe", R"(, "decoder_sparse_step": 2, "mlp_only_layers": [3])"), "FF*FFFF*");
 }
 
 TEST(HostFamily, YarnExtendsTheContextThatAConfigStates) {

@@ -115,7 +115,9 @@ TEST_F(CudaKernels, AttentionIsFusedForHalfTypesAtAnyLength) {
   on_gpu([&](Backend&) {
     EXPECT_EQ(attend(128, DType::kFloat16), 2);
     EXPECT_EQ(attend(384, DType::kBFloat16), 2);
-    for (const int64_t length : {1, 64, 127, 129}) EXPECT_EQ(attend(length, DType::kBFloat16), 2 + kPaddingCopies);
+    for (const int64_t length : {2, 64, 127, 129}) EXPECT_EQ(attend(length, DType::kBFloat16), 2 + kPaddingCopies);
+    EXPECT_EQ(attend(1, DType::kBFloat16),
+              2 + 1 + 5);  // Forward takes the two kernels of decoding, and copies nothing.
   });
   EXPECT_EQ(lines_with("tiled"), 0);
 }
