@@ -5,6 +5,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "cli/check.h"
@@ -13,9 +14,12 @@
 namespace fsdp::cli {
 namespace {
 
+/// mpirun gives each rank a terminal for its output, wherever that goes in the end, so under it nothing is known.
+bool prints_to_terminal() { return isatty(STDOUT_FILENO) == 1 && std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr; }
+
 /// Prints a model's text. A terminal is spared the control characters, which it would take for commands.
 TextSink print_text(const Console& console) {
-  return [&console, terminal = isatty(STDOUT_FILENO) == 1](std::string_view bytes) {
+  return [&console, terminal = prints_to_terminal()](std::string_view bytes) {
     std::string text(bytes);
     if (terminal) std::erase_if(text, [](unsigned char c) { return c < ' ' && c != '\n' && c != '\t'; });
     console.print(text);
@@ -94,10 +98,9 @@ void run(const GenerateCommand& command, Console& console) {
 void run(const ChatCommand& command, Console& console) {
   Job job = console.process.connect(command.job);
   Chat chat(job, command.model, command.setup, command.options);
-  // Standard output has the answers alone. mpirun hides whether the input is a terminal, but not whether the output is.
-  const bool interactive = job.rank() == 0 && isatty(STDOUT_FILENO) == 1;
+  // Standard output has the answers alone, so a prompt does no harm where it only may be a terminal.
   const auto say = [&](const char* text) {
-    if (interactive) std::fputs(text, stderr);
+    if (job.rank() == 0 && isatty(STDOUT_FILENO) == 1) std::fputs(text, stderr);
   };
   constexpr const char* kHelp =
       "Type a message. A \\ at the end of a line continues it, /clear starts again, and /exit or Ctrl-D leaves.\n";
@@ -117,7 +120,7 @@ void run(const ChatCommand& command, Console& console) {
       console.print("\n");
     } catch (const BadMessage& error) {
       // A person can try again, but a script's answers would no longer match its questions.
-      if (!job.any_rank(interactive)) throw;
+      if (!job.any_rank(prints_to_terminal())) throw;
       say(error.what());
     }
   }

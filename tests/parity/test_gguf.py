@@ -129,7 +129,7 @@ def test_a_setting_that_llama_cpp_would_ignore_is_refused_by_name(tmp_path, case
         (lambda: family_tokenizer("gpt2") | {"pre_tokenizer": byte_level(split(r"\w+"))}, "split pattern"),
         (lambda: family_tokenizer("gpt2") | {"normalizer": {"type": "NFKC"}}, "normalizer"),
         (lambda: add_token(family_tokenizer("gpt2"), "king", single_word=True), "single_word"),
-        (lambda: add_token(family_tokenizer("gpt2"), "<|im_end|>", rstrip=True), "rstrip"),
+        (lambda: add_token(family_tokenizer("gpt2"), "<|im_end|>", rstrip=True), "stripping white space"),
         (lambda: pieces(None, metaspace("first"), byte_fallback=False), "byte_fallback"),
         (lambda: pieces(None, metaspace("first", splits=True)), "splits text"),
         (lambda: pieces(None, metaspace("first"), merges=[]), "no merge"),
