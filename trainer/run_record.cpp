@@ -21,20 +21,13 @@ constexpr std::string_view kStampStart = "step ";
 
 constexpr std::array kWeightNames{"model.safetensors", "model.safetensors.index.json",
                                   "model-[0-9]*-of-*[0-9].safetensors"};
-constexpr std::array kOtherModelNames{"config.json",
-                                      "generation_config.json",
-                                      "tokenizer.json",
-                                      "tokenizer_config.json",
-                                      "added_tokens.json",
-                                      "special_tokens_map.json",
-                                      "vocab.json",
-                                      "vocab.txt",
-                                      "merges.txt",
-                                      "tokenizer.model",
-                                      "spiece.model",
-                                      "tekken.json",
-                                      "chat_template.jinja",
-                                      "additional_chat_templates/*.jinja"};
+constexpr std::array kOtherModelNames{"config.json",         "generation_config.json",
+                                      "tokenizer.json",      "tokenizer_config.json",
+                                      "added_tokens.json",   "special_tokens_map.json",
+                                      "vocab.json",          "vocab.txt",
+                                      "merges.txt",          "tokenizer.model",
+                                      "spiece.model",        "tekken.json",
+                                      "chat_template.jinja", "additional_chat_templates/*.jinja"};
 
 bool matches_any(std::span<const char* const> patterns, const std::string& name) {
   return std::ranges::any_of(patterns,

@@ -1,4 +1,4 @@
-"""A small model of each family, whose sizes fill no vector and divide among no ranks, and which uses all that it has."""
+"""A small model of each family, which uses all that the family has. Its sizes fill no vector and divide unevenly."""
 
 import copy
 
@@ -76,12 +76,17 @@ MULTIMODAL = {
     "gemma3": ("gemma3_text", {"vision_config": TOWER | {"image_size": 8, "patch_size": 2}, "mm_tokens_per_image": 4}),
     "mistral3": (
         "mistral",
-        {"vision_config": TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 2}, "tie_word_embeddings": False},
+        {
+            "vision_config": TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 2},
+            "tie_word_embeddings": False,
+        },
     ),
     "qwen3_5": (
         "qwen3_5_text",
-        {"vision_config": {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "patch_size": 2}
-         | {"out_hidden_size": 36, "num_position_embeddings": 4}},
+        {
+            "vision_config": {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "patch_size": 2}
+            | {"out_hidden_size": 36, "num_position_embeddings": 4}
+        },
     ),
 }
 

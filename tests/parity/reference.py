@@ -74,7 +74,7 @@ def load(folder, dtype=torch.float64, kind=AutoModelForCausalLM):
 
 
 class InFp64(torch.overrides.TorchFunctionMode):
-    """transformers casts to fp32 for norms, routers and the DeltaNet, even in a model of fp64. Under this, it cannot."""
+    """transformers casts to fp32 for norms, routers and the DeltaNet, even in a model of fp64, but not under this."""
 
     def __torch_function__(self, function, _types, arguments=(), options=None):
         def wide(value):

@@ -50,7 +50,9 @@ def test_a_conversation_on_two_ranks_has_the_answers_of_transformers(chatter):
 
 
 def test_one_answer_gets_the_arguments_of_its_template(chatter):
-    printed = command.fsdp("generate", None, model=chatter, chat=True, prompt="We are", tokens=9, chat_template_kwargs='{"mood": "!"}')
+    printed = command.fsdp(
+        "generate", None, model=chatter, chat=True, prompt="We are", tokens=9, chat_template_kwargs='{"mood": "!"}'
+    )
     assert printed.decode(errors="replace") == converse(chatter, ["We are"], 9, mood="!")
 
 

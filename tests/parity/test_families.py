@@ -19,7 +19,10 @@ from test_packing import long_tailed_records
 from text_models import write_records
 
 # A stream's samples are longer than a chunk of the DeltaNet.
-RECIPES = {"stream": SGD.but(steps=3, warmup=0, seq_len=71, lr=0.05), "records": SGD.but(steps=3, warmup=0, seq_len=37, lr=0.05)}
+RECIPES = {
+    "stream": SGD.but(steps=3, warmup=0, seq_len=71, lr=0.05),
+    "records": SGD.but(steps=3, warmup=0, seq_len=37, lr=0.05),
+}
 RECORDS = long_tailed_records(23)
 EMULATOR = command.EXECUTABLE.parents[1] / "tests/emulator/libfsdp_cuda_emulated.so"
 # Streams without recomputation and records with it are quick, so that CI sees both sides of either choice.
@@ -80,7 +83,9 @@ def test_any_number_of_ranks_writes_the_same_bytes(start, data, tmp_path, kind):
 @pytest.mark.parametrize(("kind", "recompute"), [("stream", True), ("records", False)])
 def test_the_emulated_gpu_trains_as_pytorch_does(start, data, expected, tmp_path, monkeypatch, kind, recompute):
     monkeypatch.setenv("FSDP_CUDA_PLUGIN", os.fspath(EMULATOR))
-    run = command.train(start, data[kind], tmp_path / "run", RECIPES[kind], 3, device="cuda", recompute=recompute or None)
+    run = command.train(
+        start, data[kind], tmp_path / "run", RECIPES[kind], 3, device="cuda", recompute=recompute or None
+    )
     assert_same_run(run, start, expected(kind))
 
 
@@ -141,7 +146,11 @@ def test_a_multimodal_model_trains_its_text_and_passes_on_the_rest(text, tmp_pat
 def test_gemma_as_transformers_4_spells_it(text, tmp_path):
     families.save_model(tmp_path, "gemma3_text")
     config = json.loads((tmp_path / "config.json").read_text())
-    config = {key: value for key, value in config.items() if key not in ("rope_parameters", "layer_types", "_sliding_window_pattern")}
+    config = {
+        key: value
+        for key, value in config.items()
+        if key not in ("rope_parameters", "layer_types", "_sliding_window_pattern")
+    }
     config |= {"rope_theta": 90, "rope_local_base_freq": 15, "sliding_window_pattern": 2}
     (tmp_path / "config.json").write_text(json.dumps(config | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}))
     loss = reference.mean_loss_of_stream(reference.load(tmp_path), text.read_bytes(), 80)
