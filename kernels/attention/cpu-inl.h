@@ -194,26 +194,49 @@ HWY_INLINE float softmax_row(float* scores, KeyRange visible, KeyRange block, co
   return peak + std::log(sum);
 }
 
+/// Calls `body(key, rows)` with an array of the rows from `key` on, a few at a time. A head's rows lie apart, and a
+/// token's pass over the weights has driven them from the cache, so they are fetched ahead.
+template <class Body>
+HWY_INLINE void for_key_rows(Strided<In> matrix, KeyRange keys, int64_t size, const Body& body) {
+  constexpr int64_t kRows = 4, kAhead = 16, kLineBytes = 64;
+  const auto row = [&](int64_t key) { return matrix.data + key * matrix.stride; };
+  const int64_t row_bytes = size * size_of(matrix.data.dtype);
+  int64_t key = keys.begin;
+  for (; key + kRows <= keys.end; key += kRows) {
+    for (int64_t next = key + kAhead; next < std::min(key + kAhead + kRows, keys.end); ++next) {
+      const auto* bytes = static_cast<const std::byte*>(row(next).data);
+      for (int64_t offset = 0; offset < row_bytes; offset += kLineBytes) __builtin_prefetch(bytes + offset);
+    }
+    body(key, std::array{row(key), row(key + 1), row(key + 2), row(key + 3)});
+  }
+  for (; key < keys.end; ++key) body(key, std::array{row(key)});
+}
+
 /// With one query, a copy of the keys and values would cost more than the products.
 inline void decode(const call::Attention& call, Head& head) {
   const call::AttentionInputs& in = call.in;
+  const int64_t size = head.size;
   const float* q = head.gather(in.qkv.q, Role::kQuery, in.scale);
-  const Strided<In> keys = head_in(in.qkv.k, in.shape, head.index, Role::kKey);
-  const Strided<In> values = head_in(in.qkv.v, in.shape, head.index, Role::kValue);
   float* y = head.take_matrix(Role::kOutput);
   float* scores = head.take_scores();
   const KeyRange seen = head.visible(0);
-  for (int64_t key = seen.begin; key < seen.end; ++key) {
-    const In k = keys.data + key * keys.stride;
-    scores[key] = sum_over(head.size, [&](auto at) { return load(q, at) * load(k, at); });
-  }
+  for_key_rows(head_in(in.qkv.k, in.shape, head.index, Role::kKey), seen, size, [=](int64_t key, const auto rows) {
+    std::array<hn::Vec<FloatTag>, rows.size()> sums;
+    sums.fill(hn::Zero(FloatTag()));
+    for_vectors(0, size, [&](auto at) {
+      for (size_t i = 0; i < rows.size(); ++i) sums[i] = fma(load(q, at), load(rows[i], at), sums[i]).v;
+    });
+    for (size_t i = 0; i < rows.size(); ++i) scores[key + i] = sum_of_lanes(sums[i]);
+  });
   call.log_sum_exp[head.index] = softmax_row(scores, seen, seen, {}, 0);
-  std::fill_n(y, head.size, 0.0f);
-  for (int64_t key = seen.begin; key < seen.end; ++key) {
-    const In v = values.data + key * values.stride;
-    const Floats probability = scores[key];
-    for_vectors(0, head.size, [&](auto at) { store(y, at, fma(probability, load(v, at), load(y, at))); });
-  }
+  std::fill_n(y, size, 0.0f);
+  for_key_rows(head_in(in.qkv.v, in.shape, head.index, Role::kValue), seen, size, [=](int64_t key, const auto rows) {
+    for_vectors(0, size, [&](auto at) {
+      Floats sum = load(y, at);
+      for (size_t i = 0; i < rows.size(); ++i) sum = fma(scores[key + i], load(rows[i], at), sum);
+      store(y, at, sum);
+    });
+  });
   head.scatter(call.y, Role::kOutput, y);
 }
 
