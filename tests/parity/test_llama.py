@@ -7,22 +7,13 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig, Qwen2Config
 
 import command
+import families
 import reference
 from compare import assert_same_training, close_to
 from reference import ADAMW, SGD, random_model_of
 
 BRIEF = SGD.but(steps=3, warmup=0)
-SIZES = {
-    "vocab_size": 256,
-    "max_position_embeddings": 37,
-    "hidden_size": 36,
-    "intermediate_size": 53,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
+SIZES = families.SIZES | {"max_position_embeddings": 37}
 # Of the five pairs of a head of 10, this keeps one, blends two and stretches two.
 LLAMA3_ROPE = {
     "rope_type": "llama3",
