@@ -17,6 +17,7 @@ SIZES = {
     "num_key_value_heads": 2,
     "bos_token_id": None,
     "eos_token_id": None,
+    "pad_token_id": None,
 }
 SECOND_SLIDES = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 SETTINGS = {
@@ -91,9 +92,7 @@ MULTIMODAL = {
 
 
 def config_of(family, **changes):
-    return transformers.AutoConfig.for_model(
-        family, **copy.deepcopy(SIZES | {"pad_token_id": None} | SETTINGS[family] | changes)
-    )
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(SIZES | SETTINGS[family] | changes))
 
 
 def save_model(folder, family, **changes):

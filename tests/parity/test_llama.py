@@ -13,7 +13,7 @@ from compare import assert_same_training, close_to
 from reference import ADAMW, SGD, random_model_of
 
 BRIEF = SGD.but(steps=3, warmup=0)
-SIZES = families.SIZES | {"max_position_embeddings": 37}
+SIZES = {key: value for key, value in families.SIZES.items() if key != "pad_token_id"} | {"max_position_embeddings": 37}
 # Of the five pairs of a head of 10, this keeps one, blends two and stretches two.
 LLAMA3_ROPE = {
     "rope_type": "llama3",
