@@ -13,7 +13,8 @@ std::pair<RopeOptions, RopeOptions> read_both_ropes(const Config& config) {
   for (const char* key : {"rope_type", "rope_theta"}) {
     if (both.has(key)) both.refuse(key, "inside full_attention or sliding_attention");
   }
-  const Config full = config.section("rope_scaling").with_defaults(both.section("full_attention").json());
+  const Config scaling = config.section("rope_scaling"), parameters = both.section("full_attention");
+  const Config full = scaling.empty() ? parameters : scaling.with_defaults(parameters.json());
   return {read_rope_options(config, full, config.positive("rope_theta", 1e6)),
           read_rope_options(config, both.section("sliding_attention"), config.positive("rope_local_base_freq", 1e4))};
 }
