@@ -18,10 +18,9 @@ namespace {
 
 /// Before there was a generation config, its keys were in the model's.
 models::Config read_generation_config(const models::ModelSource& source) {
-  constexpr int64_t kMaxBytes = int64_t{16} << 20;
   const Path path = source.folder / models::kGenerationFile;
   if (source.folder.empty() || !present(path)) return source.config;
-  return models::Config::parse(read_json_object(path, kMaxBytes).dump(), path);
+  return models::Config::parse(read_json_object(path, models::kMaxConfigBytes).dump(), path);
 }
 
 Tokenizer open_tokenizer(const models::ModelSource& source, const ChatSetup* chat, const Logger& log) {
