@@ -72,12 +72,18 @@ def test_q8_0_rounds_blocks_to_the_nearest_and_leaves_odd_rows_in_fp16(tmp_path)
 
 def test_the_template_the_stop_tokens_and_the_sampling_defaults_go_along(tmp_path):
     save_case(tmp_path / "model", "qwen3", settings={"chat_template": CHATML, "eos_token": "<|endoftext|>"})
-    (tmp_path / "model/generation_config.json").write_text('{"temperature": 0.5, "top_k": 20}')
+    (tmp_path / "model/generation_config.json").write_text('{"do_sample": true, "temperature": 0.5, "top_k": 20}')
     metadata = exported(tmp_path / "model").metadata
     stops = [metadata["tokenizer.ggml.tokens"][metadata[f"tokenizer.ggml.{role}_token_id"]] for role in ["eos", "eot"]]
     assert stops == ["<|endoftext|>", "<|im_end|>"]
     assert (metadata["tokenizer.chat_template"], metadata["tokenizer.ggml.pre"]) == (CHATML, "qwen2")
     assert (metadata["general.sampling.temp"], metadata["general.sampling.top_k"]) == (0.5, 20)
+
+
+def test_a_model_that_does_not_sample_has_a_temperature_of_zero(tmp_path):
+    save_case(tmp_path / "model", "qwen3")
+    (tmp_path / "model/generation_config.json").write_text('{"do_sample": false, "temperature": 0.5}')
+    assert exported(tmp_path / "model").metadata["general.sampling.temp"] == 0
 
 
 def test_a_run_its_checkpoint_and_its_model_give_the_same_file(tmp_path, model, text):

@@ -10,6 +10,7 @@
 #include "trainer/gguf/convert.h"
 #include "trainer/gguf/vocabulary.h"
 #include "trainer/tools/export_source.h"
+#include "trainer/tools/sampler.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -71,20 +72,23 @@ ReadParameter read_from_checkpoint(const Checkpoint& checkpoint, const models::L
   };
 }
 
-/// llama.cpp samples with these unless it is told otherwise.
-void add_sampling_defaults(const Json& generation, gguf::Metadata& metadata) {
-  constexpr std::array<std::pair<const char*, const char*>, 4> kReals{
-      {{"temperature", "temp"}, {"top_p", "top_p"}, {"min_p", "min_p"}, {"repetition_penalty", "penalty_repeat"}}};
-  for (const auto& [key, name] : kReals) {
-    const Json value = generation.value(key, Json());
-    if (value.is_number()) metadata.emplace_back(fmt::format("general.sampling.{}", name), value.get<float>());
-  }
-  const Json top_k = generation.value("top_k", Json());
-  if (top_k.is_number_integer()) metadata.emplace_back("general.sampling.top_k", top_k.get<int32_t>());
+/// llama.cpp samples with these unless it is told otherwise. It keeps its own defaults for a model whose generation
+/// config does not say whether to sample.
+void add_sampling_defaults(const models::Config& generation, const Logger& log, gguf::Metadata& metadata) {
+  const Sampler sampler = Sampler::resolve({}, generation, 0, log);
+  const auto add = [&](const char* name, auto value) {
+    metadata.emplace_back(fmt::format("general.sampling.{}", name), value);
+  };
+  if (sampler.repetition_penalty != 1) add("penalty_repeat", static_cast<float>(sampler.repetition_penalty));
+  if (!generation.has("do_sample")) return;
+  add("temp", static_cast<float>(sampler.temperature));
+  add("top_k", static_cast<int32_t>(sampler.top_k));
+  add("top_p", static_cast<float>(sampler.top_p));
+  add("min_p", static_cast<float>(sampler.min_p));
 }
 
 gguf::Plan plan_file(const models::LanguageModel& model, const models::Config& config, const ExportSource& source,
-                     const GgufFormat& format) {
+                     const GgufFormat& format, const Logger& log) {
   gguf::Plan plan = gguf::plan_model(model, config);
   plan.metadata.insert(plan.metadata.begin(), {{"general.architecture", plan.architecture},
                                                {"general.type", std::string("model")},
@@ -96,7 +100,9 @@ gguf::Plan plan_file(const models::LanguageModel& model, const models::Config& c
           "{} has no {}, which a GGUF file needs. Put the model's own in a folder with it, and export that",
           source.path.string(), models::kTokenizerFile);
   gguf::plan_vocabulary(tokenizer, model.vocabulary(), plan);
-  add_sampling_defaults(tokenizer.read_object(models::kGenerationFile), plan.metadata);
+  add_sampling_defaults(models::Config::parse(tokenizer.read_object(models::kGenerationFile).dump(),
+                                              (source.path / models::kGenerationFile).string()),
+                        log, plan.metadata);
   return plan;
 }
 
@@ -128,7 +134,8 @@ void fsdp::export_gguf(const Path& source, const Path& out, const GgufOptions& o
   require(!models::is_image_model(config),
           "{} describes an image model, and GGUF is for language models. Export it as a folder", origin);
   const nn::Handle<models::LanguageModel> model = models::make_language_model(config);
-  const gguf::Plan plan = trainer::plan_file(*model, config, opened, format);
+  const Logger logger = Logger::to(log, 0);
+  const gguf::Plan plan = trainer::plan_file(*model, config, opened, format, logger);
 
   gguf::Parameters parameters{.arrays = {},
                               .read = opened.checkpoint ? trainer::read_from_checkpoint(*opened.checkpoint, *model)
@@ -147,7 +154,6 @@ void fsdp::export_gguf(const Path& source, const Path& out, const GgufOptions& o
                       file);
   file.commit();
 
-  const Logger logger = Logger::to(log, 0);
   for (const std::string& warning : plan.warnings) logger.warn(warning);
   opened.report(format.name, out, logger);
 }
