@@ -82,7 +82,7 @@ fsdp_status fsdp_fill_weights(fsdp_job* job, const int32_t* parameters, int32_t 
     for (const ParameterId id : ids) changed.insert(engine.place(id).flat);
     Staging staging;
     const auto fill_one = [&](ParameterId id) {
-      const Slot slot = make_slot(engine, id, engine.place(id).flat->shard());
+      const Slot slot = weights_slot(engine, id);
       const Piece own = slot.held_by(engine.groups().shard_host().rank());
       staging.for_each_chunk(own, DType::kFloat32, [&](int64_t first, const Tensor& values) {
         const DLTensor range = to_dlpack(state.device(), values, values.shape());
@@ -94,6 +94,7 @@ fsdp_status fsdp_fill_weights(fsdp_job* job, const int32_t* parameters, int32_t 
     // The half-precision copies must follow whatever was written before a failure.
     std::exception_ptr failure;
     const auto fill_all = [&] {
+      for (const ParameterId id : ids) prepare_to_write(engine, weights_slot(engine, id));
       try {
         std::ranges::for_each(ids, fill_one);
       } catch (...) {

@@ -133,8 +133,8 @@ fsdp_status fsdp_update_shards(fsdp_job* job, fsdp_update_function update, void*
     engine.complete_gradients();
     const std::vector<uint8_t> used = engine.agree_on_used();
     const auto update_one = [&](ParameterId id) {
-      const ParameterShard shard = engine.shard(id);
       if (used[static_cast<size_t>(id)] == 0) return;
+      const ParameterShard shard = engine.shard(id);
       engine.note_update(engine.unit_of(id));
       if (shard.weights.numel() == 0) return;
       const DLTensor weights = to_dlpack(state.device(), shard.weights, shard.weights.shape());

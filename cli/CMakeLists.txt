@@ -1,7 +1,7 @@
 # The command is a client of the installed library, like any other program.
 add_executable(fsdp_cli
   checkpoints.cpp command_line.cpp config_file.cpp download.cpp eval.cpp generate.cpp machine.cpp main.cpp
-  option_parser.cpp other_trainers.cpp plan.cpp tokenize.cpp train.cpp)
+  option_parser.cpp other_trainers.cpp step_options.cpp plan.cpp tokenize.cpp train.cpp)
 fsdp_configure(fsdp_cli)
 fsdp_compile_in_batches(fsdp_cli 16)
 # The command only parses and prints, which takes longer to optimise than it ever runs.

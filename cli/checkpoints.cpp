@@ -47,8 +47,10 @@ void run(const ExportCommand& command, Console& console) {
   if (console.process.rank() != 0) return;
   if (const auto* gguf = std::get_if<GgufOptions>(&command.options)) {
     export_gguf(command.source, command.out, *gguf, console.log);
+  } else if (const auto* folder = std::get_if<ExportOptions>(&command.options)) {
+    export_model(command.source, command.out, *folder, console.log);
   } else {
-    export_model(command.source, command.out, std::get<ExportOptions>(command.options), console.log);
+    export_adapter(command.source, command.out, console.log);
   }
 }
 
@@ -59,6 +61,8 @@ void run(const InspectCommand& command, Console& console) {
       fmt::format("{}: step {}, format version {}\n", contents.folder.string(), contents.step, contents.version));
   console.print(count_arrays("model", contents.model) + list_arrays(contents.model) +
                 count_arrays("optimizer", contents.optimizer));
+  if (!contents.base.empty())
+    console.print(fmt::format("base: {} arrays, left out and named by their fingerprints\n", contents.base.size()));
 
   const auto damaged = std::ranges::find_if(contents.parts, [](const auto& part) { return part.damage.has_value(); });
   if (damaged != contents.parts.end()) {

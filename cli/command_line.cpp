@@ -5,6 +5,7 @@
 #include "cli/check.h"
 #include "cli/commands.h"
 #include "cli/option_parser.h"
+#include "cli/step_options.h"
 #include "fsdp/models.h"
 
 namespace fsdp::cli {
@@ -12,18 +13,12 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-constexpr uint64_t kMaxSteps = 1'000'000'000;
-constexpr uint64_t kMaxBatch = uint64_t{1} << 24;
-constexpr uint64_t kMaxSeed = std::numeric_limits<uint64_t>::max();
 constexpr const char* kTextHelp =
     "A file, folder or glob of text, records (JSON, CSV, Parquet) or tokens; may be repeated";
 constexpr const char* kDataHelp =
     "A file, folder or glob of text, records (JSON, CSV, Parquet) or tokens, which may be repeated; or a folder of "
     "images";
 constexpr const char* kCheckpointHelp = "A step-N folder, or a run's folder for its newest";
-
-const std::vector<std::pair<std::string_view, DType>> kDTypes{
-    {"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}};
 
 /// Adds those that follow the dtype.
 void add_export_options(OptionParser& parser, ExportOptions& options) {
@@ -56,7 +51,7 @@ bool parse_with_job_options(OptionParser& parser, const Words& words, ConnectOpt
 
 void add_model_option(OptionParser& parser, std::string& model) {
   parser.text("--model", "NAME", model,
-              fmt::format("A Hugging Face folder, the OWNER/NAME of a model on the Hub, or {}",
+              fmt::format("A Hugging Face folder, a PEFT adapter's folder, the OWNER/NAME of a model on the Hub, or {}",
                           format_list(models::preset_names())));
 }
 
@@ -75,117 +70,6 @@ void add_data_options(OptionParser& parser, Inputs& inputs, const char* help) {
               "A Jinja chat template for a model that has none, or in place of its own; the export gets it too");
 }
 
-void add_image_size_option(OptionParser& parser, data::ImageOptions& options) {
-  parser.whole("--image-size", options.size, 1, models::kMaxInputSide,
-               "Scale and crop images to N by N (default: the model's size, or for a preset an IDX file's)");
-}
-
-/// The options that train, plan and bench share. Some only mean something together, so finish() follows parsing.
-class StepOptionReader {
- public:
-  StepOptionReader(OptionParser& parser, Inputs& inputs, TrainOptions& options, const char* default_batch)
-      : parser_(parser), options_(options) {
-    parser.section("Batches");
-    parser.whole("--global-batch", options.global_batch, 1, kMaxBatch,
-                 fmt::format("Samples in a step, over all ranks (default: {})", default_batch));
-    parser.whole("--micro-batch", options.micro_batch, 1, kMaxBatch,
-                 "Samples in one forward pass on one rank, on average for records; gradient accumulation makes up the "
-                 "global batch (default: chosen for the memory)");
-    parser.whole("--seq-len", inputs.seq_len, 1, kMaxBatch,
-                 "Tokens in a sample (default: the longest record, or 1024 for a stream, within the model's context)");
-    parser.whole("--seed", options.seed, 0, kMaxSeed,
-                 "The seed for first weights, shuffling, dropout and crops (default: 0)");
-    parser.flag("--no-shuffle", no_shuffle_, "Take samples in the order of the data");
-
-    parser.section("Images");
-    add_image_size_option(parser, inputs.images);
-    parser.flag("--random-crop", inputs.images.random_crop,
-                "In training, shift each image by up to an eighth of its size");
-    parser.flag("--random-flip", inputs.images.random_flip, "In training, mirror half of the images");
-
-    parser.section("Optimizer");
-    parser.choice<bool>("--optimizer", sgd_, {{"adamw", false}, {"sgd", true}},
-                        "The optimizer, with PyTorch's formulas (default: adamw)");
-    parser.real("--lr", adamw_.lr, kNotNegative,
-                "Peak learning rate (default: 0.001, but for adamw on loaded weights 5e-5, or 1e-4 for images)");
-    parser.pair("--betas", adamw_.beta1, adamw_.beta2, kFraction,
-                "The decay rates of AdamW's two moments (default: 0.9 0.999)");
-    parser.real("--momentum", momentum_, kNotNegative, "SGD's momentum (default: 0)");
-    parser.real("--weight-decay", weight_decay_, kNotNegative,
-                "Weight decay, applied to matrices only (default: 0.01 for adamw, 0 for sgd)");
-    parser.real("--clip", options.clip, kNotNegative, "Limit on the gradient's norm, or 0 for none (default: 1)");
-    parser.choice<Schedule>(
-        "--schedule", options.schedule, {kSchedules.begin(), kSchedules.end()},
-        "How the learning rate changes after warm-up; wsd holds it until a linear cooldown (default: cosine)");
-    parser.steps("--warmup", options.warmup,
-                 "Steps, or the share of the run, over which the rate rises to --lr (default: 0, but on loaded weights "
-                 "a tenth of the run, up to 100 steps)");
-    parser.steps("--cooldown", options.cooldown,
-                 "Steps, or the share of the run, over which --schedule wsd decays at the end (default: 20%)");
-    parser.real("--min-lr", options.min_lr, kNotNegative, "The learning rate at which the decay ends (default: 0)");
-
-    parser.section("Model and sharding");
-    parser.real("--dropout", inputs.dropout, kFraction, "The dropout probability, in place of the model's own");
-    parser.repeated("--freeze", "GLOB", options.freeze,
-                    "Do not train these parameters, such as '*.h.0.*'; may be repeated");
-    parser.choice<DType>("--param-dtype", options.param_dtype, kDTypes,
-                         "The dtype to gather and compute in, over fp32 master weights; fp16 scales the loss (default: "
-                         "bf16 on a GPU, fp32 on the CPU)");
-    parser.choice<DType>("--reduce-dtype", options.reduce_dtype, kDTypes,
-                         "The dtype in which gradients are reduce-scattered (default: fp32)");
-    parser.flag("--no-reshard", no_reshard_,
-                "Keep blocks gathered from forward to backward, as in ZeRO-2, for less traffic (default: on a GPU, if "
-                "there is room; "
-                "--no-reshard=false always reshards)");
-    parser.whole("--shard-size", options.shard_size, 1, kMaxBatch,
-                 "Ranks that share one copy of the model: all is ZeRO-3, fewer is hybrid sharding (HSDP), and 1 is DDP "
-                 "(default: all)");
-    parser.flag("--recompute", recompute_,
-                "Activation checkpointing: run each block again in backward, instead of keeping its activations "
-                "(default: if memory is short; "
-                "--recompute=false never does)");
-    parser.choice<Offload>("--offload", options.offload,
-                           {{"none", Offload::kNone}, {"cpu", Offload::kHost}, {"disk", Offload::kDisk}},
-                           "Where shards, gradients and optimizer state wait (default: none, unless memory is short)");
-    parser.text("--offload-dir", "FOLDER", options.offload_dir,
-                "The folder for --offload disk (default: the system's temporary folder)");
-    parser.whole("--prefetch", options.prefetch, 0, 16,
-                 "How many units are gathered ahead of compute, and reduced behind it (default: chosen, usually 1)");
-    parser.size(
-        "--memory-budget", options.memory_budget,
-        "The most memory for each rank. The planner chooses --micro-batch, --no-reshard, --prefetch, --recompute and "
-        "--offload for it, unless they are given (default: the device's memory, less a reserve)");
-    parser.text("--trace", "FILE", options.trace,
-                "Write a timeline of all ranks for Perfetto, and say where time went");
-  }
-
-  void finish() const {
-    require(!sgd_ || !parser_.given("--betas", "--optimizer"),
-            "--betas has no effect with --optimizer sgd. Leave it out, or give --momentum");
-    require(sgd_ || momentum_ == 0 || !parser_.given("--momentum", "--optimizer"),
-            "--momentum has no effect with --optimizer adamw. Give --betas, or --optimizer sgd");
-    require(options_.schedule != Schedule::kConstant || options_.min_lr == 0 || options_.min_lr == adamw_.lr ||
-                !parser_.given("--min-lr", "--schedule"),
-            "--min-lr has no effect with --schedule constant. Leave it out");
-    // A schedule on the command line replaces one in the file, with its cooldown.
-    if (options_.schedule != Schedule::kWsd && !parser_.given("--cooldown", "--schedule")) options_.cooldown.reset();
-    if (parser_.given("--no-reshard")) options_.reshard = !no_reshard_;
-    if (parser_.given("--recompute")) options_.recompute = recompute_;
-    AdamW adamw = adamw_;
-    adamw.weight_decay = weight_decay_.value_or(adamw.weight_decay);
-    options_.optimizer = sgd_ ? UpdateRule(Sgd{adamw.lr, momentum_, weight_decay_.value_or(0)}) : adamw;
-    options_.shuffle = !no_shuffle_;
-  }
-
- private:
-  OptionParser& parser_;
-  TrainOptions& options_;
-  bool sgd_ = false, no_shuffle_ = false, no_reshard_ = false, recompute_ = false;
-  AdamW adamw_{.lr = kAutoLr};  // Its rate serves SGD too.
-  double momentum_ = 0;
-  std::optional<double> weight_decay_;
-};
-
 /// False if the arguments ask for help.
 bool parse_train_options(OptionParser& parser, const Words& words, TrainCommand& command,
                          const OptionParser::Names& needed) {
@@ -194,6 +78,9 @@ bool parse_train_options(OptionParser& parser, const Words& words, TrainCommand&
   parser.section("Input and output");
   add_model_option(parser, inputs.model);
   add_data_options(parser, inputs, kDataHelp);
+  parser.real(
+      "--dpo-beta", inputs.dpo_beta, {0, false, 1e9},
+      "Records with chosen and rejected train by DPO; higher stays nearer to the starting model (default: 0.1)");
   parser.text("--out", "FOLDER", options.out,
               "The run's folder, which gets metrics.jsonl, tensorboard/, checkpoints/ and model/");
   parser.flag("--overwrite", options.overwrite, "Replace an earlier run in --out");
@@ -345,7 +232,8 @@ Command parse_export(OptionParser& parser, const Words& words) {
   using Types = std::pair<std::optional<DType>, GgufType>;  // These are for a folder and for a GGUF file.
   Types types{DType::kFloat32, GgufType::kFloat32};
   parser.text("checkpoint", "SOURCE", command.source,
-              "A run's folder, finished or not, a step-N folder, or a model. For GGUF, also a model's name on the Hub");
+              "A run's folder, finished or not, a step-N folder, a model or an adapter. For GGUF, also a model's name "
+              "on the Hub");
   parser.text("out", "OUT", command.out, "A new or empty folder for the model, or a new file whose name ends in .gguf");
   parser.choice<Types>("--dtype", types,
                        {{"fp32", types},
@@ -354,10 +242,17 @@ Command parse_export(OptionParser& parser, const Words& words) {
                         {"q8_0", {std::nullopt, GgufType::kQ8}}},
                        "The dtype of the exported weights; q8_0 is for GGUF only (default: fp32)");
   add_export_options(parser, options);
+  bool adapter = false;
+  parser.flag("--adapter", adapter, "Write a LoRA run's adapter in PEFT's format, instead of merging it into its base");
   parser.needs({"checkpoint", "out"});
   if (!parser.parse(words)) return Printout{parser.help()};
 
-  if (command.out.ends_with(".gguf") || command.out.ends_with(".GGUF")) {
+  const bool gguf = command.out.ends_with(".gguf") || command.out.ends_with(".GGUF");
+  if (adapter) {
+    require(!gguf && types.first == DType::kFloat32 && !parser.given("--rounding") && !parser.given("--max-file-size"),
+            "--adapter writes a folder with one file in fp32. Give a folder as OUT, and leave out the other options");
+    command.options = ExportCommand::AdapterAlone();
+  } else if (gguf) {
     if (parser.given("--max-file-size")) {
       throw Error("--max-file-size is for folders. Leave it out, and split the GGUF file with llama-gguf-split");
     }

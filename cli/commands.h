@@ -47,8 +47,10 @@ struct ChatCommand {
 };
 
 struct ExportCommand {
+  struct AdapterAlone {};
+
   std::string source, out;
-  std::variant<ExportOptions, GgufOptions> options;
+  std::variant<ExportOptions, GgufOptions, AdapterAlone> options;
 };
 
 struct DownloadCommand {

@@ -38,6 +38,11 @@ constexpr auto kCounterparts = std::to_array<std::pair<std::string_view, Counter
       "Give --global-batch, the samples in a step over all ranks. Gradients accumulate as the memory "
       "requires"}},
     {"--per-device-eval-batch-size", {"--micro-batch", "Evaluation follows --micro-batch"}},
+    {"--use-peft --use-lora", {"--lora", "Give --lora with the rank, such as --lora 16"}},
+    {"--lora-r --lora-rank", {"--lora"}},
+    {"--lora-target-modules --target-modules", {"--lora-targets"}},
+    {"--load-in-4bit --bnb-4bit-quant-type", {"--quantize", "Give --quantize nf4"}},
+    {"--beta", {"--dpo-beta"}},
     {"--gradient-checkpointing", {"--recompute"}},
     {"--bf16 --fp16 --dtype --torch-dtype", {"--param-dtype", "Give --param-dtype bf16, fp16 or fp32"}},
     {"--use-cpu --no-cuda", {"--device", "Give --device cpu"}},

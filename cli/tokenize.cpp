@@ -37,7 +37,7 @@ std::string describe_records(const TokenizedData& data, int64_t records) {
     longest = std::max(longest, std::ssize(labels));
   }
   return fmt::format("{} tokens, of which {} are targets, in {} of up to {}\n", tokens, targets,
-                     counted(records, "record"), longest);
+                     counted(records, data.has_preferences() ? "answer" : "record"), longest);
 }
 
 /// Consecutive tokens that are all targets, or all context.
@@ -129,11 +129,13 @@ std::string show_sample(const TokenizedData& data, const TokenizedData::Record& 
 }
 
 void show_records(const Console& console, const TokenizedData& data, int64_t records) {
-  constexpr int64_t kMostRecords = 5;
-  for (int64_t index = 0; index < std::min(records, kMostRecords); ++index) {
+  const bool pairs = data.has_preferences();
+  for (int64_t index = 0; index < std::min<int64_t>(records, pairs ? 6 : 5); ++index) {
+    const std::string name = pairs ? fmt::format("pair {}, {}", index / 2 + 1, index % 2 == 0 ? "chosen" : "rejected")
+                                   : fmt::format("record {}", index + 1);
     const TokenizedData::Record record = data.read_record(index);
     const int64_t tokens = std::ssize(record.labels);
-    console.print(fmt::format("record {}: {}, {}\n{}\n", index + 1, counted(tokens, "token"),
+    console.print(fmt::format("{}: {}, {}\n{}\n", name, counted(tokens, "token"),
                               counted(tokens - std::ranges::count(record.labels, kIgnoreTarget), "target"),
                               show_sample(data, record)));
   }

@@ -56,7 +56,8 @@ TrainCommand as_resumed(const TrainCommand& command, int ranks) {
   }
   if (ranks != run->ranks) options.erase("--shard-size");  // It has to divide the number of ranks.
   // These would be refused for having no effect.
-  options.erase(has_value(options, "--optimizer", "sgd") ? "--betas" : "--momentum");
+  if (!has_value(options, "--optimizer", "muon"))
+    options.erase(has_value(options, "--optimizer", "sgd") ? "--betas" : "--momentum");
   if (has_value(options, "--schedule", "constant")) options.erase("--min-lr");
   if (!has_value(options, "--schedule", "wsd")) options.erase("--cooldown");
   TrainCommand resumed = parse_train(command.words, options, run->origin);

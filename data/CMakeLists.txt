@@ -11,7 +11,7 @@ fsdp_add_layer(text
   tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/oniguruma.cpp tokenizer/pattern.cpp tokenizer/spec.cpp
   tokenizer/stages.cpp tokenizer/tokenizer.cpp tokenizer/unicode.cpp tokenizer/words.cpp
   records/cell.cpp records/chat_reader.cpp records/content.cpp records/fields.cpp records/marks.cpp
-  records/record_reader.cpp records/shape.cpp records/token_reader.cpp records/tools.cpp)
+  records/preferences.cpp records/record_reader.cpp records/shape.cpp records/token_reader.cpp records/tools.cpp)
 target_link_libraries(fsdp_text PUBLIC fsdp::io PRIVATE fsdp::icu fsdp::pcre2 fsdp::utf8proc)
 
 # Likewise for the files that hold their text, records and tokens.
@@ -40,7 +40,7 @@ target_link_libraries(fsdp_image_files PUBLIC fsdp::io
 
 fsdp_add_layer(data
   cache_folder.cpp data.cpp data_paths.cpp dataset.cpp open_text.cpp sample_order.cpp sequences.cpp splits.cpp
-  text_datasets.cpp token_cache.cpp
+  pair_dataset.cpp text_datasets.cpp token_cache.cpp
   tokenizer/model_templates.cpp tokenizer/model_tokenizer.cpp tokenizer/public_tokenizer.cpp
   tokenizer/settings.cpp
   images/class_folders.cpp images/folder_listing.cpp images/idx_folder.cpp images/image_data.cpp images/image_loader.cpp

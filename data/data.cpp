@@ -31,7 +31,7 @@ std::string identify(const SharedBytes& file) {
 
 /// Says what was read: "7 chats", or "950 tokens of uint16".
 std::string describe_contents(const Data& data, std::string_view format, ModelTokenizer& model) {
-  if (const auto* records = std::get_if<Records>(&data)) return JsonLinesEncoding::describe(*records);
+  if (const Records* records = records_of(data)) return JsonLinesEncoding::describe(*records);
   const int64_t size = std::get<TokenStream>(data).size();
   if (format == "text") return counted(size, model.tokenizer().is_bytes() ? "byte" : "token");
   return counted(size, "token") +
@@ -63,7 +63,8 @@ class FileReader {
     if (!records_) {
       records_.emplace(tokenizer, model_.end_of_text(), find_chat_format(model_, options_.today), options_.columns);
     }
-    return Records(cache_.encode(file, *records_), file.name());
+    Records records(cache_.encode(file, *records_), file.name());
+    return JsonLinesEncoding::has_preferences(records) ? Data(Pairs{records}) : Data(records);
   }
 
  private:
@@ -107,16 +108,25 @@ std::optional<std::string> explain_correction(std::string_view bytes, const Path
   return {};
 }
 
-template <class Kind>
-Kind join(const std::vector<Data>& files, std::span<const std::string> paths) {
-  std::vector<Kind> parts;
-  parts.reserve(files.size());
-  for (const Data& file : files) parts.push_back(std::get<Kind>(file));
-  if (parts.size() == 1) return parts.front();
-  return Kind::join(parts, fmt::format("{} with {}", paths.front(), counted(std::ssize(paths) - 1, "other file")));
+Data join(const std::vector<Data>& files, std::span<const std::string> paths) {
+  if (files.size() == 1) return files.front();
+  const std::string name = fmt::format("{} with {}", paths.front(), counted(std::ssize(paths) - 1, "other file"));
+  std::vector<TokenStream> streams;
+  std::vector<Records> records;
+  for (const Data& file : files) {
+    records_of(file) != nullptr ? records.push_back(*records_of(file)) : streams.push_back(std::get<TokenStream>(file));
+  }
+  if (records.empty()) return TokenStream::join(streams, name);
+  const Records all = Records::join(records, name);
+  return std::holds_alternative<Pairs>(files.front()) ? Data(Pairs{all}) : Data(all);
 }
 
 }  // namespace
+
+const Records* records_of(const Data& data) {
+  const auto* pairs = std::get_if<Pairs>(&data);
+  return pairs != nullptr ? &pairs->answers : std::get_if<Records>(&data);
+}
 
 OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, Communicator& ranks,
                      const DataOptions& options) {
@@ -134,6 +144,10 @@ OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, 
     const SharedBytes bytes = SharedBytes::open(path, SharedBytes::kMostToCopy / std::ssize(paths));
     const DataFile file(bytes, path, options.format, options.columns);
     const Data& data = files.emplace_back(reader.read(file));
+    require(std::holds_alternative<Pairs>(data) == std::holds_alternative<Pairs>(files.front()),
+            "of {} and {}, only one holds preferences, and a run learns either from those or from the other. Give "
+            "files of one kind",
+            paths.front(), path);
     require(data.index() == files.front().index(),
             "of {} and {}, one holds records and the other a stream of text or tokens, and they cannot be mixed. "
             R"(Give files of one kind, or write the text as records such as {{"text": "..."}})",
@@ -150,8 +164,7 @@ OpenedData open_data(std::span<const std::string> paths, ModelTokenizer& model, 
   }
   cache.trim();
 
-  Data all = std::holds_alternative<Records>(files.front()) ? Data(join<Records>(files, paths))
-                                                            : Data(join<TokenStream>(files, paths));
+  Data all = join(files, paths);
   if (many) {
     log.info(fmt::format("read {} files, from {} to {}, as {}: {}", paths.size(), paths.front(), paths.back(), readings,
                          describe_contents(all, formats, model)));
@@ -171,16 +184,20 @@ std::pair<Data, Data> hold_out(const Data& data, double fraction, std::optional<
     const int64_t kept = kept_of(stream->size());
     return {stream->slice(0, kept, kept_name), stream->slice(kept, stream->size() - kept, held_name)};
   }
-  const auto& records = std::get<Records>(data);
-  std::vector<bool> held(records.size());
+  const Records& records = *records_of(data);
+  const int64_t each = std::holds_alternative<Pairs>(data) ? 2 : 1;
+  std::vector<bool> held(records.size() / each);
   if (seed) {
-    const SampleOrder order(records.size(), derive_key(*seed, "validation"));
-    for (int64_t i = 0; i < share_of(records.size(), fraction); ++i) held[order[i]] = true;
+    const SampleOrder order(std::ssize(held), derive_key(*seed, "validation"));
+    for (int64_t i = 0; i < share_of(std::ssize(held), fraction); ++i) held[order[i]] = true;
   } else {
-    std::fill(held.begin() + kept_of(records.size()), held.end(), true);
+    std::fill(held.begin() + kept_of(std::ssize(held)), held.end(), true);
   }
-  return {records.select([&](int64_t record) { return !held[record]; }, kept_name),
-          records.select([&](int64_t record) -> bool { return held[record]; }, held_name)};
+  const auto part = [&](bool held_out, const std::string& part_name) {
+    const Records chosen = records.select([&](int64_t record) { return held[record / each] == held_out; }, part_name);
+    return each == 2 ? Data(Pairs{chosen}) : Data(chosen);
+  };
+  return {part(false, kept_name), part(true, held_name)};
 }
 
 }  // namespace fsdp::data

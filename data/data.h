@@ -11,7 +11,17 @@
 
 namespace fsdp::data {
 
-using Data = std::variant<TokenStream, Records>;
+/// Preferences, as the records of each chosen answer and of its rejected one in turn. Both begin with the prompt.
+struct Pairs {
+  const std::string& name() const { return answers.name(); }
+
+  Records answers;
+};
+
+using Data = std::variant<TokenStream, Records, Pairs>;
+
+/// Returns the records, or the answers of the pairs, or null for a stream.
+const Records* records_of(const Data& data);
 
 struct DataOptions {
   std::optional<Format> format;  // If it is not given, each file's contents decide.

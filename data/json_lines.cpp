@@ -46,7 +46,7 @@ class Tally {
 
   void add(const RecordContents& record, const Sample& sample) {
     if (sample.lacks_words) ++shortened_;
-    ++counts_[{static_cast<size_t>(record.kind), record.source}];
+    ++counts_[{record.rejected ? kPreference : static_cast<size_t>(record.kind), record.source}];
     add_unused(record.unused);
     for (const std::string& key : record.located) lacking_.erase(key);
   }
@@ -59,12 +59,24 @@ class Tally {
         -1, ' ', false, Json::error_handler_t::replace);
   }
 
+  bool has_preferences(std::string_view file) const {
+    const auto is_preference = [](const auto& each) { return each.first.first == kPreference; };
+    const bool any = std::ranges::any_of(counts_, is_preference);
+    if (any && !std::ranges::all_of(counts_, is_preference)) {
+      fail("{} has {}. A run learns either from preferences or from the others, so put them in separate files", file,
+           describe(file));
+    }
+    return any;
+  }
+
   std::string describe(std::string_view file) const {
-    constexpr std::array<std::string_view, 4> kNouns{"text", "completion", "chat", "tokenized record"};
+    constexpr std::array<std::string_view, kPreference + 1> kNouns{"text", "completion", "chat", "tokenized record",
+                                                                   "preference pair"};
     std::string text;
     for (const auto& [reading, count] : counts_) {
       const auto& [kind, source] = reading;
-      text += (text.empty() ? "" : ", ") + counted(count, kNouns.at(kind)) + (source.empty() ? "" : " from " + source);
+      text += (text.empty() ? "" : ", ") + counted(count, kNouns.at(kind)) +
+              (source.empty() ? "" : (kind == kPreference ? " of " : " from ") + source);
     }
     if (shortened_ > 0)
       text +=
@@ -84,6 +96,7 @@ class Tally {
 
  private:
   static constexpr size_t kMostKeys = 12;
+  static constexpr size_t kPreference = 4;  // It counts as the kind after those that have tokens.
 
   /// Keeps the first keys in alphabetical order, and one more to show that there are others.
   void add_unused(const std::set<std::string>& keys) {
@@ -150,6 +163,7 @@ std::string JsonLinesEncoding::encode(const TextFile& file, size_t begin, size_t
         if (record.kind != RecordContents::Kind::kBlank) {
           const Sample sample = encode_record(record);
           Records::append(bytes, sample);
+          if (record.rejected) Records::append(bytes, encode_record(*record.rejected));
           tally.add(record, sample);
         }
       }
@@ -166,6 +180,10 @@ std::string JsonLinesEncoding::describe(const Records& records) {
   return Tally::sum(records.notes()).describe(records.name());
 }
 
+bool JsonLinesEncoding::has_preferences(const Records& records) {
+  return Tally::sum(records.notes()).has_preferences(records.name());
+}
+
 Sample JsonLinesEncoding::encode_record(const RecordContents& record) const {
   using enum RecordContents::Kind;
   Sample sample = record.kind == kTokens ? record.tokens
@@ -180,8 +198,8 @@ Sample JsonLinesEncoding::encode_record(const RecordContents& record) const {
 Sample JsonLinesEncoding::encode_chat(const RecordContents& record) const {
   if (!chats_.format) {
     require(record.as_plain_text.empty(),
-            "{} are read as a chat, but {}. To learn them as plain text instead, add --columns {}", record.source,
-            chats_.why_not, record.as_plain_text);
+            "{} are read as a chat, but {}. To learn them as plain text instead, add --columns {}",
+            record.rejected ? "the pairs" : record.source, chats_.why_not, record.as_plain_text);
     fail("{}", chats_.why_not);
   }
   Sample sample = chats_.format->encode_chat(record.chat);

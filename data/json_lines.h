@@ -11,7 +11,8 @@ namespace fsdp::data {
 
 struct RecordContents;
 
-/// Encodes JSON Lines as the bytes of Records. Each line holds a text, a completion, a chat or tokens.
+/// Encodes JSON Lines as the bytes of Records. Each line holds a text, a completion, a chat or tokens, or else a
+/// preference, which becomes two records.
 class JsonLinesEncoding final : public Encoding {
  public:
   /// A model whose template is missing or unsupported can still read the other kinds, so that is not an error yet.
@@ -30,6 +31,8 @@ class JsonLinesEncoding final : public Encoding {
   /// Says how a file's records were read: "2 texts, 7 chats from 'question' and 'answer'. Unused keys: 'id'". Throws
   /// if none of them has a column that --columns names, which only the whole file can show.
   static std::string describe(const Records& records);
+  /// Returns whether they are preferences, and throws if only some are.
+  static bool has_preferences(const Records& records);
 
  private:
   Sample encode_record(const RecordContents& record) const;

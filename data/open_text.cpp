@@ -7,6 +7,7 @@
 
 #include "collectives/agreement.h"
 #include "data/data_paths.h"
+#include "data/pair_dataset.h"
 #include "data/text_datasets.h"
 #include "data/tokenizer/access.h"
 #include "fsdp/core/format.h"
@@ -43,12 +44,33 @@ OpenedData tokenize_files(const JobState& job, const std::vector<Path>& files, M
   return open_data(found, tokenizer, job.host(), {format, today, cache, columns});
 }
 
+namespace {
+
+OpenedData open_for(const JobState& job, const std::vector<Path>& files, const fsdp::Tokenizer& tokenizer,
+                    const TextOptions& options) {
+  require(options.seq_len >= 1, "seq_len is {}. Give 1 or more", options.seq_len);
+  return tokenize_files(job, files, TokenizerAccess::model(tokenizer), options.format, options.columns,
+                        agree_on_date(job.host()));
+}
+
+}  // namespace
+
+std::unique_ptr<PreferenceDataset> open_preferences(Job& job, const std::vector<Path>& files,
+                                                    const fsdp::Tokenizer& tokenizer, const TextOptions& options) {
+  const JobState& state = JobAccess::state(job);
+  const OpenedData opened = open_for(state, files, tokenizer, options);
+  const auto* pairs = std::get_if<Pairs>(&opened.data);
+  require(pairs != nullptr, "{} has no records with 'chosen' and 'rejected'. Name those columns, or use open_text",
+          files.front().string());
+  auto dataset = std::make_unique<PairDataset>(*pairs, options.seq_len, tokenizer.size(), state.log());
+  dataset->identity = opened.identity;
+  return dataset;
+}
+
 std::unique_ptr<SequenceDataset> open_text(Job& job, const std::vector<Path>& files, const fsdp::Tokenizer& tokenizer,
                                            const TextOptions& options) {
   const JobState& state = JobAccess::state(job);
-  require(options.seq_len >= 1, "seq_len is {}. Give 1 or more", options.seq_len);
-  const OpenedData opened = tokenize_files(state, files, TokenizerAccess::model(tokenizer), options.format,
-                                           options.columns, agree_on_date(state.host()));
+  const OpenedData opened = open_for(state, files, tokenizer, options);
   auto dataset = make_text_dataset(opened.data, options.seq_len, tokenizer.size(), StreamDataset::Tail::kPadded,
                                    state.host(), state.log());
   dataset->identity = opened.identity;

@@ -1,6 +1,8 @@
 // Turns token sequences into batches: packed into one row, or padded to a row each.
 #include <algorithm>
+#include <numeric>
 
+#include "fsdp/core/format.h"
 #include "fsdp/core/operations.h"
 #include "fsdp/data.h"
 #include "runtime/arithmetic.h"
@@ -13,6 +15,9 @@ void check_sequence(const Sequence& sequence) {
   require(!sequence.inputs.empty() && sequence.inputs.size() == sequence.targets.size(),
           "a sequence has {} inputs and {} targets. Give it at least one input, and a target for each",
           sequence.inputs.size(), sequence.targets.size());
+  require(sequence.documents.empty() || std::accumulate(sequence.documents.begin(), sequence.documents.end(),
+                                                        int64_t{0}) == std::ssize(sequence.inputs),
+          "the documents of a sequence do not add up to its {} inputs. Correct their lengths", sequence.inputs.size());
 }
 
 }  // namespace
@@ -24,7 +29,8 @@ Batch pack(nn::Context& context, std::span<const Sequence> sequences) {
     check_sequence(sequence);
     inputs.insert(inputs.end(), sequence.inputs.begin(), sequence.inputs.end());
     targets.insert(targets.end(), sequence.targets.begin(), sequence.targets.end());
-    lengths.push_back(std::ssize(sequence.inputs));
+    lengths.insert(lengths.end(), sequence.documents.begin(), sequence.documents.end());
+    if (sequence.documents.empty()) lengths.push_back(std::ssize(sequence.inputs));
   }
   for (int32_t row = 0; row < std::ssize(targets); ++row) {
     if (targets[row] >= 0) target_rows.push_back(row);
@@ -49,6 +55,9 @@ Batch SequenceDataset::load(nn::Context& context, const Samples& samples) const 
   int64_t longest = 1;
   for (const int64_t sample : samples.indices) {
     check_sequence(sequences.emplace_back(read(sample)));
+    require(
+        sequences.back().documents.size() <= 1,
+        "a sequence has several documents, which a padded row would mix. Give the model's forward an nn::Documents");
     longest = std::max(longest, std::ssize(sequences.back().inputs));
   }
   require(longest <= max_length(), "a sequence has {} inputs, but its dataset's max_length() is {}. Correct that",
@@ -61,6 +70,28 @@ Batch SequenceDataset::load(nn::Context& context, const Samples& samples) const 
     std::ranges::copy(sequences[row].targets, targets.begin() + row * shape.columns());
   }
   return {{context, inputs, shape}, {context, targets, shape}};
+}
+
+Sequence PreferenceDataset::read(int64_t sample) const {
+  auto [both, rejected] = read_pair(sample);
+  check_sequence(both);
+  check_sequence(rejected);
+  both.documents = {std::ssize(both.inputs), std::ssize(rejected.inputs)};
+  both.inputs.insert(both.inputs.end(), rejected.inputs.begin(), rejected.inputs.end());
+  both.targets.insert(both.targets.end(), rejected.targets.begin(), rejected.targets.end());
+  return std::move(both);
+}
+
+Batch PreferenceDataset::load(nn::Context& context, const Samples& samples) const {
+  std::vector<Sequence> pairs;
+  for (const int64_t sample : samples.indices) pairs.push_back(read(sample));
+  if (!pairs.empty()) return pack(context, pairs);
+  const std::vector<int32_t> none;
+  return {.inputs = {context, none, {0, 1}}, .targets = {context, none, {0, 1}}, .target_rows = {context, none, {0}}};
+}
+
+std::string PreferenceDataset::describe() const {
+  return fmt::format("{} of answers of up to {} tokens", counted(size(), "pair"), max_answer_length());
 }
 
 }  // namespace fsdp

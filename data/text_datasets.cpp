@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "collectives/agreement.h"
+#include "data/records/preferences.h"
 #include "fsdp/core/format.h"
 #include "fsdp/core/operations.h"
 #include "nn/autograd.h"
@@ -56,11 +57,7 @@ RecordDataset::RecordDataset(const Records& records, int64_t length, int64_t voc
   require(records.size() > 0, "{} has no records. Give it more data", records_.name());
   for (int64_t sample = 0; sample < records_.size(); ++sample) {
     const std::span tokens = records_.cut(sample, length);
-    const auto outside = std::ranges::find_if(tokens, [&](MarkedToken token) { return token.id() >= vocabulary; });
-    if (outside != tokens.end()) {
-      fail("token {} in {} is outside the model's vocabulary of {}. Use a tokenizer that fits the model", outside->id(),
-           records_.name(), vocabulary);
-    }
+    require_within_vocabulary(tokens, vocabulary, records_.name());
     length_ = std::max(length_, std::ssize(tokens) - 1);
   }
   require(length_ > 0,
@@ -73,8 +70,16 @@ int64_t RecordDataset::count_targets(int64_t sample) const {
   return std::ranges::count_if(records_.cut(sample, length_), &MarkedToken::is_target);
 }
 
-Sequence RecordDataset::read(int64_t sample) const {
-  const std::span tokens = records_.cut(sample, length_);
+Sequence RecordDataset::read(int64_t sample) const { return to_sequence(records_.cut(sample, length_)); }
+
+void require_within_vocabulary(std::span<const MarkedToken> record, int64_t vocabulary, const std::string& data) {
+  const auto outside = std::ranges::find_if(record, [&](MarkedToken token) { return token.id() >= vocabulary; });
+  if (outside == record.end()) return;
+  fail("token {} in {} is outside the model's vocabulary of {}. Use a tokenizer that fits the model", outside->id(),
+       data, vocabulary);
+}
+
+Sequence to_sequence(std::span<const MarkedToken> tokens) {
   Sequence sequence;
   for (size_t i = 1; i < tokens.size(); ++i) {
     sequence.inputs.push_back(tokens[i - 1].id());
@@ -85,6 +90,9 @@ Sequence RecordDataset::read(int64_t sample) const {
 
 std::unique_ptr<TextDataset> make_text_dataset(const Data& data, int64_t length, int64_t vocabulary,
                                                StreamDataset::Tail tail, Communicator& ranks, const Logger& log) {
+  if (const auto* pairs = std::get_if<Pairs>(&data)) {
+    fail("{} holds preferences, which only DPO trains on and validates with. {}", pairs->name(), kChosenAlone);
+  }
   if (const auto* records = std::get_if<Records>(&data)) {
     auto dataset = std::make_unique<RecordDataset>(*records, length, vocabulary);
     if (const std::string losses = records->describe_losses(length); !losses.empty()) log.warn(losses);

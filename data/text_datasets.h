@@ -79,6 +79,11 @@ class RecordDataset final : public TextDataset {
   Records records_;
 };
 
+/// Errors call the record's source `data`.
+void require_within_vocabulary(std::span<const MarkedToken> record, int64_t vocabulary, const std::string& data);
+/// Returns the inputs and the targets of a record.
+Sequence to_sequence(std::span<const MarkedToken> tokens);
+
 /// Checks the data against the vocabulary, and between the ranks. Warns if `length` cuts records short. Collective.
 std::unique_ptr<TextDataset> make_text_dataset(const Data& data, int64_t length, int64_t vocabulary,
                                                StreamDataset::Tail tail, Communicator& ranks, const Logger& log);

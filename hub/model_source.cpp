@@ -5,6 +5,7 @@
 
 #include "fsdp/core/format.h"
 #include "fsdp/models.h"
+#include "hub/adapter.h"
 #include "hub/download/fetch.h"
 #include "hub/tokenizer_files.h"
 #include "io/hub_cache.h"
@@ -20,11 +21,10 @@ namespace {
 namespace fs = std::filesystem;
 
 std::vector<Path> find_weights(const Path& folder) {
-  require(
-      !present(folder / "adapter_config.json"),
-      "{} has an adapter, which transformers would apply and fsdp would not. Merge it with PEFT's merge_and_unload, "
-      "or move adapter_config.json away",
-      folder.string());
+  require(!present(folder / kAdapterConfigFile),
+          "{} has an adapter beside a whole model, so it is unclear which is meant. Move {} and {} to a folder of "
+          "their own",
+          folder.string(), kAdapterConfigFile, kAdapterWeightsFile);
   if (std::vector<Path> files = weight_files_in(folder); !files.empty()) return files;
   // Weights that cannot be read must not be mistaken for none, which would mean training from scratch.
   const std::set<Path> other_formats{".safetensors", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf"};
@@ -97,6 +97,70 @@ hub::Order as_update(hub::Order order) {
   return order;
 }
 
+/// Returns what `find(name, commit)` does, or if `name` is an adapter's folder what it does for the base.
+template <class Find>
+ModelSource find_with_adapter(const std::string& name, const std::string& commit, const Find& find) {
+  if (!Adapter::is_in(name)) return find(name, commit);
+  auto adapter = std::make_shared<const Adapter>(Adapter::open(name));
+  const Origin& base = adapter->base;
+  try {
+    require(!base.name.empty(), "it names none");
+    const std::string known(present(base.name) ? base.name : trained_namesake(base.name).value_or(base.name));
+    ModelSource source = find(known, base.commit);
+    require(source.is_pretrained(), "{} has no weights", base.name);
+    require(base.sample == 0 || source.weights.empty() || base.sample == source.origin().sample,
+            "{} has other weights now than when the adapter was trained", base.name);
+    source.adapter = std::move(adapter);
+    return source;
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error& error) {
+    fail(
+        "the base of the adapter {} cannot be used: {}. To name another, set base_model_name_or_path and revision in "
+        "its {}",
+        name, error.what(), kAdapterConfigFile);
+  }
+}
+
+/// Any training changes the result, and saving the same values in another dtype or in other files does not.
+uint64_t sample_weights(const std::vector<Path>& paths) {
+  constexpr int64_t kSampled = 256;
+  Fingerprint fingerprint;
+  for (const Path& path : paths) {
+    const SafetensorsReader file(path);
+    for (const auto& [name, tensor] : file.tensors()) {
+      if (!is_compute_type(tensor.dtype)) continue;
+      std::vector<float> values(std::min(tensor.shape.numel(), kSampled)), room(values.size());
+      const Tensor stored = Tensor::borrow(room.data(), std::ssize(values), tensor.dtype);
+      file.read(name, 0, stored);
+      decode_now(Tensor::borrow(values), stored, format_of(tensor.dtype));
+      fingerprint.add(0, Tensor::borrow(values));
+    }
+  }
+  return fingerprint.sum();
+}
+
+ModelFiles read_tokenizer_files(const Path& folder) {
+  std::vector<Path> names{kTokenizerFile,    kTokenizerSettingsFile, kSpecialTokensFile,
+                          kChatTemplateFile, kGenerationFile,        kAddedTokensFile};
+  names.insert(names.end(), kOtherVocabularyFiles.begin(), kOtherVocabularyFiles.end());
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(folder / kMoreTemplatesFolder, absent)) {
+    if (entry.path().extension() == ".jinja") names.push_back(kMoreTemplatesFolder / entry.path().filename());
+  }
+  ModelFiles files;
+  for (const Path& name : names) {
+    // A dangling link is a download that is incomplete, and must not pass for a model that reads bytes.
+    if (!fs::exists(fs::symlink_status(folder / name, absent))) continue;
+    const File file(folder / name, File::Mode::kRead);
+    require(file.size() <= kMaxTokenizerFileBytes,
+            "{} is past the limit of {} for a tokenizer's file. Check that it is the right one", file.path().string(),
+            format_bytes(kMaxTokenizerFileBytes));
+    files.emplace(name, file.map().text());
+  }
+  return files;
+}
+
 }  // namespace
 
 Config read_config(const Path& folder) {
@@ -112,8 +176,16 @@ ModelSource ModelSource::preset(std::string_view name) {
 }
 
 ModelSource ModelSource::find(const std::string& name, const DownloadOptions& options) {
-  return means_hub(name) ? open_snapshot(name, hub::fetch(order_alone(name, options)), options.needs)
-                         : find_locally(name);
+  return find_with_adapter(name, {}, [&](const std::string& model, const std::string& commit) {
+    return find_base({model, commit}, options);
+  });
+}
+
+ModelSource find_base(const Origin& base, const DownloadOptions& options) {
+  if (!means_hub(base.name)) return find_locally(base.name);
+  hub::Order order = order_alone(base.name, options);
+  order.commit = base.commit;
+  return open_snapshot(base.name, hub::fetch(order), options.needs);
 }
 
 ModelSource ModelSource::find(Job& job, const std::string& name, const DownloadOptions& options) {
@@ -139,36 +211,35 @@ void require_supported(const Config& config) {
 
 ModelFiles ModelSource::tokenizer_files() const {
   if (folder.empty()) return {};
-  std::vector<Path> names{kTokenizerFile,    kTokenizerSettingsFile, kSpecialTokensFile,
-                          kChatTemplateFile, kGenerationFile,        kAddedTokensFile};
-  names.insert(names.end(), kOtherVocabularyFiles.begin(), kOtherVocabularyFiles.end());
-  std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(folder / kMoreTemplatesFolder, absent)) {
-    if (entry.path().extension() == ".jinja") names.push_back(kMoreTemplatesFolder / entry.path().filename());
-  }
-  ModelFiles files;
-  for (const Path& name : names) {
-    // A dangling link is a download that is incomplete, and must not pass for a model that reads bytes.
-    if (!fs::exists(fs::symlink_status(folder / name, absent))) continue;
-    const File file(folder / name, File::Mode::kRead);
-    require(file.size() <= kMaxTokenizerFileBytes,
-            "{} is past the limit of {} for a tokenizer's file. Check that it is the right one", file.path().string(),
-            format_bytes(kMaxTokenizerFileBytes));
-    files.emplace(name, file.map().text());
-  }
-  return files;
+  ModelFiles files = read_tokenizer_files(folder);
+  if (!adapter || adapter->folder.empty()) return files;
+  // An adapter may have been trained with other special tokens or another chat template than its base has.
+  ModelFiles own = read_tokenizer_files(adapter->folder);
+  if (own.contains(kTokenizerFile))
+    std::erase_if(files, [](const auto& file) { return file.first != kGenerationFile; });
+  own.merge(files);
+  return own;
+}
+
+Origin ModelSource::origin() const {
+  if (!is_pretrained() || folder.empty()) return {};
+  const Path path = (fs::absolute(folder) / "").lexically_normal().parent_path();
+  const uint64_t sample = sample_weights(weights);
+  return hub_name.empty() ? Origin{path, "", sample} : Origin{hub_name, path.filename(), sample};
 }
 
 }  // namespace fsdp::models
 
 fsdp::models::ModelSource fsdp::hub::find_together(const JobState& job, const std::string& name,
                                                    const models::DownloadOptions& options, const std::string& commit) {
-  std::optional<Order> order;
-  if (models::means_hub(name)) {
-    order = models::order_in(job, name, options);
-    order->commit = commit;
-    order->completes = commit.empty();
-  }
-  const std::optional<Snapshot> snapshot = fetch_together(job, std::move(order));
-  return snapshot ? models::open_snapshot(name, *snapshot, options.needs) : models::find_locally(name);
+  return models::find_with_adapter(name, commit, [&](const std::string& model, const std::string& wanted) {
+    std::optional<Order> order;
+    if (models::means_hub(model)) {
+      order = models::order_in(job, model, options);
+      order->commit = wanted;
+      order->completes = wanted.empty();
+    }
+    const std::optional<Snapshot> snapshot = fetch_together(job, std::move(order));
+    return snapshot ? models::open_snapshot(model, *snapshot, options.needs) : models::find_locally(model);
+  });
 }

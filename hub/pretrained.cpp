@@ -7,7 +7,9 @@
 #include "fsdp/core/format.h"
 #include "fsdp/job.h"
 #include "fsdp/models.h"
+#include "hub/merge.h"
 #include "io/json.h"
+#include "nn/lora.h"
 #include "nn/module_access.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
@@ -39,10 +41,16 @@ std::shared_ptr<const WeightFiles> open_weights(const nn::Module& model, const M
   }
   auto files = std::make_shared<const WeightFiles>(source.weights, rename, options.left_out);
   std::vector<ParameterSpec> parameters;
-  for (const nn::Parameter& parameter : model.parameters()) parameters.push_back(ModuleAccess::spec(parameter));
+  for (const nn::Parameter& parameter : nn::base_parameters(model)) parameters.push_back(ModuleAccess::spec(parameter));
   std::vector<BufferSpec> buffers;
   for (const nn::Buffer& buffer : model.buffers()) buffers.push_back(ModuleAccess::spec(buffer));
   files->check(parameters, buffers);
+  if (source.adapter) source.adapter->layers_of(model);
+  // A plan, and a run that resumes from a checkpoint, must store frozen weights as a run that reads the files does.
+  for (const nn::Parameter& parameter : nn::base_parameters(model)) {
+    const std::vector<std::string> names = parameter.names();
+    if (files->holds(names)) ModuleAccess::storage(parameter).exact = format_of(files->dtype_of(names));
+  }
   return files;
 }
 
@@ -52,10 +60,21 @@ uint64_t hash_of_files(const std::vector<Path>& paths) {
   return hash;
 }
 
-std::shared_ptr<const ExportedTensors> exported_tensors(const nn::Module& model) {
+void round_first_values(const nn::Module& model, DType dtype) {
   std::vector<TensorInfo> arrays;
   for (const nn::Parameter& each : model.parameters()) arrays.push_back({each.name(), DType::kFloat32, each.shape()});
-  return std::make_shared<const ExportedTensors>(arrays);
+  const auto exported = std::make_shared<const ExportedTensors>(arrays);
+  for (const nn::Parameter& parameter : model.parameters()) {
+    const std::optional<PretrainedValues> exact = ModuleAccess::spec(parameter).pretrained;
+    if (!exact) continue;
+    const auto read = [read_exact = exact->read, exported, name = parameter.name(), dtype](int64_t first,
+                                                                                           const Tensor& to) {
+      read_exact(first, to);
+      round_as_exported(to, dtype, *exported, name, first);
+    };
+    ModuleAccess::set_first_values(parameter, PretrainedValues{read, exact->files_hash});
+    ModuleAccess::storage(parameter).exact = format_of(dtype);
+  }
 }
 
 template <class T>
@@ -84,7 +103,7 @@ std::string with_dtype(std::string_view config, DType dtype) {
 }
 
 /// An export takes all of the job's parameters, under the names that they have there.
-void require_whole_job(const Stack& model, Job& job, const Engine& engine) {
+void require_whole_job(const nn::Module& model, Job& job, const Engine& engine) {
   const std::vector<nn::Parameter> parameters = model.parameters();
   for (const nn::Parameter& parameter : parameters) {
     const nn::ParameterBinding* binding = ModuleAccess::binding(parameter);
@@ -93,6 +112,14 @@ void require_whole_job(const Stack& model, Job& job, const Engine& engine) {
   }
   require(model.is_root() && parameters.size() == engine.parameters().size(),
           "the job holds more than this model, which its config could not describe. Use Job::export_weights");
+}
+
+void write_files_on_rank_0(Job& job, const Path& folder, const ModelFiles& files, DType dtype) {
+  job.handle()->call([&](JobState& state) {
+    together(state.engine().host(), "write a model's files", [&] {
+      if (job.rank() == 0) write_model_files(folder, files, dtype);
+    });
+  });
 }
 
 }  // namespace
@@ -112,19 +139,27 @@ void load_weights(nn::Module& model, const ModelSource& source, const WeightOpti
   }
   const std::shared_ptr<const WeightFiles> files = open_weights(model, source, options);
   const uint64_t hash = hash_of_files(source.weights);
-  const std::shared_ptr<const ExportedTensors> exported = exported_tensors(model);
   for (const nn::Buffer& buffer : model.buffers()) {
     if (files->holds({buffer.name()})) ModuleAccess::set_first_values(buffer, read_buffer(*files, buffer));
   }
   for (const nn::Parameter& parameter : model.parameters()) {
     const std::vector<std::string> names = parameter.names();
     if (!files->holds(names)) continue;  // It is left out.
-    const auto read = [files, exported, names, dtype = options.rounded_to](int64_t first, const Tensor& to) {
-      files->read(names, first, to);
-      if (dtype != DType::kFloat32) round_as_exported(to, dtype, *exported, names.front(), first);
-    };
+    const auto read = [files, names](int64_t first, const Tensor& to) { files->read(names, first, to); };
     ModuleAccess::set_first_values(parameter, PretrainedValues{read, hash});
   }
+  if (source.adapter && nn::adapted_layers(model).empty()) {
+    merge_adapter(model, *source.adapter);
+  } else if (auto* stack = dynamic_cast<Stack*>(&model)) {
+    stack->origin = source.origin();
+  }
+  if (options.rounded_to != DType::kFloat32) round_first_values(model, options.rounded_to);
+}
+
+void load_adapter(nn::Module& model, const Path& folder) {
+  require(present(folder / kAdapterConfigFile), "{} has no {}. Give the folder of an adapter", folder.string(),
+          kAdapterConfigFile);
+  attach_adapter(model, Adapter::open(folder));
 }
 
 void keep_other_parts(LanguageModel& model, const ModelSource& source) {
@@ -143,6 +178,7 @@ nn::Handle<LanguageModel> load(const std::string& name, std::optional<float> dro
   require(!is_image_model(source.config), "{} describes an image model. Use load_resnet", source.config.origin());
   nn::Handle<LanguageModel> model = make_language_model(source.config, dropout);
   keep_other_parts(*model, source);
+  if (source.adapter) attach_adapter(model, *source.adapter);
   load_weights(model, source);
   model->files.merge(source.tokenizer_files());
   model->files.merge(source.kept_files());
@@ -177,13 +213,27 @@ void write_model_files(const Path& folder, const ModelFiles& files, DType dtype)
 }
 
 void save(const Stack& model, Job& job, const Path& folder, const ExportOptions& options) {
-  job.handle()->call([&](JobState& state) { require_whole_job(model, job, state.engine()); });
-  job.export_weights(folder, options);
-  job.handle()->call([&](JobState& state) {
-    together(state.engine().host(), "write a model's files", [&] {
-      if (job.rank() == 0) write_model_files(folder, model.files, options.dtype);
-    });
+  save_merged(model, job, folder, options);
+  write_files_on_rank_0(job, folder, model.files, options.dtype);
+}
+
+void save_merged(const nn::Module& model, Job& job, const Path& folder, const ExportOptions& options) {
+  export_with(job, folder, options.dtype, [&](Engine& engine, const Path& path) {
+    require_whole_job(model, job, engine);
+    save_merged_weights(model, engine, path, options);
   });
+}
+
+void save_adapter(const nn::Module& model, Job& job, const Path& folder) {
+  const auto* stack = dynamic_cast<const Stack*>(&model);
+  const AdapterDescription description = AdapterDescription::of(model, stack != nullptr ? stack->origin : Origin());
+  require(weight_files_in(folder).empty(),
+          "{} holds a model, which an adapter beside it would change. Give another folder", folder.string());
+  export_with(job, folder, DType::kFloat32, [&](Engine& engine, const Path& path) {
+    require_whole_job(model, job, engine);
+    save_adapter_weights(model, engine, path, description);
+  });
+  if (stack != nullptr) write_files_on_rank_0(job, folder, files_for_adapter(stack->files), DType::kFloat32);
 }
 
 }  // namespace fsdp::models

@@ -52,6 +52,12 @@ Loss LanguageModel::forward(const nn::Variable& tokens, const nn::Documents& doc
   return {head_(hidden.states, targets, options), std::move(hidden.metrics)};
 }
 
+nn::Variable LanguageModel::forward(const nn::Variable& tokens, const nn::Documents& documents,
+                                    const nn::Targets& targets, nn::EachTarget unreduced) const {
+  check_call(tokens, documents);
+  return head_(hidden_states(tokens, documents, nullptr).states, targets, unreduced);
+}
+
 nn::Variable LanguageModel::forward(const nn::Variable& tokens, Past* past) const {
   check_call(tokens, {});
   require(past != nullptr && tokens.shape()[1] > 0, "the model needs a Past, and at least one token to add to it");

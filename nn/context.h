@@ -32,6 +32,7 @@ class Scope {
 /// All that decides what an operation does, beside its arguments. Recomputation puts it back.
 struct Mode {
   bool grad_enabled = true;
+  bool adapters_enabled = true;
   std::optional<DType> autocast;
   uint64_t dropout_key = 0;
   uint64_t masks_drawn = 0;

@@ -362,7 +362,7 @@ struct FullParams::State {
       : context(context_of(module)),
         whole(engine_of(context), units_of(module, options.recurse),
               options.writeback ? FullParameters::Edits::kKeep : FullParameters::Edits::kDiscard) {
-    for (const auto& [name, tensor] : whole.tensors()) loans.emplace_back(context, tensor);
+    for (const Tensor& tensor : whole.editable()) loans.emplace_back(context, tensor);
   }
 
   /// A parameter keeps the name that the engine knows it by, even if its module has moved since.

@@ -1,8 +1,10 @@
 #include "fsdp/nn/module.h"
 
 #include <algorithm>
+#include <cmath>
 #include <unordered_set>
 
+#include "nn/lora.h"
 #include "nn/module_access.h"
 #include "runtime/check.h"
 
@@ -24,6 +26,8 @@ struct Parameter::State {
   bool trainable = true;
   std::vector<Owner> owners;
   std::optional<PretrainedValues> pretrained;
+  ParameterStorage storage;
+  bool of_adapter = false;
   std::optional<ParameterBinding> binding;
 };
 
@@ -86,7 +90,22 @@ ParameterSpec ModuleAccess::spec(const Parameter& parameter) {
   ParameterSpec spec{parameter.name(), parameter.shape(), parameter.init(), parameter.trainable(), parameter.names()};
   if (!spec.aliases.empty()) spec.aliases.erase(spec.aliases.begin());
   spec.pretrained = parameter.state().pretrained;
+  if (spec.trainable) return spec;
+  spec.format = storage(parameter).quantized ? WeightFormat::kNf4 : storage(parameter).exact;
+  spec.base = storage(parameter).base;
   return spec;
+}
+
+ParameterStorage& ModuleAccess::storage(const Parameter& parameter) { return parameter.state().storage; }
+
+bool ModuleAccess::is_of_adapter(const Parameter& parameter) { return parameter.state().of_adapter; }
+
+void ModuleAccess::add_adapter(Linear& layer, const LoraOptions& options) {
+  const Init uniform = Init::uniform(1 / std::sqrt(static_cast<float>(std::max<int64_t>(layer.inputs(), 1))));
+  const LoraAdapter& adapter = layer.adapter_.emplace(LoraAdapter{
+      layer.add_parameter(std::string(kLoraA), {options.rank, layer.inputs()}, uniform),
+      layer.add_parameter(std::string(kLoraB), {layer.outputs(), options.rank}, Init::constant(0)), options});
+  adapter.a.state().of_adapter = adapter.b.state().of_adapter = true;
 }
 
 BufferSpec ModuleAccess::spec(const Buffer& buffer) {
@@ -175,6 +194,21 @@ std::vector<Buffer> Module::buffers(const Filter& enter) const {
   for (const Module* module : modules(enter))
     found.insert(found.end(), module->buffers_.begin(), module->buffers_.end());
   return found;
+}
+
+std::vector<Module*> Module::find_blocks() const {
+  std::vector<Module*> blocks;
+  if (wrapping() == Wrapping::kWhole) return blocks;
+  for (const auto& child : children_) {
+    const std::string& name = child->name_;
+    const bool numbered = name.find_first_not_of("0123456789", name.rfind('.') + 1) == std::string::npos;
+    if (numbered && child->wrapping() != Wrapping::kNotItself && !child->parameters().empty()) {
+      blocks.push_back(child.get());
+    } else {
+      std::ranges::copy(child->find_blocks(), std::back_inserter(blocks));
+    }
+  }
+  return blocks;
 }
 
 void Module::train(bool on) {

@@ -28,9 +28,23 @@ struct ModuleBinding {
   UnitId unit;
 };
 
+/// How a parameter is stored if it is frozen when it is sharded.
+struct ParameterStorage {
+  WeightFormat exact = WeightFormat::kFloat32;  // It holds the first values without loss.
+  bool quantized = false;
+  bool base = false;  // See ParameterSpec::base.
+};
+
+class Linear;
+struct LoraOptions;
+
 struct ModuleAccess {
   static ParameterSpec spec(const Parameter& parameter);
   static BufferSpec spec(const Buffer& buffer);
+
+  static ParameterStorage& storage(const Parameter& parameter);
+  static void add_adapter(Linear& layer, const LoraOptions& options);
+  static bool is_of_adapter(const Parameter& parameter);
 
   /// These replace the declared initialisation, before the module is sharded.
   static void set_first_values(const Parameter& parameter, PretrainedValues values);

@@ -18,6 +18,16 @@ Weighted Weighted::cast(std::string_view operation, const Variable& x, const Var
   return {nn::cast(x, dtype), fit(weight), fit(bias)};
 }
 
+Weighted Weighted::cast_beside(const LowRank& low_rank) const {
+  if (!low_rank.x.defined()) return {};
+  const Shape &thin = low_rank.x.shape(), &matrix = low_rank.weight.shape();
+  require(matrix.dims() == 2 && thin == x.shape().with(-1, matrix[1]),
+          "a low-rank product cannot apply a weight of shape {} to an input of shape {}, beside an input of shape {}",
+          matrix, thin, x.shape());
+  const bool fits = low_rank.weight.dtype() == DType::kFloat32;
+  return {nn::cast(low_rank.x, x.dtype()), fits ? low_rank.weight : nn::cast(low_rank.weight, x.dtype())};
+}
+
 Tensor passing_cast(Context& context, const Tensor& x, DType dtype) {
   if (!x.defined() || x.dtype() == dtype) return x;
   Tensor y = context.empty(x.shape(), dtype);

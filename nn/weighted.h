@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "fsdp/nn/functional.h"
 #include "nn/autograd.h"
 
 namespace fsdp::nn {
@@ -12,6 +13,9 @@ namespace fsdp::nn {
 struct Weighted {
   /// `operation` is for errors. The bias may be undefined.
   static Weighted cast(std::string_view operation, const Variable& x, const Variable& weight, const Variable& bias);
+
+  /// Casts a thin product that is to be added to this one. Its variables are undefined if there is none.
+  Weighted cast_beside(const LowRank& low_rank) const;
 
   Variable x, weight, bias;
 };

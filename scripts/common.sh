@@ -146,6 +146,14 @@ make_venv() {
   make_venv_of "$1" python3 "${@:2}"
 }
 
+# The new environment also sees the packages of the Python that it is made from, so pip installs only what that lacks.
+make_venv_over() {
+  local purelib='import sysconfig; print(sysconfig.get_path("purelib"))'
+  "$2" -m venv "$1"
+  "$2" -c "$purelib" >"$("$1/bin/python" -c "$purelib")/beneath.pth"
+  "$1/bin/python" -m pip install --quiet --disable-pip-version-check "${@:3}"
+}
+
 make_conda() {
   local folder=$1
   shift

@@ -7,7 +7,8 @@ fsdp_add_layer(sharding
   gradient_reducer.cpp groups.cpp layout.cpp memory_use.cpp optimizer.cpp slots.cpp spec.cpp state_dict.cpp
   state_source.cpp shard_array.cpp offloader.cpp unfused_update.cpp update_rule.cpp weight_average.cpp
   weight_files.cpp weights_writer.cpp checkpoint/checkpoint.cpp checkpoint/checkpoint_writer.cpp checkpoint/series.cpp
-  checkpoint/shared_folder.cpp checkpoint/snapshot_memory.cpp expert_tensors.cpp)
+  checkpoint/shared_folder.cpp checkpoint/snapshot_memory.cpp expert_tensors.cpp flat_parameter_weights.cpp muon.cpp
+  weight_format.cpp)
 target_link_libraries(fsdp_sharding PUBLIC fsdp::collectives fsdp::manifest)
 
 # The package brings DLPack's one header along, so that its users need not install it.

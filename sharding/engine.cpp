@@ -15,12 +15,13 @@ namespace {
 /// Describes every option that decides which collectives are issued, or what they compute.
 std::string describe(const EngineOptions& options, Communicator& group) {
   constexpr std::array kPlaces{"none", "host", "disk"};
-  return fmt::format("seed {}, {}, prefetch {}, alignment {}, shard size {}, bucket cap {}, offload {}{}{}{}",
+  return fmt::format("seed {}, {}, prefetch {}, alignment {}, shard size {}, bucket cap {}, offload {}{}{}{}{}",
                      options.seed, options.gradients == EngineOptions::Combine::kSum ? "sum" : "mean",
                      group.stream().asynchronous() ? options.prefetch : 0, options.alignment,
                      options.shard_size == 0 ? group.size() : options.shard_size, options.bucket_cap_bytes,
                      kPlaces.at(static_cast<size_t>(options.offload.to)),
                      options.shared_shards ? ", shared shards" : "", options.matrices_first ? ", matrices first" : "",
+                     options.vectors_apart ? ", vectors apart" : "",
                      options.accumulate_in_place ? "" : ", no accumulation in place");
 }
 
@@ -91,6 +92,7 @@ void Engine::end_lease(const Lease& lease) noexcept {
   }
   if (lease.phase_ == Phase::kForward && !unit.flat_parameters.empty()) order_.leave_forward(lease.unit_);
   if (--unit.leases > 0) return;
+  for (FlatParameter* flat : unit.flat_parameters) ignoring_failure([flat] { flat->drop_decoded(); });
   if (unit.state == TrainingState::kForward) unit.state = TrainingState::kIdle;
   if (lease.phase_ != Phase::kBackward && !unit.reshard_after_forward) return;
   if (lease.phase_ == Phase::kRecompute) {
@@ -292,6 +294,12 @@ void Engine::update_shards(const std::function<void()>& update, Casts casts) {
   update();
   if (casts == Casts::kStale) std::ranges::for_each(flat_parameters_by_need(), &FlatParameter::refresh_cast_shard);
   gathers.follow(compute_);
+}
+
+void Engine::widen(std::span<FlatParameter* const> flat_parameters) {
+  for (FlatParameter* flat : flat_parameters) {
+    if (flat->narrowed() && !flat->fixed()) update_shards([flat] { flat->widen(); }, Casts::kWritten);
+  }
 }
 
 }  // namespace fsdp

@@ -45,6 +45,9 @@ struct EngineOptions {
   /// Puts a flat parameter's matrices before its vectors. If only matrices have weight decay, an update is then two
   /// kernels.
   bool matrices_first = false;
+  /// Gives a unit's trainable vectors a flat parameter of their own. An optimizer's state is as long as a whole shard,
+  /// so this saves memory where the vectors' rule has more state than the matrices'.
+  bool vectors_apart = false;
   /// Lets grad() ask for a sum from a parameter's first write on, where its flat parameter is written straight into the
   /// gradient shard (see GradientReducer). Without it, the first write after each reduction always overwrites.
   bool accumulate_in_place = true;
@@ -129,6 +132,7 @@ class Engine {
   };
   void rename(const Names& names);
   /// Freezes or unfreezes a parameter. It stays in its flat parameter, which is reduced while any member is trainable.
+  /// Unfreezing one that has no master weights needs an idle engine. A base and a quantised parameter stay frozen.
   void set_trainable(ParameterId id, bool trainable);
 
   /// Gathers the unit unless it is here already, and starts gathering those expected next. Leases are counted.
@@ -169,7 +173,7 @@ class Engine {
   bool any_rank(bool condition);
 
   /// Returns this rank's master weights and gradients, which are on the host if they are offloaded there. Throws if
-  /// they are on disk. Write to them only inside update_shards().
+  /// they are on disk, or if there are none. Write to them only inside update_shards().
   ParameterShard shard(ParameterId id) const;
   /// Finishes the reductions that a Sync other than kAll has put off. Optimizers and clipping call this.
   void complete_gradients();
@@ -180,6 +184,8 @@ class Engine {
   /// Runs `update`, which may change shards on the compute stream, when no gather is reading them. Gathered copies
   /// are dropped. With kWritten, the update itself keeps FlatParameter::cast_shard() current.
   void update_shards(const std::function<void()>& update, Casts casts = Casts::kStale);
+  /// Gives master weights to those of the flat parameters that are narrowed and may yet train. Collective.
+  void widen(std::span<FlatParameter* const> flat_parameters);
   /// The optimizer counts its updates of a unit's parameters here, so that a graph can tell that its weights are gone.
   void note_update(UnitId unit) { ++at(unit).updates; }
   int64_t updates(UnitId unit) const { return average_in_use() == nullptr ? at(unit).updates : -1; }

@@ -62,14 +62,22 @@ struct FlatParameterPlan {
   std::vector<FlatParameter::Member> members;
 };
 
+/// Returns the end of the label of the flat parameter that takes this parameter.
+std::string kind_of(const ParameterSpec& spec, bool vectors_apart) {
+  if (spec.trainable) return vectors_apart && spec.shape.dims() < 2 ? ", vectors" : "";
+  const std::string format = spec.format == WeightFormat::kFloat32 ? "" : fmt::format(" in {}", to_string(spec.format));
+  return (spec.base ? ", base" : ", frozen") + format;
+}
+
 std::vector<FlatParameterPlan> plan_flat_parameters(const std::string& label,
-                                                    std::vector<FlatParameter::Member> members, bool flatten) {
-  std::vector<FlatParameterPlan> plans;
-  if (flatten) plans = {{label}, {label + ", frozen"}};
+                                                    std::vector<FlatParameter::Member> members, bool flatten,
+                                                    bool vectors_apart) {
+  std::vector<FlatParameterPlan> plans{{label}};
   for (FlatParameter::Member& member : members) {
-    FlatParameterPlan& plan = flatten ? plans[member.spec.trainable ? 0 : 1]
-                                      : plans.emplace_back(FlatParameterPlan{label + ", " + member.spec.name});
-    plan.members.push_back(std::move(member));
+    const std::string wanted = label + (flatten ? kind_of(member.spec, vectors_apart) : ", " + member.spec.name);
+    const auto found = std::ranges::find(plans, wanted, &FlatParameterPlan::label);
+    (found != plans.end() ? *found : plans.emplace_back(FlatParameterPlan{wanted}))
+        .members.push_back(std::move(member));
   }
   std::erase_if(plans, [](const FlatParameterPlan& plan) { return plan.members.empty(); });
   return plans;
@@ -105,13 +113,15 @@ UnitId Engine::add_unit(UnitSpec spec) {
   const FlatParameter::Environment env{backend_,           groups_,       *offloader_,
                                        options_.alignment, options_.seed, options_.shared_shards};
   std::vector<std::unique_ptr<FlatParameter>> flat_parameters;
-  for (FlatParameterPlan& plan : plan_flat_parameters(unit.label, std::move(members), spec.flatten)) {
+  for (FlatParameterPlan& plan :
+       plan_flat_parameters(unit.label, std::move(members), spec.flatten, options_.vectors_apart)) {
     flat_parameters.push_back(
         std::make_unique<FlatParameter>(env, plan.label, std::move(plan.members), spec.precision));
   }
   if (pretrained) {
     together(host(), "read pretrained weights",
              [&] { std::ranges::for_each(flat_parameters, &FlatParameter::read_pretrained); });
+    std::ranges::for_each(flat_parameters, &FlatParameter::join_fingerprints);
   }
   std::vector<NamedTensor> buffers;
   buffers.reserve(spec.buffers.size());
@@ -166,6 +176,9 @@ void Engine::set_trainable(ParameterId id, bool trainable) {
   ParameterSpec& changed = flat->member(member).spec;
   require(trainable == changed.trainable || flat->deferred || !flat->has_unreduced_grads(),
           "cannot freeze or unfreeze '{}' while its unit has gradients to reduce. Do it between passes", changed.name);
+  require(!trainable || !flat->fixed(), "'{}' is {}, so it cannot train. Unfreeze it before the model is sharded",
+          changed.name, changed.base ? "a part of the base of adapters" : "quantised");
+  if (trainable) widen(std::span(&flat, 1));
   changed.trainable = trainable;
 }
 
@@ -199,6 +212,7 @@ Tensor Engine::parameter(ParameterId id) const {
 
 ParameterShard Engine::shard(ParameterId id) const {
   const Place& where = place(id);
+  require(where.flat->has_master(), "'{}' is frozen, and has no master weights. Use a state dict", spec(id).name);
   const Piece piece = where.flat->own_piece(where.index);
   const auto part = [&](const ShardArray& array) { return offloader_->expose(array).slice(piece.offset, piece.numel); };
   return {piece.first, part(where.flat->shard()), where.flat->has_grad() ? part(where.flat->grad_shard()) : Tensor()};

@@ -1,10 +1,9 @@
 #include "sharding/flat_parameter.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "runtime/check.h"
-#include "runtime/hash.h"
-#include "sharding/slots.h"
 
 namespace fsdp {
 namespace {
@@ -13,6 +12,10 @@ Layout lay_out(const std::vector<FlatParameter::Member>& members, int ranks, int
   std::vector<int64_t> numels;
   numels.reserve(members.size());
   for (const auto& member : members) numels.push_back(member.spec.shape.numel());
+  // A block of NF4 then never straddles two members or two shards, and each shard starts at a multiple of 16 bytes.
+  constexpr int64_t kAlignedBlocks = 4;
+  const WeightFormat format = members.front().spec.format;
+  if (format == WeightFormat::kNf4) alignment = std::lcm(alignment, kAlignedBlocks * block_weights(format));
   return {numels, ranks, alignment};
 }
 
@@ -30,6 +33,7 @@ FlatParameter::FlatParameter(const Environment& env, std::string label, std::vec
       device_(env.backend.device()),
       label_(std::move(label)),
       members_(std::move(members)),
+      format_(members_.front().spec.format),
       layout_(lay_out(members_, env.groups.gather->size(), env.alignment)),
       used_(members_.size()),
       full_(make_unbound(precision.parameters,
@@ -38,27 +42,8 @@ FlatParameter::FlatParameter(const Environment& env, std::string label, std::vec
       full_grad_(
           make_unbound(written_dtype(precision), "had its gradient written after the reduction. Ask for it again")),
       written_(members_.size()) {
-  if (precision.parameters == DType::kFloat32) {
-    shard_ = allocate_sent(DType::kFloat32);
-  } else {
-    shard_ = env.offloader.allocate(layout_.shard_numel(), DType::kFloat32, Use::kParameters);
-    cast_shard_ = allocate_sent(precision.parameters);
-  }
-  initialize();
-  refresh_cast_shard();
-}
-
-/// Allocates the shard that other ranks gather.
-ShardArray FlatParameter::allocate_sent(DType dtype) {
-  const Communicator& group = *env_.groups.gather;
-  const int64_t numel = layout_.shard_numel();
-  const int64_t bytes = numel * size_of(dtype);
-  if (env_.shared_shards && env_.offloader.resident() && group.size() > 1 && bytes > 0) {
-    side_by_side_ = env_.groups.share_memory(bytes * group.size());
-  }
-  if (!shared()) return env_.offloader.allocate(numel, dtype, Use::kParameters);
-  device_.pool(Use::kParameters).charge(bytes);
-  return ShardArray(Tensor::borrow(side_by_side_.get() + group.rank() * bytes, numel, dtype));
+  allocate_weights();
+  has_master() ? initialize_master() : initialize_frozen();
 }
 
 Tensor FlatParameter::make_unbound(DType dtype, const char* misuse) const {
@@ -74,6 +59,12 @@ Tensor FlatParameter::make_unbound(DType dtype, const char* misuse) const {
   return {std::make_shared<Storage>(device_.space(), numel * size_of(dtype), std::move(describe)), {numel}, dtype};
 }
 
+Tensor FlatParameter::make_packed() const {
+  const int64_t numel = stored_numel(format_, layout_.full_numel());
+  const DType dtype = stored_dtype(format_);
+  return {std::make_shared<Storage>(device_.space(), numel * size_of(dtype)), {numel}, dtype};
+}
+
 Tensor FlatParameter::view(const Tensor& flat, int index) const {
   return flat.slice(layout_.offset(index), layout_.numel(index)).reshape(members_[index].spec.shape);
 }
@@ -87,50 +78,8 @@ bool FlatParameter::tied() const {
 }
 
 Tensor FlatParameter::own_part(const Tensor& full) const {
-  return full.slice(env_.groups.gather->rank() * shard_.numel(), shard_.numel());
-}
-
-void FlatParameter::initialize() {
-  using Distribution = kernels::Random::Distribution;
-  const Executor on = env_.offloader.updater();
-  env_.offloader.for_each_chunk({{shard_, Access::kUpdate}}, [&](int64_t first, std::span<const Tensor> chunks) {
-    for (int index = 0; index < layout_.members(); ++index) {
-      const ParameterSpec& spec = members_[index].spec;
-      if (spec.pretrained) continue;
-      const Piece piece = own_piece(index).within(first, chunks[0].numel());
-      const Tensor values = chunks[0].slice(piece.offset, piece.numel);
-      if (spec.init.kind == Init::Kind::kConstant) {
-        kernels::fill(on, values, spec.init.value);
-      } else {
-        const auto distribution =
-            spec.init.kind == Init::Kind::kNormal ? Distribution::kNormal : Distribution::kUniform;
-        kernels::fill_random(on, values, piece.first,
-                             {distribution, spec.init.value, derive_key(env_.seed, spec.name)});
-      }
-    }
-  });
-}
-
-void FlatParameter::read_pretrained() {
-  Staging staging;
-  for (int index = 0; index < layout_.members(); ++index) {
-    const std::optional<PretrainedValues> pretrained = std::exchange(members_[index].spec.pretrained, {});
-    if (!pretrained || device_.dry()) continue;
-    const Piece own = own_piece(index);
-    staging.for_each_chunk(own, DType::kFloat32, [&](int64_t first, const Tensor& values) {
-      pretrained->read(first, values);
-      env_.offloader.save(shard_, own.offset + first - own.first, values);
-    });
-  }
-  refresh_cast_shard();
-}
-
-void FlatParameter::refresh_cast_shard() {
-  if (!cast_shard_.defined()) return;
-  env_.offloader.for_each_chunk({{cast_shard_, Access::kWrite}, {shard_, Access::kRead}},
-                                [&](int64_t /*first*/, std::span<const Tensor> chunks) {
-                                  kernels::copy(env_.offloader.updater(), chunks[0], chunks[1]);
-                                });
+  const int64_t numel = full.numel() / env_.groups.gather->size();
+  return full.slice(env_.groups.gather->rank() * numel, numel);
 }
 
 /// Binds a whole buffer, and copies the shard to its place there.
@@ -148,26 +97,41 @@ Event FlatParameter::gather_in_place(const Tensor& full, const Event& fetched) {
 }
 
 void FlatParameter::start_fetch() {
-  if (!env_.offloader.resident() && !full_.storage().bound()) gathered_ = fetch(full_, sent());
+  if (!env_.offloader.resident() && !gather_buffer().storage().bound()) gathered_ = fetch(gather_buffer(), sent());
 }
 
 void FlatParameter::start_gather() {
-  if (shared()) return full_.storage().borrow(side_by_side_.get());
+  const Tensor& buffer = gather_buffer();
+  if (shared()) return buffer.storage().borrow(side_by_side_.get());
   if (!env_.offloader.resident()) {
     start_fetch();
-    gathered_ = gather_in_place(full_, gathered_);
+    gathered_ = gather_in_place(buffer, gathered_);
     return;
   }
   Communicator& group = *env_.groups.gather;
-  if (group.size() == 1) return full_.storage().borrow(sent().memory().data());
-  full_.storage().bind(device_.pool(Use::kGathered).allocate(full_.bytes(), group.stream(), Fit::kSimilar));
-  gathered_ = group.all_gather(full_, sent().memory(), env_.groups.label(label_));
+  if (group.size() == 1) return buffer.storage().borrow(sent().memory().data());
+  buffer.storage().bind(device_.pool(Use::kGathered).allocate(buffer.bytes(), group.stream(), Fit::kSimilar));
+  gathered_ = group.all_gather(buffer, sent().memory(), env_.groups.label(label_));
 }
 
-void FlatParameter::await_gather() { device_.compute().wait(gathered_); }
+void FlatParameter::await_gather() {
+  device_.compute().wait(gathered_);
+  if (packed_.defined() && !full_.storage().bound()) decode_into(full_, packed_);
+}
+
+/// Only units that are computing are decoded, so their buffers nest, and any free range will do.
+void FlatParameter::decode_into(const Tensor& full, const Tensor& packed) {
+  full.storage().bind(device_.pool(Use::kGathered).allocate(full.bytes(), device_.compute(), Fit::kAny));
+  decode(env_.backend, full, packed, format_);
+}
+
+void FlatParameter::drop_decoded() {
+  if (packed_.defined() && full_.storage().bound()) full_.storage().unbind().fence(device_.compute().record());
+}
 
 void FlatParameter::release() {
-  Block block = full_.storage().unbind();
+  Block block = gather_buffer().storage().unbind();
+  drop_decoded();
   if (block.bytes() == 0) return;
   block.fence(std::exchange(gathered_, {}));
   block.fence(device_.compute().record());
@@ -175,7 +139,11 @@ void FlatParameter::release() {
 
 Tensor FlatParameter::summon() {
   Tensor full = make_unbound(DType::kFloat32, "was used after the scope that summoned it had ended");
-  device_.compute().wait(gather_in_place(full, fetch(full, shard_)));
+  const Tensor buffer = has_master() ? full : make_packed();
+  device_.compute().wait(gather_in_place(buffer, fetch(buffer, has_master() ? shard_ : cast_shard_)));
+  if (has_master()) return full;
+  decode_into(full, buffer);
+  buffer.storage().unbind().fence(device_.compute().record());
   return full;
 }
 
@@ -231,11 +199,12 @@ Tensor FlatParameter::take_grads() {
   }
   const auto storage = std::make_shared<Storage>(device_.space(), full_grad_.bytes());
   storage->bind(full_grad_.storage().unbind());
-  return {storage, {env_.groups.reduce->size(), shard_.numel()}, full_grad_.dtype()};
+  return {storage, {env_.groups.reduce->size(), layout_.shard_numel()}, full_grad_.dtype()};
 }
 
 ShardArray& FlatParameter::grad_shard() {
-  if (!grad_shard_.defined()) grad_shard_ = env_.offloader.allocate(shard_.numel(), DType::kFloat32, Use::kGradients);
+  if (!grad_shard_.defined())
+    grad_shard_ = env_.offloader.allocate(layout_.shard_numel(), DType::kFloat32, Use::kGradients);
   return grad_shard_;
 }
 

@@ -10,11 +10,12 @@
 #include "sharding/layout.h"
 #include "sharding/offloader.h"
 #include "sharding/spec.h"
+#include "sharding/weight_format.h"
 
 namespace fsdp {
 
 /// A flat parameter holds parameters of one unit end to end: those that were declared trainable, or those that were
-/// declared frozen. Its gradient has the same layout.
+/// declared frozen in one format. Its gradient has the same layout.
 ///
 /// A rank keeps only its shard. The whole buffers, of parameters and of gradients, are storages that the flat parameter
 /// keeps for life and binds to pool memory while they are needed. Padding is zero in all of them.
@@ -23,6 +24,8 @@ class FlatParameter {
   struct Member {
     ParameterId id;
     ParameterSpec spec;
+    /// A base has one for as long as it has the values that it read from its files.
+    std::optional<int64_t> fingerprint{};
   };
 
   /// What all flat parameters of an engine share.
@@ -50,6 +53,8 @@ class FlatParameter {
   /// Reads this rank's ranges of the pretrained members, which the constructor has left at zero. It does not
   /// communicate.
   void read_pretrained();
+  /// Completes the fingerprints of what that has read. Collective.
+  void join_fingerprints();
 
   const std::string& label() const { return label_; }
   const Layout& layout() const { return layout_; }
@@ -66,23 +71,38 @@ class FlatParameter {
   /// Returns a member's view of a whole buffer.
   Tensor view(const Tensor& flat, int index) const;
 
-  /// This rank's shard of the fp32 master weights, which the optimizer updates.
+  WeightFormat format() const { return format_; }
+  bool has_master() const { return format_ == WeightFormat::kFloat32; }
+  /// Whether it is stored in a half type, which holds its values exactly until they change.
+  bool narrowed() const { return !has_master() && format_ != WeightFormat::kNf4; }
+  /// Whether it can never train: it is a base, or it is quantised.
+  bool fixed() const { return members_.front().spec.base || format_ == WeightFormat::kNf4; }
+  /// Gives it master weights if it is narrowed. All ranks must call this alike, inside Engine::update_shards.
+  void widen();
+
+  /// This rank's shard of the fp32 master weights, which the optimizer updates. It is undefined if there are none.
   ShardArray& shard() { return shard_; }
-  /// The copy of the master weights that is gathered under mixed precision. It is undefined if fp32 is gathered.
+  /// What is gathered in their place: their copy under mixed precision, or frozen weights in their format.
   ShardArray& cast_shard() { return cast_shard_; }
   void refresh_cast_shard();
+  /// These copy between the shard's weights from `offset` on and an fp32 host tensor, whatever the format. They block.
+  /// A write starts at a block of the format, and ends with one or with a member.
+  void read(int64_t offset, const Tensor& to) const;
+  void write(int64_t offset, const Tensor& from);
 
   /// A whole parameter, readable between await_gather() and release().
   Tensor parameter(int index) const { return view(full_, index); }
   /// Starts to bring an offloaded shard to the device, unless it is on its way. This does not communicate.
   void start_fetch();
   void start_gather();
-  /// Makes the compute stream wait for the gather.
+  /// Makes the compute stream wait for the gather, and decode what came in another dtype than it computes in.
   void await_gather();
+  /// Returns the memory of what was decoded. The weights stay gathered as they are stored, which takes less.
+  void drop_decoded();
   /// Returns the memory, for use once the gather and all compute enqueued so far are done.
   void release();
 
-  /// Gathers the master weights into a new buffer, for the compute stream.
+  /// Gathers the weights into a new fp32 buffer, for the compute stream.
   Tensor summon();
   /// Makes this rank's part of such a buffer its shard. Returns the event after which the buffer is free.
   Event write_back(const Tensor& summoned);
@@ -117,19 +137,29 @@ class FlatParameter {
 
  private:
   Tensor make_unbound(DType dtype, const char* misuse) const;
+  Tensor make_packed() const;
+  void decode_into(const Tensor& full, const Tensor& packed);
+  /// The buffer that gathers write to.
+  const Tensor& gather_buffer() const { return packed_.defined() ? packed_ : full_; }
   Tensor own_part(const Tensor& full) const;
   ShardArray& sent() { return cast_shard_.defined() ? cast_shard_ : shard_; }
-  ShardArray allocate_sent(DType dtype);
-  void initialize();
   Event fetch(const Tensor& full, ShardArray& from);
   Event gather_in_place(const Tensor& full, const Event& fetched);
   void bind_reduce_buffer();
   void zero_unwritten();
 
+  // flat_parameter_weights.cpp has these.
+  void allocate_weights();
+  ShardArray allocate_sent(DType dtype, int64_t numel);
+  void initialize_master();
+  void initialize_frozen();
+  void fill_member(int index, const ReadWeights& values);
+
   Environment env_;
   Device& device_;
   std::string label_;
   std::vector<Member> members_;
+  WeightFormat format_;
   Layout layout_;
 
   std::shared_ptr<std::byte> side_by_side_;
@@ -137,6 +167,7 @@ class FlatParameter {
   std::vector<bool> used_;
 
   Tensor full_;
+  Tensor packed_;  // It is defined if the weights are decoded after the gather.
   Event gathered_;
   Tensor full_grad_;
   // These two describe the reduce buffer that is bound now.

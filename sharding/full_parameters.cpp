@@ -9,6 +9,9 @@ namespace fsdp {
 FullParameters::FullParameters(Engine& engine, std::vector<UnitId> units, Edits edits)
     : engine_(engine), units_(std::move(units)), edits_(edits) {
   engine.require_idle("summon parameters");
+  for (const UnitId unit : units_) {
+    if (edits == Edits::kKeep) engine.widen(engine.at(unit).flat_parameters);
+  }
   engine.switch_shared_shards(Engine::Shards::kWritten);  // Now, so that the destructor need not.
   try {
     for (const UnitId unit : units_) {
@@ -18,6 +21,7 @@ FullParameters::FullParameters(Engine& engine, std::vector<UnitId> units, Edits 
           const ParameterSpec& spec = flat->member(index).spec;
           const Tensor& view = tensors_[spec.name] = flat->view(full, index);
           for (const std::string& alias : spec.aliases) tensors_[alias] = view;
+          if (!flat->fixed()) editable_.push_back(view);
         }
       }
     }
@@ -32,7 +36,9 @@ FullParameters::~FullParameters() {
   mark(TrainingState::kIdle);
   if (edits_ == Edits::kKeep && std::uncaught_exceptions() == exceptions_at_birth_) {
     const auto write_back = [&] {
-      for (Summoned& each : summoned_) each.written_back = each.flat->write_back(each.full);
+      for (Summoned& each : summoned_) {
+        if (!each.flat->fixed()) each.written_back = each.flat->write_back(each.full);
+      }
     };
     ignoring_failure([&] { engine_.update_shards(write_back); });
   }

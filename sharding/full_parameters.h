@@ -28,6 +28,8 @@ class FullParameters {
   /// On the device, for the compute stream. A tied parameter is there under each of its names.
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
   const Tensor& operator[](const std::string& name) const;
+  /// All of those but a base and what is quantised, whose edits could not be kept.
+  const std::vector<Tensor>& editable() const { return editable_; }
 
  private:
   struct Summoned {
@@ -44,6 +46,7 @@ class FullParameters {
   Edits edits_;
   std::vector<Summoned> summoned_;
   std::map<std::string, Tensor> tensors_;
+  std::vector<Tensor> editable_;
   int exceptions_at_birth_ = std::uncaught_exceptions();
 };
 

@@ -146,16 +146,21 @@ std::optional<Job::Saved> Job::load(const std::filesystem::path& folder) {
   return Saved{*step, notes[kExtraName]};
 }
 
-void Job::export_weights(const std::filesystem::path& folder, const ExportOptions& options) {
-  call_with_values(*handle_, [&](JobState& job) {
-    require(is_compute_type(options.dtype), "weights cannot be exported as {}. Give fp32, bf16 or fp16", options.dtype);
-    require_model(job, "export");
-    const Path path = agreed_path(job, folder, "the folder to export to");
-    together(job.engine().host(), "make a folder", [&] {
-      if (rank() == 0) make_folder(path);
+void export_with(Job& job, const Path& folder, DType dtype, const std::function<void(Engine&, const Path&)>& write) {
+  call_with_values(*job.handle(), [&](JobState& state) {
+    require(is_compute_type(dtype), "weights cannot be exported as {}. Give fp32, bf16 or fp16", dtype);
+    require_model(state, "export");
+    const Path path = agreed_path(state, folder, "the folder to export to");
+    together(state.engine().host(), "make a folder", [&] {
+      if (job.rank() == 0) make_folder(path);
     });
-    save_weights(job.engine(), path, options);
+    write(state.engine(), path);
   });
+}
+
+void Job::export_weights(const std::filesystem::path& folder, const ExportOptions& options) {
+  export_with(*this, folder, options.dtype,
+              [&](Engine& engine, const Path& path) { save_weights(engine, path, options); });
 }
 
 }  // namespace fsdp

@@ -104,6 +104,9 @@ class JobState {
   std::pair<Path, int64_t> writer_settings_;
 };
 
+/// Checks an export of weights in `dtype`, makes its folder, and calls `write` with that. Collective.
+void export_with(Job& job, const Path& folder, DType dtype, const std::function<void(Engine&, const Path&)>& write);
+
 /// How private code gets behind a Job.
 struct JobAccess {
   static JobState& state(const Job& job);

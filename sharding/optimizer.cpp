@@ -6,7 +6,7 @@
 
 #include "runtime/check.h"
 #include "sharding/flat_parameter.h"
-#include "sharding/unfused_update.h"
+#include "sharding/muon.h"
 
 namespace fsdp {
 namespace {
@@ -46,6 +46,7 @@ void Optimizer::add_group(const ParameterGroup& group) {
   std::vector<Progress> progress = progress_;
   for (const ParameterId id : group.parameters) {
     const std::string& name = engine_.spec(id).name;
+    if (group.rule.target<Muon>() != nullptr && engine_.spec(id).trainable) require_matrices(engine_.spec(id));
     int& assigned = progress[static_cast<size_t>(id)].group;
     require(assigned == kNoGroup, "parameter '{}' is listed twice among the optimizer's groups. Keep one", name);
     assigned = static_cast<int>(rules_.size());
@@ -75,6 +76,7 @@ Optimizer::~Optimizer() { last_norm_.storage().unbind().fence(norm_arrival_.valu
 void Optimizer::make_state(ParameterId id) {
   Progress& progress = progress_.at(static_cast<size_t>(id));
   if (progress.group == kNoGroup || progress.has_state) return;
+  if (rules_[progress.group].target<Muon>() != nullptr) require_matrices(engine_.spec(id));
   FlatParameter& flat = *engine_.place(id).flat;
   const size_t count = rules_[progress.group].state_names().size();
   State& arrays = state(flat);
@@ -233,8 +235,8 @@ void Optimizer::update_fused(FlatParameter& flat, const Tensor& grad_factor) {
                                      update_chunks);
 }
 
-UnfusedUpdate Optimizer::plan_unfused(int group, bool used_only) {
-  std::vector<UnfusedUpdate::Parameter> parameters;
+std::vector<UpdatedParameter> Optimizer::parameters_of(int group, bool used_only) {
+  std::vector<UpdatedParameter> parameters;
   for (const ParameterId id : engine_.parameters()) {
     const Progress& progress = progress_[static_cast<size_t>(id)];
     const auto [flat, member] = engine_.place(id);
@@ -242,10 +244,19 @@ UnfusedUpdate Optimizer::plan_unfused(int group, bool used_only) {
       continue;
     parameters.push_back({flat, member, state(*flat), progress.steps});
   }
-  return {engine_, rules_[group], std::move(parameters)};
+  return parameters;
 }
 
-/// A user's rule cannot skip a step on the device, as a fused kernel does, so the host waits for the norm first.
+template <class Use>
+void Optimizer::with_update(int group, bool used_only, const Use& use) {
+  if (const auto* muon = rules_[group].target<Muon>()) {
+    use(MuonUpdate(engine_, *muon, parameters_of(group, used_only)));
+  } else {
+    use(UnfusedUpdate(engine_, rules_[group], parameters_of(group, used_only)));
+  }
+}
+
+/// These rules cannot skip a step on the device, as a fused kernel does, so the host waits for the norm first.
 void Optimizer::update_unfused(const Clipping& clipping) {
   std::vector<int> groups;
   for (int group = 0; group < std::ssize(rules_); ++group) {
@@ -260,8 +271,8 @@ void Optimizer::update_unfused(const Clipping& clipping) {
   const bool first_step = !std::exchange(warmed_up_, true);
   for (const int group : groups) {
     try {
-      if (first_step) plan_unfused(group, false).warm_up();
-      if (!skipped) plan_unfused(group, true).run(grad_factor);
+      if (first_step) with_update(group, false, [](auto&& each) { each.warm_up(); });
+      if (!skipped) with_update(group, true, [&](auto&& each) { each.run(grad_factor); });
     } catch (...) {
       abort_job(engine_, rules_[group]);
       throw;

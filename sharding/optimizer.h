@@ -9,7 +9,7 @@
 
 namespace fsdp {
 
-class UnfusedUpdate;
+struct UpdatedParameter;
 
 struct ParameterGroup {
   UpdateRule rule;
@@ -90,7 +90,10 @@ class Optimizer {
   void settle();
   std::vector<Run> plan_runs(const FlatParameter& flat) const;
   void update_fused(FlatParameter& flat, const Tensor& grad_factor);
-  UnfusedUpdate plan_unfused(int group, bool used_only);
+  std::vector<UpdatedParameter> parameters_of(int group, bool used_only);
+  /// Calls `use` with what updates a group that is not fused.
+  template <class Use>
+  void with_update(int group, bool used_only, const Use& use);
   void update_unfused(const Clipping& clipping);
   bool is_fused(int group) const;
 

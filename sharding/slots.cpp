@@ -51,19 +51,43 @@ Slot make_slot(Engine& engine, ParameterId id, const ShardArray& array) {
           .shape = engine.spec(id).shape,
           .layout = &place.flat->layout(),
           .member = place.index,
-          .flat = &array == &place.flat->shard() ? place.flat : nullptr,
           .read = [&offloader, &array, shift](int64_t first,
                                               const Tensor& to) { offloader.load(to, array, first + shift); },
           .write = [&offloader, &array, shift](int64_t first,
                                                const Tensor& from) { offloader.save(array, first + shift, from); }};
 }
 
+Slot weights_slot(Engine& engine, ParameterId id) {
+  FlatParameter* flat = engine.place(id).flat;
+  Slot slot = make_slot(engine, id, flat->shard());
+  const Piece own = flat->own_piece(slot.member);
+  const int64_t shift = own.offset - own.first;
+  slot.flat = flat;
+  slot.read = [flat, shift](int64_t first, const Tensor& to) { flat->read(first + shift, to); };
+  slot.write = [flat, shift](int64_t first, const Tensor& from) { flat->write(first + shift, from); };
+  return slot;
+}
+
 std::vector<Slot> model_slots(Engine& engine) {
   std::vector<Slot> slots;
-  for (const ParameterId id : engine.parameters())
-    slots.push_back(make_slot(engine, id, engine.place(id).flat->shard()));
+  for (const ParameterId id : engine.parameters()) slots.push_back(weights_slot(engine, id));
   for (const NamedTensor& buffer : engine.buffers()) slots.push_back(buffer_slot(engine.backend(), buffer));
   return slots;
+}
+
+SavedModel saved_model_slots(Engine& engine) {
+  SavedModel saved;
+  for (Slot& slot : model_slots(engine)) {
+    const std::optional<int64_t> fingerprint =
+        slot.flat != nullptr ? slot.flat->member(slot.member).fingerprint : std::nullopt;
+    if (!fingerprint) {
+      saved.arrays.push_back(std::move(slot));
+      continue;
+    }
+    const auto read = [sum = *fingerprint](int64_t /*first*/, const Tensor& to) { to.values<int64_t>()[0] = sum; };
+    saved.fingerprints.push_back({.names = {slot.names.front()}, .dtype = DType::kInt64, .read = read});
+  }
+  return saved;
 }
 
 std::vector<Slot> gradient_slots(Engine& engine) {
@@ -92,14 +116,33 @@ std::vector<Slot> optimizer_slots(Optimizer& optimizer, const ParameterFilter& o
   return slots;
 }
 
-void Staging::for_each_chunk(const Piece& piece, DType dtype, const ChunkVisitor& visit) {
-  const int64_t bytes = std::min(kStatePieceNumel, piece.numel) * size_of(dtype);
+void prepare_to_write(Engine& engine, const Slot& slot, const ChunkVisitor& next) {
+  if (slot.flat == nullptr) return;
+  slot.flat->member(slot.member).fingerprint.reset();
+  if (!slot.flat->narrowed()) return;
+  bool exact = static_cast<bool>(next);
+  const auto compare = [&](int64_t first, const Tensor& values) {
+    if (!exact) return;
+    next(first, values);
+    exact = holds_exactly(slot.flat->format(), values);
+  };
+  Staging().for_each_chunk(slot.held_by(engine.groups().shard_host().rank()), DType::kFloat32, compare);
+  if (engine.any_rank(!exact)) slot.flat->widen();
+}
+
+void Staging::with_room(int64_t numel, DType dtype, const std::function<void(const Tensor& room)>& use) {
+  const int64_t bytes = numel * size_of(dtype);
   const Block idle = device_ != nullptr ? device_->borrow_idle(bytes) : Block();
   if (idle.bytes() == 0) bytes_.resize(std::max<size_t>(bytes_.size(), bytes));
-  for (int64_t done = 0; done < piece.numel; done += kStatePieceNumel) {
-    const int64_t numel = std::min(kStatePieceNumel, piece.numel - done);
-    visit(piece.first + done, Tensor::borrow(idle.bytes() > 0 ? idle.data() : bytes_.data(), numel, dtype));
-  }
+  use(Tensor::borrow(idle.bytes() > 0 ? idle.data() : bytes_.data(), numel, dtype));
+}
+
+void Staging::for_each_chunk(const Piece& piece, DType dtype, const ChunkVisitor& visit) {
+  with_room(std::min(kStatePieceNumel, piece.numel), dtype, [&](const Tensor& room) {
+    for (int64_t done = 0; done < piece.numel; done += kStatePieceNumel) {
+      visit(piece.first + done, room.slice(0, std::min(kStatePieceNumel, piece.numel - done)));
+    }
+  });
 }
 
 void broadcast_slot(Engine& engine, const Slot& slot, Staging& staging, const ChunkVisitor& visit) {

@@ -27,7 +27,7 @@ struct Slot {
   DType dtype = DType::kFloat32;   // It may also be int32 or int64.
   const Layout* layout = nullptr;  // The layout is null if every rank holds the whole array.
   int member = 0;
-  FlatParameter* flat = nullptr;  // A write leaves this flat parameter's half-precision copy stale.
+  FlatParameter* flat = nullptr;  // Only weights have it. A write leaves its half-precision copy stale.
   /// Both functions block, and take flat host tensors. Writing belongs inside Engine::update_shards.
   std::function<void(int64_t first, const Tensor& to)> read;
   std::function<void(int64_t first, const Tensor& from)> write;
@@ -36,8 +36,18 @@ struct Slot {
 /// Returns the slot of a parameter within one of its flat parameter's arrays.
 Slot make_slot(Engine& engine, ParameterId id, const ShardArray& array);
 
+/// Returns the slot of a parameter's weights, in whatever format they are stored.
+Slot weights_slot(Engine& engine, ParameterId id);
+
 /// Returns the slots of the parameters and then of the buffers, with floating values as fp32.
 std::vector<Slot> model_slots(Engine& engine);
+
+/// What a checkpoint holds of a model.
+struct SavedModel {
+  std::vector<Slot> arrays;        // These are all of model_slots but for a base that is still as its files have it.
+  std::vector<Slot> fingerprints;  // Each parameter of that base has an int64 scalar here instead.
+};
+SavedModel saved_model_slots(Engine& engine);
 
 /// Returns the gradients that exist, once it has completed the reductions that a Sync has put off. Collective.
 std::vector<Slot> gradient_slots(Engine& engine);
@@ -49,6 +59,10 @@ std::vector<Slot> optimizer_slots(Optimizer& optimizer, const ParameterFilter& o
 /// `values` is a flat host tensor for the elements from `first` on, valid during the call.
 using ChunkVisitor = std::function<void(int64_t first, const Tensor& values)>;
 
+/// All ranks call this before they write a slot, inside Engine::update_shards. Narrowed weights get a master, unless
+/// `next`, which reads the values to come, shows that their half type holds those too.
+void prepare_to_write(Engine& engine, const Slot& slot, const ChunkVisitor& next = {});
+
 /// Lends host memory for one chunk at a time.
 class Staging {
  public:
@@ -58,6 +72,8 @@ class Staging {
   explicit Staging(Device& device) : device_(&device) {}
 
   void for_each_chunk(const Piece& piece, DType dtype, const ChunkVisitor& visit);
+  /// Calls `use` with one flat tensor, which should be about as small as a chunk.
+  void with_room(int64_t numel, DType dtype, const std::function<void(const Tensor& room)>& use);
 
  private:
   Device* device_ = nullptr;

@@ -31,8 +31,9 @@ std::string describe(const UnitSpec& spec) {
   uint64_t files = 0;
   for (const ParameterSpec& each : spec.parameters) {
     numel += each.shape.numel();
-    details = derive_key(details, fmt::format("{} {} {} {} {}", each.name, each.shape, each.trainable,
-                                              static_cast<int>(each.init.kind), each.init.value));
+    details = derive_key(
+        details, fmt::format("{} {} {} {} {} {} {}", each.name, each.shape, each.trainable,
+                             static_cast<int>(each.init.kind), each.init.value, to_string(each.format), each.base));
     if (each.pretrained) files = derive_key(derive_key(files, each.name), each.pretrained->files_hash);
   }
   for (const BufferSpec& each : spec.buffers) {

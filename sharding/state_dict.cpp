@@ -84,7 +84,7 @@ LoadReport load(Engine& engine, const std::vector<Slot>& slots, const StateDict&
   std::optional<DictSource> source;
   std::optional<LoadPlan> plan;
   together(engine.host(), "load a state dict", [&] { plan.emplace(slots, source.emplace(state), strictness, rank); });
-  engine.update_shards([&] { plan->load(rank); });
+  engine.update_shards([&] { plan->load(engine); });
   return plan->report;
 }
 
@@ -109,6 +109,7 @@ LoadReport scatter(Engine& engine, const std::vector<Slot>& slots, const StateDi
     for (size_t i = 0; i < slots.size(); ++i) {
       if (present[i] == 0) continue;
       const Slot& slot = slots[i];
+      prepare_to_write(engine, slot);
       if (slot.flat != nullptr && std::ranges::count(changed, slot.flat) == 0) changed.push_back(slot.flat);
       Piece held = slot.held_by(engine.groups().shard_host().rank());
       held.offset = held.first;

@@ -5,6 +5,7 @@
 
 #include "fsdp/core/format.h"
 #include "runtime/check.h"
+#include "sharding/weights_writer.h"
 
 namespace fsdp {
 namespace {
@@ -31,6 +32,14 @@ std::string first_of(const std::vector<std::string>& names) {
 }
 
 }  // namespace
+
+std::vector<std::string> StateSource::order() const {
+  std::vector<std::string> names;
+  for (const auto& [name, entry] : entries()) {
+    if (entry.alias_of.empty()) names.push_back(name);
+  }
+  return names;
+}
 
 LoadPlan::LoadPlan(std::vector<Slot> targets, const StateSource& from, Strictness strictness, int rank)
     : slots(std::move(targets)), source(from) {
@@ -67,15 +76,35 @@ LoadPlan::LoadPlan(std::vector<Slot> targets, const StateSource& from, Strictnes
   }
 }
 
-void LoadPlan::load(int rank) const {
+void LoadPlan::load(Engine& engine) const {
   Staging staging;
   for (size_t i = 0; i < slots.size(); ++i) {
     if (!names[i]) continue;
-    staging.for_each_chunk(slots[i].held_by(rank), slots[i].dtype, [&](int64_t first, const Tensor& values) {
-      source.read(*names[i], first, values);
+    const auto read = [&](int64_t first, const Tensor& values) { source.read(*names[i], first, values); };
+    prepare_to_write(engine, slots[i], read);
+    const Piece held = slots[i].held_by(engine.groups().shard_host().rank());
+    staging.for_each_chunk(held, slots[i].dtype, [&](int64_t first, const Tensor& values) {
+      read(first, values);
       slots[i].write(first, values);
     });
   }
+}
+
+void write_weights(const StateSource& source, const Path& folder, const ExportOptions& options) {
+  std::vector<TensorInfo> arrays;
+  for (const std::string& name : source.order()) {
+    const StateSource::Entry& entry = source.entries().at(name);
+    arrays.push_back({name, entry.dtype, entry.shape});
+  }
+  WeightsWriter writer(folder, arrays, options);
+  Staging staging;
+  for (const TensorInfo& array : arrays) {
+    staging.for_each_chunk({.numel = array.shape.numel()}, array.dtype, [&](int64_t first, const Tensor& values) {
+      source.read(array.name, first, values);
+      writer.append(array.name, values);
+    });
+  }
+  writer.commit();
 }
 
 }  // namespace fsdp

@@ -9,9 +9,7 @@
 namespace fsdp {
 namespace {
 
-const Shape& shape_of(const UnfusedUpdate::Parameter& parameter) {
-  return parameter.flat->member(parameter.member).spec.shape;
-}
+const Shape& shape_of(const UpdatedParameter& parameter) { return parameter.spec().shape; }
 
 RuleArguments allocate_arguments(Backend& backend, const UpdateRule& rule, const Shape& shape) {
   const auto empty = [&] { return Tensor::empty(backend.device(), shape, DType::kFloat32); };
@@ -44,19 +42,42 @@ struct ArrayAndCopy {
 };
 
 /// Lists the arrays that a rule changes: the master weights, and then the state.
-std::vector<ArrayAndCopy> rule_outputs(const UnfusedUpdate::Parameter& parameter, const RuleArguments& arguments) {
+std::vector<ArrayAndCopy> rule_outputs(const UpdatedParameter& parameter, const RuleArguments& arguments) {
   std::vector<ArrayAndCopy> outputs{{&parameter.flat->shard(), arguments.weight}};
   for (size_t i = 0; i < arguments.state.size(); ++i) outputs.push_back({&parameter.state[i], arguments.state[i]});
   return outputs;
 }
 
-std::vector<ArrayAndCopy> rule_inputs(const UnfusedUpdate::Parameter& parameter, const RuleArguments& arguments) {
+std::vector<ArrayAndCopy> rule_inputs(const UpdatedParameter& parameter, const RuleArguments& arguments) {
   std::vector<ArrayAndCopy> inputs = rule_outputs(parameter, arguments);
   inputs.push_back({&parameter.flat->grad_shard(), arguments.grad});
   return inputs;
 }
 
 }  // namespace
+
+const ParameterSpec& UpdatedParameter::spec() const { return flat->member(member).spec; }
+
+/// The CPU's chunks stay in its caches. A GPU needs larger ones to hide the cost of launching each kernel.
+int64_t update_chunk_limit(const Engine& engine) {
+  return engine.options().offload.chunk_numel * (engine.backend().device().space() == Space::kHost ? 1 : 16);
+}
+
+// Activations have no fences, so each transfer both follows the compute stream and holds it back.
+
+void load_for_update(Engine& engine, const Tensor& to, ShardArray& from, int64_t first) {
+  Stream& compute = engine.backend().device().compute();
+  Stream& uploads = engine.offloader().uploads(compute);
+  uploads.follow(compute);
+  compute.wait(engine.offloader().read(uploads, to, from, first));
+}
+
+void store_from_update(Engine& engine, ShardArray& to, int64_t first, const Tensor& from) {
+  Stream& compute = engine.backend().device().compute();
+  Stream& downloads = engine.offloader().downloads(compute);
+  downloads.follow(compute);
+  compute.wait(engine.offloader().write(downloads, to, from, first));
+}
 
 void require_elementwise(Backend& backend, const UpdateRule& rule) {
   constexpr int64_t kNumel = 200, kCut = 3;
@@ -76,18 +97,18 @@ void require_elementwise(Backend& backend, const UpdateRule& rule) {
           rule.name());
 }
 
-UnfusedUpdate::UnfusedUpdate(Engine& engine, const UpdateRule& rule, std::vector<Parameter> parameters)
+UnfusedUpdate::UnfusedUpdate(Engine& engine, const UpdateRule& rule, std::vector<UpdatedParameter> parameters)
     : engine_(engine),
       device_(engine.backend().device()),
       rule_(rule),
       whole_matrices_(RuleAccess::kind(rule) == RuleKind::kMatrix),
       parameters_(std::move(parameters)) {
-  std::erase_if(parameters_, [](const Parameter& each) { return shape_of(each).numel() == 0; });
-  std::ranges::stable_sort(parameters_, std::greater(), [](const Parameter& each) { return shape_of(each).numel(); });
+  std::erase_if(parameters_, [](const UpdatedParameter& each) { return shape_of(each).numel() == 0; });
+  std::ranges::stable_sort(parameters_, std::greater(),
+                           [](const UpdatedParameter& each) { return shape_of(each).numel(); });
 
-  // The CPU's chunks stay in its caches. A GPU needs larger ones to hide the cost of launching each kernel.
-  const int64_t limit = engine.options().offload.chunk_numel * (device_.space() == Space::kHost ? 1 : 16);
-  for (const Parameter& each : parameters_) {
+  const int64_t limit = update_chunk_limit(engine);
+  for (const UpdatedParameter& each : parameters_) {
     chunk_numel_ = std::max(chunk_numel_, std::min({limit, shape_of(each).numel(), each.flat->layout().shard_numel()}));
   }
   if (whole_matrices_ && engine.groups().reduce->size() > 1) {
@@ -97,7 +118,7 @@ UnfusedUpdate::UnfusedUpdate(Engine& engine, const UpdateRule& rule, std::vector
 
 void UnfusedUpdate::warm_up() const {
   std::vector<Shape> shapes;
-  for (const Parameter& each : parameters_) {
+  for (const UpdatedParameter& each : parameters_) {
     const Shape shape = whole_matrices_ ? shape_of(each) : Shape{chunk_numel_};
     if (std::ranges::find(shapes, shape) == shapes.end()) shapes.push_back(shape);
   }
@@ -106,7 +127,7 @@ void UnfusedUpdate::warm_up() const {
 
 void UnfusedUpdate::run(float grad_factor) const {
   if (!whole_matrices_) {
-    for (const Parameter& each : parameters_) update_in_chunks(each, grad_factor);
+    for (const UpdatedParameter& each : parameters_) update_in_chunks(each, grad_factor);
     return;
   }
   // The matrices are sorted by size, so the ranks of a round have about as much to do.
@@ -127,35 +148,23 @@ void UnfusedUpdate::apply(RuleArguments& arguments, float grad_factor) const {
   RuleAccess::apply(rule_, arguments);
 }
 
-// Activations have no fences, so each transfer both follows the compute stream and holds it back.
-
-void UnfusedUpdate::load(const Tensor& to, ShardArray& from, int64_t first) const {
-  Stream& uploads = engine_.offloader().uploads(device_.compute());
-  uploads.follow(device_.compute());
-  device_.compute().wait(engine_.offloader().read(uploads, to, from, first));
-}
-
-void UnfusedUpdate::store(ShardArray& to, int64_t first, const Tensor& from) const {
-  Stream& downloads = engine_.offloader().downloads(device_.compute());
-  downloads.follow(device_.compute());
-  device_.compute().wait(engine_.offloader().write(downloads, to, from, first));
-}
-
 /// A chunk never reaches into the padding, which must stay zero whatever the rule would make of zeros.
-void UnfusedUpdate::update_in_chunks(const Parameter& parameter, float grad_factor) const {
+void UnfusedUpdate::update_in_chunks(const UpdatedParameter& parameter, float grad_factor) const {
   const Piece own = parameter.flat->own_piece(parameter.member);
   for (int64_t done = 0; done < own.numel; done += chunk_numel_) {
     RuleArguments chunk = allocate({std::min(chunk_numel_, own.numel - done)}, parameter.step);
     chunk.parameter = parameter.flat->member(parameter.member).id;
     chunk.first = own.first + done;
-    for (const auto& [array, copy] : rule_inputs(parameter, chunk)) load(copy, *array, own.offset + done);
+    for (const auto& [array, copy] : rule_inputs(parameter, chunk))
+      load_for_update(engine_, copy, *array, own.offset + done);
     apply(chunk, grad_factor);
-    for (const auto& [array, copy] : rule_outputs(parameter, chunk)) store(*array, own.offset + done, copy);
+    for (const auto& [array, copy] : rule_outputs(parameter, chunk))
+      store_from_update(engine_, *array, own.offset + done, copy);
   }
 }
 
 /// Rank r owns matrix r of the round, so no rank ever holds more than one whole matrix.
-void UnfusedUpdate::update_round(std::span<const Parameter> matrices, float grad_factor) const {
+void UnfusedUpdate::update_round(std::span<const UpdatedParameter> matrices, float grad_factor) const {
   const int rank = engine_.groups().reduce->rank();
   const int owners = static_cast<int>(matrices.size());
   RuleArguments whole = rank < owners ? allocate(shape_of(matrices[rank]), matrices[rank].step) : allocate({0}, 1);
@@ -166,13 +175,13 @@ void UnfusedUpdate::update_round(std::span<const Parameter> matrices, float grad
 
 /// Moves a matrix between its shards and `whole` on its owner. All ranks walk the same list of transfers and make those
 /// that involve them, so no two ranks can wait for each other in different transfers.
-void UnfusedUpdate::move_matrix(const Parameter& matrix, int owner, const RuleArguments& whole,
+void UnfusedUpdate::move_matrix(const UpdatedParameter& matrix, int owner, const RuleArguments& whole,
                                 Direction direction) const {
   Communicator& group = *engine_.groups().reduce;
   Stream& compute = device_.compute();
   const bool to_owner = direction == Direction::kToOwner;
   const bool owns = group.rank() == owner;
-  const std::string label = engine_.groups().label("update of " + matrix.flat->member(matrix.member).spec.name);
+  const std::string label = engine_.groups().label("update of " + matrix.spec().name);
   const auto exchange = [&](const Tensor& values, int peer) {
     group.stream().follow(compute);
     compute.wait(to_owner == owns ? group.receive(values, peer, label) : group.send(values, peer, label));
@@ -186,9 +195,9 @@ void UnfusedUpdate::move_matrix(const Parameter& matrix, int owner, const RuleAr
       for (int64_t done = 0; done < piece.numel; done += chunk_numel_) {
         const int64_t numel = std::min(chunk_numel_, piece.numel - done);
         const Tensor chunk = owns ? copy.flatten().slice(piece.first + done, numel) : staging_.slice(0, numel);
-        if (holds && to_owner) load(chunk, *array, piece.offset + done);
+        if (holds && to_owner) load_for_update(engine_, chunk, *array, piece.offset + done);
         if (holder != owner) exchange(chunk, owns ? holder : owner);
-        if (holds && !to_owner) store(*array, piece.offset + done, chunk);
+        if (holds && !to_owner) store_from_update(engine_, *array, piece.offset + done, chunk);
       }
     }
   }

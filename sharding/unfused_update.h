@@ -13,6 +13,22 @@ namespace fsdp {
 /// rule takes a norm. Such a rule would train differently on each number of ranks. This tries it on made-up values.
 void require_elementwise(Backend& backend, const UpdateRule& rule);
 
+/// A parameter as an optimizer's step sees it.
+struct UpdatedParameter {
+  const ParameterSpec& spec() const;
+
+  FlatParameter* flat;
+  int member;
+  std::span<ShardArray> state;  // These arrays are laid out like the flat parameter's shard.
+  int64_t step;
+};
+
+/// Returns the most elements of a shard that an update takes at once.
+int64_t update_chunk_limit(const Engine& engine);
+/// These copy between a shard array and an activation, in order with the compute stream.
+void load_for_update(Engine& engine, const Tensor& to, ShardArray& from, int64_t first);
+void store_from_update(Engine& engine, ShardArray& to, int64_t first, const Tensor& from);
+
 /// Updates parameters with one element-wise or matrix rule, for one step.
 ///
 /// The rule always runs on the compute stream, on copies of the weights, the gradient and the state. So it computes
@@ -20,15 +36,8 @@ void require_elementwise(Backend& backend, const UpdateRule& rule);
 /// between passes.
 class UnfusedUpdate {
  public:
-  struct Parameter {
-    FlatParameter* flat;
-    int member;
-    std::span<ShardArray> state;  // These arrays are laid out like the flat parameter's shard.
-    int64_t step;
-  };
-
   /// All ranks give the same parameters, in the same order.
-  UnfusedUpdate(Engine& engine, const UpdateRule& rule, std::vector<Parameter> parameters);
+  UnfusedUpdate(Engine& engine, const UpdateRule& rule, std::vector<UpdatedParameter> parameters);
 
   /// Runs the rule on made-up values of the largest sizes that any rank can get. Ranks get different chunks and
   /// matrices, but after this their pools have all grown alike, so the plan of one rank is true of all.
@@ -41,20 +50,18 @@ class UnfusedUpdate {
  private:
   RuleArguments allocate(const Shape& shape, int64_t step) const;
   void apply(RuleArguments& arguments, float grad_factor) const;
-  void load(const Tensor& to, ShardArray& from, int64_t first) const;
-  void store(ShardArray& to, int64_t first, const Tensor& from) const;
 
-  void update_in_chunks(const Parameter& parameter, float grad_factor) const;
-  void update_round(std::span<const Parameter> matrices, float grad_factor) const;
+  void update_in_chunks(const UpdatedParameter& parameter, float grad_factor) const;
+  void update_round(std::span<const UpdatedParameter> matrices, float grad_factor) const;
 
   enum class Direction : uint8_t { kToOwner, kFromOwner };
-  void move_matrix(const Parameter& matrix, int owner, const RuleArguments& whole, Direction direction) const;
+  void move_matrix(const UpdatedParameter& matrix, int owner, const RuleArguments& whole, Direction direction) const;
 
   Engine& engine_;
   Device& device_;
   const UpdateRule& rule_;
   bool whole_matrices_;
-  std::vector<Parameter> parameters_;  // The largest comes first.
+  std::vector<UpdatedParameter> parameters_;  // The largest comes first.
   int64_t chunk_numel_ = 0;
   Tensor staging_;  // Chunks of other ranks' matrices pass through here.
 };

@@ -51,6 +51,11 @@ UpdateRule::UpdateRule(const Sgd& rule) : UpdateRule(rule, "SGD", Kind::kFused, 
   if (rule.momentum != 0) state_names_ = {"momentum_buffer"};
 }
 
+/// MuonUpdate runs this rule, which never sees its weights or its state whole.
+UpdateRule::UpdateRule(const Muon& rule) : UpdateRule(rule, "Muon", Kind::kMuon, nullptr) {
+  state_names_ = {"momentum_buffer"};
+}
+
 UpdateRule UpdateRule::without_weight_decay() const {
   UpdateRule copy = *this;
   write_(copy.rule_, {lr(), 0});
@@ -65,6 +70,13 @@ void check_rule(const UpdateRule& rule) {
     require_fraction("beta1", adamw->beta1);
     require_fraction("beta2", adamw->beta2);
     require(adamw->epsilon > 0, "the optimizer's epsilon must be positive, not {}", adamw->epsilon);
+  }
+  if (const auto* muon = rule.target<Muon>()) {
+    constexpr int kMostSteps = 99;
+    require_fraction("momentum", muon->momentum);
+    require(muon->epsilon > 0, "the optimizer's epsilon must be positive, not {}", muon->epsilon);
+    require(muon->ns_steps >= 1 && muon->ns_steps <= kMostSteps, "Muon's ns_steps must be from 1 to {}, not {}",
+            kMostSteps, muon->ns_steps);
   }
   require(is_plain_name(rule.name()), "an optimizer cannot be named '{}'. Give it an ASCII name with no space or slash",
           rule.name());

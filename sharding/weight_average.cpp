@@ -9,8 +9,11 @@
 namespace fsdp {
 
 WeightAverage::WeightAverage(Engine& engine, std::string name) : engine_(engine), name_(std::move(name)) {
+  engine.widen(engine.flat_parameters_by_need());
   for (const auto& flat : engine.flat_parameters()) {
-    arrays_.push_back(engine.offloader().allocate(flat->layout().shard_numel(), DType::kFloat32, Use::kOptimizer));
+    const int64_t numel = flat->layout().shard_numel();
+    arrays_.push_back(flat->fixed() ? ShardArray()
+                                    : engine.offloader().allocate(numel, DType::kFloat32, Use::kOptimizer));
   }
 }
 
@@ -23,6 +26,7 @@ void WeightAverage::for_each_chunk(bool writes_weights, const Kernels& kernels) 
   const Tensor scratch =
       Tensor::empty(on.backend.device().pool(Use::kActivations), on.stream, {limit}, DType::kFloat32);
   for (size_t i = 0; i < arrays_.size(); ++i) {
+    if (!arrays_[i].defined()) continue;
     engine_.offloader().for_each_chunk(
         {{arrays_[i], Access::kUpdate},
          {engine_.flat_parameters()[i]->shard(), writes_weights ? Access::kUpdate : Access::kRead}},
@@ -67,6 +71,7 @@ std::vector<Slot> WeightAverage::slots() {
        .read = [this](int64_t /*first*/, const Tensor& to) { to.values<int64_t>()[0] = updates_; },
        .write = [this](int64_t /*first*/, const Tensor& from) { updates_ = from.values<int64_t>()[0]; }}};
   for (size_t i = 0; i < arrays_.size(); ++i) {
+    if (!arrays_[i].defined()) continue;
     const FlatParameter& flat = *engine_.flat_parameters()[i];
     for (int member = 0; member < flat.layout().members(); ++member) {
       Slot& slot = all.emplace_back(make_slot(engine_, flat.member(member).id, arrays_[i]));

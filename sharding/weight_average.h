@@ -34,7 +34,7 @@ class WeightAverage {
 
   Engine& engine_;
   std::string name_;
-  std::vector<ShardArray> arrays_;  // There is one for each flat parameter.
+  std::vector<ShardArray> arrays_;  // There is one for each flat parameter, undefined if that can never train.
   int64_t updates_ = 0;
   bool in_use_ = false;
 };

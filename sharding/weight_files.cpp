@@ -173,6 +173,15 @@ LoadReport WeightFiles::leave_out_misfits(Engine& engine) {
   return report;
 }
 
+DType WeightFiles::dtype_of(const std::vector<std::string>& names) const {
+  if (!stores_apart(names)) return find(names).at(0).tensor->dtype;
+  std::set<DType> dtypes;
+  for (int64_t index = 0; holds(names_of_expert_tensor(names, index)); ++index) {
+    dtypes.insert(dtype_of(names_of_expert_tensor(names, index)));
+  }
+  return dtypes.size() == 1 ? *dtypes.begin() : DType::kFloat32;
+}
+
 void WeightFiles::read_entry(const Entry& entry, int64_t first, const Tensor& to, Kind kind) {
   const StoredTensor& stored = *entry.tensor;
   if (stored.dtype == DType::kInt16) return read_widened<int16_t>(*entry.file, stored, first, to);
@@ -218,8 +227,12 @@ void WeightFiles::read_own(Engine& engine, bool keep) const {
   Staging staging;
   for (const Slot& slot : slots) {
     if (!holds(slot.names)) continue;
-    const auto take = [&](int64_t first, const Tensor& values) {
+    const auto next = [&](int64_t first, const Tensor& values) {
       read(slot.names, first, values, slot.layout != nullptr ? Kind::kParameter : Kind::kBuffer);
+    };
+    if (keep) prepare_to_write(engine, slot, next);
+    const auto take = [&](int64_t first, const Tensor& values) {
+      next(first, values);
       if (keep) slot.write(first, values);
     };
     staging.for_each_chunk(slot.held_by(engine.groups().shard_host().rank()), slot.dtype, take);

@@ -40,6 +40,8 @@ class WeightFiles {
 
   /// Returns whether the files hold a tensor under any of its `names`.
   bool holds(const std::vector<std::string>& names) const { return !find(names).empty() || stores_apart(names); }
+  /// Returns the narrowest dtype that the files use for all of such a tensor.
+  DType dtype_of(const std::vector<std::string>& names) const;
   /// Reads such a tensor's elements from `first` on into a flat host tensor. Refuses NaN, and tied weights that are
   /// stored twice with different values. Only a buffer, such as an attention mask, may hold an infinity.
   enum class Kind : uint8_t { kParameter, kBuffer };

@@ -108,8 +108,12 @@ void WeightsWriter::commit() {
 }
 
 void save_weights(Engine& engine, const Path& folder, const ExportOptions& options) {
+  save_weights(engine, model_slots(engine), folder, options, {});
+}
+
+void save_weights(Engine& engine, const std::vector<Slot>& slots, const Path& folder, const ExportOptions& options,
+                  const SlotEditor& editor) {
   engine.require_idle("save weights");
-  const std::vector<Slot> slots = model_slots(engine);
   std::optional<WeightsWriter> writer;
   together(engine.host(), "start to save weights", [&] {
     if (engine.host().rank() != 0) return;
@@ -122,9 +126,12 @@ void save_weights(Engine& engine, const Path& folder, const ExportOptions& optio
   std::exception_ptr failure;
   Staging staging(engine.backend().device());
   for (const Slot& slot : slots) {
-    broadcast_slot(engine, slot, staging, [&](int64_t /*first*/, const Tensor& values) {
+    const ChunkVisitor edit = editor ? editor(slot) : ChunkVisitor();
+    broadcast_slot(engine, slot, staging, [&](int64_t first, const Tensor& values) {
+      if (!writer || failure) return;
       try {
-        if (writer && !failure) writer->append(slot.names.front(), values);
+        if (edit) edit(first, values);
+        writer->append(slot.names.front(), values);
       } catch (const Error&) {
         failure = std::current_exception();
       }

@@ -5,8 +5,8 @@
 
 #include "fsdp/core/export.h"
 #include "io/safetensors.h"
-#include "sharding/engine.h"
 #include "sharding/expert_tensors.h"
+#include "sharding/slots.h"
 
 namespace fsdp {
 
@@ -45,5 +45,11 @@ class WeightsWriter {
 
 /// Rank 0 writes the parameters, each under its first name, and the buffers. Collective, as is a failure.
 void save_weights(Engine& engine, const Path& folder, const ExportOptions& options = {});
+
+/// All ranks call this before a slot is written. What it returns, if anything, changes the slot's chunks on rank 0.
+using SlotEditor = std::function<ChunkVisitor(const Slot& slot)>;
+/// Likewise for some of the model's slots.
+void save_weights(Engine& engine, const std::vector<Slot>& slots, const Path& folder, const ExportOptions& options,
+                  const SlotEditor& editor);
 
 }  // namespace fsdp

@@ -35,6 +35,8 @@ std::unique_ptr<DeclaredModel> DeclaredModel::find(const JobState& job, const In
   require(inputs.seq_len.value_or(1) >= 1 && inputs.images.size.value_or(1) >= 1,
           "--seq-len and --image-size must be 1 or more. Give such a number, or leave them out");
   models::ModelSource source = find_source(job, inputs.model, needs, commit);
+  require(!models::is_image_model(source.config) || (!inputs.dpo_beta && !source.adapter),
+          "{} is an image model, which takes no --dpo-beta and no adapter. Give a language model", inputs.model);
   if (models::is_image_model(source.config)) return std::make_unique<ImageModel>(std::move(source), inputs);
   return std::make_unique<TextModel>(std::move(source), inputs, job.log());
 }
@@ -50,6 +52,7 @@ void DeclaredModel::require_same_on_all_ranks(const JobState& job) const {
   for (const Path& path : source.weights) {
     stored += (stored.empty() ? "" : ", ") + fingerprint(File(path, File::Mode::kRead).map().bytes());
   }
+  if (source.adapter) stored += fmt::format(", with the adapter {:016x}", source.adapter->hash);
   require_agreement(job.host(), "the model's config", fingerprint(std::as_bytes(std::span(config))));
   require_agreement(job.host(), "the model's weights", stored.empty() ? "none" : stored);
 }

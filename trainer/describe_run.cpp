@@ -2,8 +2,10 @@
 
 #include "hub/kept_files.h"
 #include "hub/tokenizer_files.h"
+#include "nn/module_access.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
+#include "trainer/adaptation.h"
 #include "trainer/model_card.h"
 
 namespace fsdp::trainer {
@@ -13,6 +15,7 @@ namespace {
 
 std::string describe_rule(const UpdateRule& rule) {
   if (const auto* sgd = rule.target<Sgd>()) return sgd->momentum == 0 ? "sgd" : "sgd with momentum";
+  if (rule.target<Muon>() != nullptr) return "muon";
   return rule.target<AdamW>() != nullptr ? "adamw" : rule.name();
 }
 
@@ -31,7 +34,7 @@ std::string describe_frozen(const nn::Module& model) {
   int64_t count = 0;
   uint64_t hash = 0;
   for (const nn::Parameter& parameter : model.parameters()) {
-    if (parameter.trainable()) continue;
+    if (parameter.trainable() || nn::ModuleAccess::storage(parameter).base) continue;
     ++count;
     hash ^= derive_key(0, parameter.name());
   }
@@ -39,7 +42,9 @@ std::string describe_frozen(const nn::Module& model) {
 }
 
 /// Past a limit, each tensor is sampled instead of read. The files' names and places do not count.
-std::string describe_weights(const std::vector<Path>& paths) {
+std::string describe_weights(const models::ModelSource& source) {
+  std::vector<Path> paths = source.weights;
+  if (source.adapter) paths.push_back(source.adapter->folder / models::kAdapterWeightsFile);
   if (paths.empty()) return kRandomWeights;
   constexpr int64_t kMaxReadBytes = int64_t{4} << 30;
   int64_t bytes = 0;
@@ -57,6 +62,23 @@ std::string describe_weights(const std::vector<Path>& paths) {
     }
   }
   return fmt::format("{} bytes with hash {:016x}", bytes, hash);
+}
+
+void describe_optimizer(RunState::Options& free, const TrainSettings& settings) {
+  const UpdateRule& rule = settings.rule;
+  const auto* muon = rule.target<Muon>();
+  const AdamW* adamw = muon != nullptr ? &settings.beside_muon : rule.target<AdamW>();
+  const double decay = rule.weight_decay().value_or(0);
+  // A run that resumes is given --weight-decay as it was, which would make the two the same.
+  if (adamw != nullptr && adamw->weight_decay != decay) {
+    free["weight-decay (of muon and adamw)"] = fmt::format("{} {}", decay, adamw->weight_decay);
+  } else {
+    free["weight-decay"] = fmt::format("{}", decay);
+  }
+  if (adamw != nullptr) free["betas"] = fmt::format("{} {}", adamw->beta1, adamw->beta2);
+  if (muon != nullptr) free["momentum"] = fmt::format("{}", muon->momentum);
+  if (const auto* sgd = rule.target<Sgd>()) free["momentum"] = fmt::format("{}", sgd->momentum);
+  if (describe_rule(rule) == rule.name()) free["optimizer (its settings)"] = rule.describe();
 }
 
 /// Adds what the bits of the result depend on in the job, so that a resumed run can tell of a change.
@@ -85,11 +107,14 @@ RunState describe_run(const JobState& job, const TrainOptions& options, const De
     if (!earlier_files.empty() && !earlier_files.contains(name)) state.files.erase(name);
   }
   state.fixed.insert({{"model", describe_model(state.files)},
-                      {kStartingWeights, describe_weights(declared.source.weights)},
+                      {kStartingWeights, describe_weights(declared.source)},
                       {"seed", text(settings.seed)},
                       {"no-shuffle", text(!settings.shuffle)},
                       {"optimizer", describe_rule(settings.rule)},
-                      {"freeze", describe_frozen(declared.model())}});
+                      {"freeze", describe_frozen(declared.model())},
+                      {"lora", describe_lora(declared.model())},
+                      {"quantize", is_quantized(declared.model()) ? "nf4" : "none"}});
+  state.adapter = describe_adapter(declared.model(), declared.source);
   const LrSchedule& schedule = settings.schedule;
   state.free.insert({{"steps", text(settings.steps)},
                      {"global-batch", text(settings.global_batch)},
@@ -100,16 +125,12 @@ RunState describe_run(const JobState& job, const TrainOptions& options, const De
                      {"warmup", text(schedule.warmup_steps)},
                      {"schedule", text(schedule.name())},
                      {"keep", text(keep)},
-                     {"clip", text(settings.clip)},
-                     {"weight-decay", text(settings.rule.weight_decay().value_or(0))}});
+                     {"clip", text(settings.clip)}});
   if (schedule.kind == Schedule::kWsd) state.free["cooldown"] = text(schedule.cooldown_steps);
   if (settings.packed_parts) state.free[kPackedParts] = text(*settings.packed_parts);
+  if (options.lora) state.free["lora-dropout"] = text(options.lora->dropout);
   if (options.keep_best) state.free[kKeepBest] = "true";
-  if (const auto* adamw = settings.rule.target<AdamW>())
-    state.free["betas"] = fmt::format("{} {}", adamw->beta1, adamw->beta2);
-  if (const auto* sgd = settings.rule.target<Sgd>()) state.free["momentum"] = text(sgd->momentum);
-  if (state.fixed.at("optimizer") == settings.rule.name())
-    state.free["optimizer (its settings)"] = settings.rule.describe();
+  describe_optimizer(state.free, settings);
   describe_job(state.free, job, options, task, settings);
   state.files = with_stop_tokens(state.files);  // The run is still identified by the files that it was given.
   add_provenance(state, declared, options, job.log());

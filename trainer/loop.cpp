@@ -5,9 +5,11 @@
 #include <chrono>
 #include <cmath>
 #include <limits>
+#include <set>
 
 #include "collectives/agreement.h"
 #include "fsdp/nn/modes.h"
+#include "nn/module_access.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
@@ -16,14 +18,34 @@
 namespace fsdp::trainer {
 namespace {
 
+/// Returns the parameters that Muon has taken.
+std::set<ParameterId> add_muon_group(JobState& job, const nn::Module& model, const UpdateRule& muon) {
+  std::set<ParameterId> ids;
+  for (const nn::Parameter& matrix : nn::hidden_matrices(model)) {
+    if (matrix.trainable()) ids.insert(nn::ModuleAccess::binding(matrix)->id);
+  }
+  require(!ids.empty(),
+          "Muon updates the matrices of a model's blocks, and this one trains none. Give --optimizer adamw");
+  job.add_group(muon, std::vector(ids.begin(), ids.end()));
+  return ids;
+}
+
 /// Biases and norms' scales are not decayed.
-void add_groups_by_decay(JobState& job, const UpdateRule& rule) {
+void add_groups(JobState& job, const nn::Module& model, const TrainSettings& settings) {
+  const bool muon = settings.rule.target<Muon>() != nullptr;
+  const std::set<ParameterId> taken = muon ? add_muon_group(job, model, settings.rule) : std::set<ParameterId>();
   std::vector<ParameterId> matrices, others;
   for (const ParameterId id : job.engine().parameters()) {
-    (job.engine().spec(id).shape.dims() >= 2 ? matrices : others).push_back(id);
+    if (!taken.contains(id)) (job.engine().spec(id).shape.dims() >= 2 ? matrices : others).push_back(id);
   }
+  const UpdateRule rule = muon ? settings.beside_muon : settings.rule;
   job.add_group(rule, matrices);
   job.add_group(rule.without_weight_decay(), others);
+}
+
+Loss compute_loss(const detail::BoundObjective& objective, const Dataset& data, const Samples& samples, Batch batch) {
+  if (objective.reference) batch.reference = objective.reference(data, samples, batch);
+  return objective.loss(batch);
 }
 
 /// Returns this rank's micro-batch in a round. A rank that has run out gets an empty one.
@@ -85,7 +107,7 @@ TrainingLoop::TrainingLoop(nn::JobContext& context, Task task, TrainSettings set
       order_(order_samples(task_, settings_)),
       dealer_(task_.objective, *task_.training, settings_.micro_batch, settings_.packed_parts) {
   const int ranks = job_.topology().size;
-  add_groups_by_decay(job_, settings_.rule);
+  add_groups(job_, task_.model(), settings_);
   task_.check_last_pass(settings_.global_batch, ranks, settings_.micro_batch);
   // Batch norm cannot train on a lone sample, so a last round of one takes the next sample too.
   if (std::optional<int64_t>& last = settings_.last_batch; last && task_.mixes_samples()) {
@@ -144,7 +166,7 @@ void TrainingLoop::update(StepMetrics& metrics, int64_t count) {
                        : own_in_round(engine.host(), micro_batches, round + 1));
     engine.set_sync(last ? Sync::kAll : Sync::kShardGroup);
     context_.seed_dropout(dropout_key, samples.position - samples_taken_, samples.size());
-    const Loss loss = task_.objective.loss(load_together(context_, dealer_, samples));
+    const Loss loss = compute_loss(task_.objective, data, samples, load_together(context_, dealer_, samples));
     totals.check(loss);
     // An empty batch only keeps this rank in step. A term that it has all the same, such as a penalty, must not count.
     loss.sum.backward(samples.size() == 0 ? 0 : static_cast<float>(scale / static_cast<double>(metrics.targets)));
@@ -166,11 +188,8 @@ void TrainingLoop::update(StepMetrics& metrics, int64_t count) {
                              metrics.step, std::isfinite(metrics.loss) ? "gradient norm" : "loss"));
 }
 
-Evaluation evaluate(nn::JobContext& context, const detail::BoundObjective& objective, const Dataset& data,
-                    int64_t micro_batch) {
-  int64_t targets = 0;
-  for (int64_t sample = 0; sample < data.size(); ++sample) targets += objective.count(data, sample);
-  require(targets > 0, "there is no loss to evaluate, since no sample has a target");
+void for_each_batch(nn::JobContext& context, const detail::BoundObjective& objective, const Dataset& data,
+                    int64_t micro_batch, const std::function<void(const Samples&, const Batch&)>& visit) {
   Engine& engine = nn::engine_of(context);
   const Dealer dealer(objective, data, micro_batch);
   constexpr int64_t kMicroBatchesAtOnce = 1024;  // The memory for dealing does not grow with the data.
@@ -179,7 +198,6 @@ Evaluation evaluate(nn::JobContext& context, const detail::BoundObjective& objec
   const nn::NoGrad no_grad(context);
   const TrainingModes modes(*objective.model);
   objective.model->eval();
-  LossTotals totals(engine);
   std::optional<std::string> complaint;
   for (int64_t start = 0; start < data.size(); start += window) {
     const std::vector<Samples> micro_batches =
@@ -187,13 +205,24 @@ Evaluation evaluate(nn::JobContext& context, const detail::BoundObjective& objec
     for (int64_t round = 0; round < ceil_div(std::ssize(micro_batches), engine.host().size()); ++round) {
       data.prefetch(own_in_round(engine.host(), micro_batches, round + 1));
       const Samples samples = own_in_round(engine.host(), micro_batches, round);
-      const Loss loss = objective.loss(load_or_complain(context, dealer, samples, complaint));
-      totals.check(loss);
-      totals.add(loss, samples);
+      visit(samples, load_or_complain(context, dealer, samples, complaint));
     }
   }
   modes.restore();
   throw_first_complaint(engine, complaint, "evaluated");
+}
+
+Evaluation evaluate(nn::JobContext& context, const detail::BoundObjective& objective, const Dataset& data,
+                    int64_t micro_batch) {
+  int64_t targets = 0;
+  for (int64_t sample = 0; sample < data.size(); ++sample) targets += objective.count(data, sample);
+  require(targets > 0, "there is no loss to evaluate, since no sample has a target");
+  LossTotals totals(nn::engine_of(context));
+  for_each_batch(context, objective, data, micro_batch, [&](const Samples& samples, const Batch& batch) {
+    const Loss loss = compute_loss(objective, data, samples, batch);
+    totals.check(loss);
+    totals.add(loss, samples);
+  });
   totals.reduce();
   const double loss = totals.mean_loss(targets);
   if (!std::isfinite(loss)) {

@@ -18,6 +18,7 @@ struct TrainSettings {
   int64_t global_batch = 1;
   int64_t micro_batch = 1;
   UpdateRule rule = AdamW{};  // Its weight decay applies to matrices only, and its rate comes from the schedule.
+  AdamW beside_muon;
   LrSchedule schedule;
   float clip = 0;  // 0 is off.
   uint64_t seed = 0;
@@ -71,6 +72,10 @@ class TrainingLoop {
 
 /// Returns the most that the pools of any rank hold. Collective.
 int64_t peak_bytes_of_any_rank(Engine& engine);
+
+/// Shows `visit` this rank's batches of all the data, under NoGrad and in eval mode. Collective, as is its BadData.
+void for_each_batch(nn::JobContext& context, const detail::BoundObjective& objective, const Dataset& data,
+                    int64_t micro_batch, const std::function<void(const Samples&, const Batch&)>& visit);
 
 /// Scores all of the data, without dropout and with batch norm's running statistics. Collective, as is its BadData.
 Evaluation evaluate(nn::JobContext& context, const detail::BoundObjective& objective, const Dataset& data,

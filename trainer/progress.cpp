@@ -33,6 +33,8 @@ void Progress::report(const StepMetrics& metrics) {
   unlogged_targets_ += metrics.targets;
   unlogged_tokens_ += metrics.tokens;
   unlogged_loss_ += metrics.loss * static_cast<double>(metrics.targets);
+  for (const auto& [name, mean] : metrics.metrics)
+    unlogged_metrics_[name] += mean * static_cast<double>(metrics.targets);
   unlogged_ms_ += metrics.step_ms;
   if (!std::isfinite(metrics.grad_norm)) ++unlogged_skips_;
   const double now = elapsed_seconds();
@@ -41,23 +43,25 @@ void Progress::report(const StepMetrics& metrics) {
 
   const auto targets = static_cast<double>(unlogged_targets_);
   const double items = unlogged_tokens_ > 0 ? static_cast<double>(unlogged_tokens_) : targets;
-  std::string line =
-      fmt::format("step {:>{}}/{}  loss {:.4f}  lr {:.2e}  {:>5} {}/s  {} per rank", metrics.step,
-                  std::to_string(steps_).size(), steps_, unlogged_loss_ / std::max(targets, 1.0), metrics.lr,
-                  format_count(items / unlogged_ms_ * 1000), target_noun_, format_bytes(metrics.peak_bytes));
+  std::string line = fmt::format("step {:>{}}/{}  loss {:.4f}  lr {:.2e}  {:>5} {}/s  {} per rank", metrics.step,
+                                 std::to_string(steps_).size(), steps_, unlogged_loss_ / std::max(targets, 1.0),
+                                 metrics.lr, format_count(items / unlogged_ms_ * 1000),
+                                 unlogged_tokens_ > 0 ? "tokens" : target_noun_, format_bytes(metrics.peak_bytes));
   if (metrics.step == first_step_) {
     first_step_seconds_ = now;  // It touches all memory for the first time, so it says little about the others.
   } else {
     const double pace = (now - first_step_seconds_) / static_cast<double>(metrics.step - first_step_);
     line += fmt::format("  {} left", format_duration(pace * static_cast<double>(steps_ - metrics.step)));
   }
-  for (const auto& [name, value] : metrics.metrics) line += fmt::format("  {} {:.4f}", name, value);
+  for (const auto& [name, sum] : unlogged_metrics_)
+    line += fmt::format("  {} {:.4f}", name, sum / std::max(targets, 1.0));
   if (metrics.validation) line += describe_validation(*metrics.validation);
   if (unlogged_skips_ > 0) line += fmt::format("  {} skipped as fp16 overflowed", unlogged_skips_);
   log_.info(line);
   logged_at_seconds_ = now;
   unlogged_targets_ = unlogged_tokens_ = unlogged_skips_ = 0;
   unlogged_loss_ = unlogged_ms_ = 0;
+  unlogged_metrics_.clear();
 }
 
 }  // namespace fsdp::trainer

@@ -31,7 +31,8 @@ class Progress {
   // Since the last line.
   double logged_at_seconds_ = 0;
   int64_t unlogged_targets_ = 0;
-  double unlogged_loss_ = 0;  // Summed over those targets.
+  double unlogged_loss_ = 0;                        // Summed over those targets.
+  std::map<std::string, double> unlogged_metrics_;  // The objective's metrics are summed likewise.
   int64_t unlogged_tokens_ = 0;
   int64_t unlogged_skips_ = 0;
   double unlogged_ms_ = 0;

@@ -9,6 +9,7 @@
 #include <cerrno>
 
 #include "fsdp/core/format.h"
+#include "hub/adapter.h"
 #include "hub/kept_files.h"
 #include "runtime/check.h"
 #include "trainer/machine.h"
@@ -55,10 +56,20 @@ bool RunFolder::uses(const Path& run, const Path& path) {
   const Path inside = resolve_path(path).lexically_relative(resolve_path(run));
   if (inside.empty()) return false;
   const std::string first = inside.begin()->string();
-  constexpr std::array kOwn{".",           ".lock",           RunRecord::kFile,   RunRecord::kDraft,
-                            "checkpoints", "checkpoints.new", "checkpoints.best", "diverged",
-                            "model",       "model.partial",   "metrics.jsonl",    "metrics.jsonl.old",
-                            "tensorboard"};
+  constexpr std::array kOwn{".",
+                            ".lock",
+                            RunRecord::kFile,
+                            RunRecord::kDraft,
+                            "checkpoints",
+                            "checkpoints.new",
+                            "checkpoints.best",
+                            "diverged",
+                            "model",
+                            "model.partial",
+                            "metrics.jsonl",
+                            "metrics.jsonl.old",
+                            "tensorboard",
+                            RunRecord::kAdapter};
   return std::ranges::find(kOwn, first) != kOwn.end();
 }
 
@@ -101,6 +112,9 @@ void RunFolder::refuse_strangers() const {
   require(holds_run || !present(path_ / models::kConfigFile) || !holds_weights(path_),
           "--out {} is a model's folder, and a run's folder has its model in model/. Choose another --out",
           path_.string());
+  require(!models::Adapter::is_in(path_),
+          "--out {} is an adapter's folder, and a run's folder has its adapter in adapter/. Choose another --out",
+          path_.string());
   for (const Path& lines : {metrics_path(), old_metrics()}) {
     if (!present(lines) || holds_run_metrics(lines)) continue;
     if (!fs::is_regular_file(lines) || !fs::is_empty(lines)) refuse_stranger(lines);
@@ -124,33 +138,37 @@ void RunFolder::refuse_strangers() const {
 }
 
 bool RunFolder::has_model() const {
-  return std::ranges::any_of(record_.model_files, [&](const auto& file) { return present(model() / file.first); });
+  return std::ranges::any_of(record_.model_files, [&](const auto& file) { return present(place(file.first)); });
 }
 
 bool RunFolder::user_provides(const std::string& name) const {
-  return models::is_kept_file(name) && present(model() / name) &&
+  return models::is_kept_file(Path(name).filename()) && present(place(name)) &&
          (!record_.model_files.contains(name) || record_.was_edited(path_, name));
 }
 
 bool RunFolder::has_any_weights() const { return holds_weights(model()); }
 
 void RunFolder::check_model_names(const ModelFiles& files) const {
-  if (!present(model())) return;
-  if (!fs::is_directory(fs::symlink_status(model()))) refuse_stranger(model(), "a folder");
+  const auto require_folder = [](const Path& path) {
+    if (present(path) && !fs::is_directory(fs::symlink_status(path))) refuse_stranger(path, "a folder");
+  };
+  require_folder(model());
+  if (files.contains(Path(RunRecord::kAdapter) / models::kAdapterConfigFile)) require_folder(adapter(path_));
   const auto require_own = [&](const std::string& name) {
-    if (present(model() / name) && !record_.model_files.contains(name)) refuse_stranger(model() / name, "a file");
+    if (present(place(name)) && !record_.model_files.contains(name)) refuse_stranger(place(name), "a file");
   };
   for (const auto& file : files) {
     if (!user_provides(file.first)) require_own(file.first);
   }
-  for (const auto& entry : fs::directory_iterator(model())) {
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(model(), absent)) {
     if (const std::string name = entry.path().filename(); names_weights(name)) require_own(name);
   }
   if (overwrites_) return;
   for (const auto& [name, bytes] : record_.model_files) {
     require(user_provides(name) || !record_.was_edited(path_, name),
             "{} has been changed since the run wrote it, and the run would replace it. Move it away, or remove it",
-            (model() / name).string());
+            place(name).string());
   }
 }
 
@@ -332,23 +350,32 @@ void RunFolder::finish_changes() {
   fs::remove(incoming(path_).folder(), not_empty);
 }
 
-/// Without its config nothing takes the folder for a model, so that goes first and comes back last.
+/// Without its config nothing takes a folder for a model or an adapter, so that goes first and comes back last.
 void RunFolder::install_model() const {
   if (!present(partial_model())) return;
-  if (!present(model())) return commit(partial_model(), model());
-  const Path config = models::kConfigFile;
   const auto install = [&](const Path& name) {
     if (!present(partial_model() / name)) return;
-    make_folder((model() / name).parent_path());
-    fs::remove(model() / name);  // An exchange would put the old file where a kill makes it pass for the new one.
-    commit(partial_model() / name, model() / name);
+    make_folder(place(name).parent_path());
+    fs::remove(place(name));  // An exchange would put the old file where a kill makes it pass for the new one.
+    commit(partial_model() / name, place(name));
   };
-  if (present(partial_model() / config)) fs::remove(model() / config);
-  for (const std::string& name : record_.stale_model_files) fs::remove(model() / name);
-  for (const auto& [name, bytes] : record_.model_files) {
-    if (name != models::kConfigFile) install(name);
+  const Path config = models::kConfigFile, adapter_config = Path(RunRecord::kAdapter) / models::kAdapterConfigFile;
+  const auto install_part = [&](const Path& last) {
+    for (const auto& [name, bytes] : record_.model_files) {
+      if (name != last && name.starts_with(last.parent_path().string())) install(name);
+    }
+    install(last);
+  };
+  for (const Path& name : {config, adapter_config}) {
+    if (present(partial_model() / name)) fs::remove(place(name));
   }
-  install(config);
+  for (const std::string& name : record_.stale_model_files) fs::remove(place(name));
+  install_part(adapter_config);
+  fs::remove_all(partial_model() / RunRecord::kAdapter);
+  std::error_code not_empty;
+  if (std::ranges::count(record_.stale_model_files, adapter_config.string()) > 0) fs::remove(adapter(path_), not_empty);
+  if (!present(model())) return commit(partial_model(), model());
+  install_part(config);
   fs::remove_all(partial_model());
 }
 

@@ -24,6 +24,7 @@ class RunFolder {
   /// The weights of the step with the lowest validation loss, under --keep-best.
   static CheckpointSeries best(const Path& run) { return CheckpointSeries(run / "checkpoints.best"); }
   static Path model(const Path& run) { return run / "model"; }
+  static Path adapter(const Path& run) { return run / RunRecord::kAdapter; }
 
   /// Whether `path` is the folder, or is or lies in anything that a run writes there.
   static bool uses(const Path& run, const Path& path);
@@ -65,7 +66,7 @@ class RunFolder {
   /// Makes the checkpoint in incoming() the folder's only one, and the folder this run's.
   void commit_incoming();
 
-  /// An empty folder to write the model into.
+  /// An empty folder to write the model into, and below it any adapter.
   Path begin_model();
   /// Makes that the run's model. Until then an earlier model is untouched, and the user's files beside it always are.
   void commit_model(const std::string& stamp);
@@ -76,6 +77,7 @@ class RunFolder {
   Path metrics_path() const { return MetricsLog::lines_path(path_); }
   Path old_metrics() const { return path_ / "metrics.jsonl.old"; }
   Path model() const { return model(path_); }
+  Path place(const Path& name) const { return RunRecord::place(path_, name); }
   Path partial_model() const { return path_ / "model.partial"; }
 
   void refuse_strangers() const;

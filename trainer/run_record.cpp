@@ -151,7 +151,7 @@ bool RunRecord::has_weights(const Path& run) const {
 
 bool RunRecord::was_edited(const Path& run, const std::string& name) const {
   const auto written = model_contents.find(name);
-  const Path path = run / "model" / name;
+  const Path path = place(run, name);
   return written != model_contents.end() && present(path) && identify_contents(path) != written->second;
 }
 

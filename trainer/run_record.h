@@ -22,6 +22,12 @@ struct Recipe {
 struct RunRecord {
   static constexpr const char* kFile = "fsdp-run.json";
   static constexpr const char* kDraft = "fsdp-run.json.partial";
+  static constexpr const char* kAdapter = "adapter";
+
+  /// Returns where one of the model_files is. Those whose names start with "adapter/" lie beside model/, not in it.
+  static Path place(const Path& run, const Path& name) {
+    return *name.begin() == kAdapter ? run / name : run / "model" / name;
+  }
 
   /// Returns nothing if the folder has no record.
   static std::optional<RunRecord> read(const Path& run);
@@ -38,7 +44,7 @@ struct RunRecord {
   std::optional<int64_t> finished_step() const;
 
   std::optional<Recipe> recipe;
-  /// The size of each file that a run wrote in model/, by its path within that folder.
+  /// The size of each file that a run wrote in model/, by its path within that folder, and in adapter/.
   std::map<std::string, int64_t> model_files;
   /// What identify_contents() gave for those files when they were written. An inferred record has none.
   std::map<std::string, std::string> model_contents;

@@ -11,6 +11,9 @@ namespace {
 
 constexpr std::string_view kFile = "file/";
 constexpr std::string_view kOption = "option/";
+constexpr std::string_view kReference = "reference/";
+constexpr const char* kAdapterConfig = "adapter/config";
+constexpr std::string_view kAdapterNote = "adapter/note/";
 
 std::map<std::string, std::string> starting_with(std::string_view prefix, const ExtraState& extra) {
   std::map<std::string, std::string> found;
@@ -34,7 +37,7 @@ bool scan(const ExtraState& extra, const std::string& name, Numbers&... numbers)
 
 RunState RunState::read(const Checkpoint& checkpoint) {
   const ExtraState extra = checkpoint.extra();
-  RunState state{.fixed = options_in(extra), .files = files_in(extra)};
+  RunState state{.fixed = options_in(extra), .files = files_in(extra), .references = starting_with(kReference, extra)};
   state.free = state.fixed;
   std::tm& day = state.today;
   require(
@@ -64,6 +67,11 @@ ModelFiles RunState::files_in(const ExtraState& extra) { return starting_with(kF
 
 RunState::Options RunState::options_in(const ExtraState& extra) { return starting_with(kOption, extra); }
 
+std::optional<models::AdapterDescription> RunState::adapter_in(const ExtraState& extra) {
+  if (!extra.contains(kAdapterConfig)) return {};
+  return {{extra.at(kAdapterConfig), starting_with(kAdapterNote, extra)}};
+}
+
 ExtraState RunState::to_extra() const {
   ExtraState extra{
       {"samples", std::to_string(position.samples)},
@@ -75,6 +83,10 @@ ExtraState RunState::to_extra() const {
     for (const auto& [name, value] : *options) extra[std::string(kOption) + name] = value;
   }
   for (const auto& [name, contents] : files) extra[std::string(kFile) + name] = contents;
+  for (const auto& [key, scores] : references) extra[std::string(kReference) + key] = scores;
+  if (!adapter) return extra;
+  extra[kAdapterConfig] = adapter->config;
+  for (const auto& [key, note] : adapter->notes) extra[std::string(kAdapterNote) + key] = note;
   return extra;
 }
 

@@ -2,6 +2,7 @@
 
 #include <ctime>
 
+#include "hub/adapter.h"
 #include "runtime/log.h"
 #include "sharding/checkpoint/checkpoint.h"
 #include "trainer/loop.h"
@@ -33,9 +34,10 @@ struct RunState {
 
   /// Throws, naming the checkpoint, if another trainer wrote it.
   static RunState read(const Checkpoint& checkpoint);
-  /// These two read any checkpoint, which may have no files and no options.
+  /// These read any checkpoint, which may have none of them.
   static ModelFiles files_in(const ExtraState& extra);
   static Options options_in(const ExtraState& extra);
+  static std::optional<models::AdapterDescription> adapter_in(const ExtraState& extra);
   ExtraState to_extra() const;
 
   /// Throws if `saved` is of a run with other `fixed` options, and warns of other `free` ones.
@@ -53,6 +55,8 @@ struct RunState {
   Options fixed;    // With any other value of these, the weights or the position would lose their meaning.
   Options free;
   ModelFiles files;
+  std::optional<models::AdapterDescription> adapter;
+  std::map<std::string, std::string> references;  // See StoredReferences::Saved.
 };
 
 /// Tells a resumed run of release 0.1.0 that a corrected reading may change its samples. `difference` says what that

@@ -4,6 +4,8 @@
 
 #include "collectives/agreement.h"
 #include "fsdp/core/format.h"
+#include "hub/merge.h"
+#include "nn/lora.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
 #include "sharding/checkpoint/shared_folder.h"
@@ -88,18 +90,36 @@ int64_t RunWriter::planned_checkpoints() const {
   return run_.keep == 0 ? saves : std::clamp<int64_t>(run_.keep + 1 - std::ssize(series_.steps()), 1, saves);
 }
 
+/// Returns all but the weights, named as RunRecord::place takes them. The adapter's own two are yet to be filled.
+ModelFiles RunWriter::files_to_write(int64_t step) const {
+  ModelFiles files = at_step(run_.state.files, step);
+  if (!run_.state.adapter) return files;
+  ModelFiles beside = models::files_for_adapter(files);
+  beside.insert({{models::kAdapterConfigFile, ""}, {models::kAdapterWeightsFile, ""}});
+  for (auto& [name, contents] : beside) files[Path(RunRecord::kAdapter) / name] = std::move(contents);
+  return files;
+}
+
 void RunWriter::claim_room() {
-  const models::ModelFiles& files = run_.state.files;
-  folder_->check_model_names(files);
+  const ModelFiles& files = run_.state.files;
+  const ModelFiles all_files = files_to_write(run_.steps);
+  folder_->check_model_names(all_files);
   std::vector<Slot> slots = model_slots(job_.engine());
   std::vector<TensorInfo> arrays;
   arrays.reserve(slots.size());
   for (const Slot& slot : slots) arrays.push_back({slot.names.front(), slot.dtype, slot.shape});
   // A writer opens all of its files at once, so one that writes nothing meets every limit on their number.
   std::ignore = WeightsWriter(folder_->begin_model(), arrays, options_.exported);
-  const int64_t model_bytes = bytes_on_disk(slots, options_.exported.dtype, files);
+  int64_t model_bytes = bytes_on_disk(slots, options_.exported.dtype, all_files);
+  for (const nn::Linear* layer : nn::adapted_layers(*run_.model)) {  // They are counted above, but are always fp32.
+    model_bytes += layer->adapter()->options.rank * (layer->inputs() + layer->outputs()) *
+                   (size_of(DType::kFloat32) - size_of(options_.exported.dtype));
+  }
   folder_->claim_room(model_bytes, options_.exported.max_file_bytes);
 
+  SavedModel saved = saved_model_slots(job_.engine());
+  slots = std::move(saved.arrays);
+  slots.insert(slots.end(), saved.fingerprints.begin(), saved.fingerprints.end());
   // The best steps so far and as of the newest checkpoint stay until a better one is committed.
   const int64_t best_bytes = options_.keep_best ? 3 * bytes_on_disk(slots, DType::kFloat32, files) : 0;
   for (Slot& slot : optimizer_slots(job_.optimizer())) slots.push_back(std::move(slot));
@@ -220,12 +240,16 @@ void RunWriter::export_model(const Position& position) {
   try {
     Path partial;
     on_folder("the model is begun", [&] {
-      folder_->check_model_names(run_.state.files);
+      const ModelFiles files = files_to_write(went_back ? best_->step : run_.steps);
+      folder_->check_model_names(files);
       partial = folder_->begin_model();
-      models::write_model_files(partial, at_step(run_.state.files, went_back ? best_->step : run_.steps),
-                                options_.exported.dtype);
+      models::write_model_files(partial, files, options_.exported.dtype);
     });
-    save_weights(job_.engine(), partial, options_.exported);
+    models::save_merged_weights(*run_.model, job_.engine(), partial, options_.exported);
+    if (job_.engine().any_rank(run_.state.adapter.has_value())) {
+      models::save_adapter_weights(*run_.model, job_.engine(), partial / RunRecord::kAdapter,
+                                   run_.state.adapter.value_or(models::AdapterDescription()));
+    }
   } catch (const PeerError&) {
     throw;
   } catch (const Error& error) {

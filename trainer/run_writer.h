@@ -22,6 +22,7 @@ class RunWriter {
   std::optional<Checkpoint> open_newest_checkpoint();
 
   struct Run {
+    const nn::Module* model = nullptr;
     RunState state;  // Rank 0's counts.
     Recipe recipe;
     int64_t steps_done = 0, steps = 0;
@@ -70,6 +71,7 @@ class RunWriter {
   static constexpr const char* kBestLoss = "val_loss";
 
   int64_t planned_checkpoints() const;
+  ModelFiles files_to_write(int64_t step) const;
   void claim_room();
   void survive(const std::function<void()>& part_of_save);
   void finish_save();

@@ -25,13 +25,17 @@ int64_t StepCount::of(int64_t run_steps) const { return share_ > 0 ? data::share
 namespace fsdp::trainer {
 namespace {
 
-/// AdamW moves every weight by about the rate in each step. SGD moves it by the rate times its gradient, for which the
-/// usual rate is gentle enough already.
-double default_rate(const UpdateRule& rule, StartingWeights weights) {
+/// AdamW moves every weight by about the rate in each step, as Muon is scaled to. SGD moves it by the rate times its
+/// gradient, for which the usual rate is gentle enough already. Adapters start at zero and have few weights, so they
+/// need a higher rate. Preferences need a far lower one, since nothing in their loss keeps the chosen answers likely.
+double default_rate(const UpdateRule& rule, StartingWeights weights, Method method) {
   const bool sgd = rule.target<Sgd>() != nullptr;
-  require(sgd || rule.target<AdamW>() != nullptr, "the trainer knows no usual learning rate for {}. Give it an lr",
-          rule.name());
+  const auto* muon = rule.target<Muon>();
+  require(sgd || rule.target<AdamW>() != nullptr || (muon != nullptr && muon->match_rms_adamw),
+          "the trainer knows no usual learning rate for {}. Give it an lr", rule.name());
   if (sgd || weights == StartingWeights::kRandom) return 1e-3;
+  if (method.preferences) return method.adapters ? 1e-5 : 1e-6;
+  if (method.adapters) return 2e-4;
   return weights == StartingWeights::kLanguageModel ? 5e-5 : 1e-4;
 }
 
@@ -69,9 +73,9 @@ std::string_view LrSchedule::name() const {
   return std::ranges::find(kSchedules, kind, &decltype(kSchedules)::value_type::second)->first;
 }
 
-LrSchedule choose_schedule(const TrainOptions& options, StartingWeights weights, int64_t steps) {
+LrSchedule choose_schedule(const TrainOptions& options, StartingWeights weights, Method method, int64_t steps) {
   const bool given = options.optimizer.lr() != kAutoLr;
-  const double lr = given ? options.optimizer.lr() : default_rate(options.optimizer, weights);
+  const double lr = given ? options.optimizer.lr() : default_rate(options.optimizer, weights, method);
   require(options.min_lr <= lr, "--min-lr {} is above --lr {}{}. Lower it, or give a higher --lr", options.min_lr, lr,
           given ? "" : ", which is the default for this model");
   require(options.schedule == Schedule::kWsd || !options.cooldown,

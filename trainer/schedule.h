@@ -23,8 +23,14 @@ struct LrSchedule {
 /// What a run starts from. The rate that suits random weights wipes out what loaded ones have learned.
 enum class StartingWeights : uint8_t { kRandom, kLanguageModel, kImageModel };
 
+/// How a run trains, as far as that decides its usual rate.
+struct Method {
+  bool adapters = false;
+  bool preferences = false;
+};
+
 /// Returns the schedule for a run of `steps`. Throws if --min-lr is above the peak rate.
-LrSchedule choose_schedule(const TrainOptions& options, StartingWeights weights, int64_t steps);
+LrSchedule choose_schedule(const TrainOptions& options, StartingWeights weights, Method method, int64_t steps);
 
 /// Returns the log's line on the schedule, which says what was chosen for want of an option in `given`.
 std::string describe_schedule(const LrSchedule& schedule, const TrainOptions& given, StartingWeights weights);

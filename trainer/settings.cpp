@@ -5,6 +5,7 @@
 #include "collectives/agreement.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
+#include "trainer/adaptation.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -62,6 +63,10 @@ std::string check_and_list(const TrainOptions& options) {
   list.add("keep-best", options.keep_best, 0);
   list.add("stop-after", options.stop_after, 1);
   list.add("max-file-size", options.exported.max_file_bytes, 1);
+  if (options.lora)
+    list.text += fmt::format(" --lora {} at a scale of {} with dropout {}", options.lora->rank, options.lora->scale(),
+                             options.lora->dropout);
+  if (options.optimizer.target<Muon>() != nullptr) list.text += " beside " + UpdateRule(options.beside_muon).describe();
   return options.optimizer.describe() + list.text;
 }
 
@@ -114,16 +119,19 @@ TrainSettings make_settings(const TrainOptions& options, int ranks, int64_t glob
   return {.global_batch = global_batch,
           .micro_batch = options.micro_batch.value_or(ceil_div(global_batch, ranks * rounds)),
           .rule = options.optimizer,
+          .beside_muon = options.beside_muon,
           .clip = options.clip,
           .seed = options.seed,
           .shuffle = options.shuffle,
           .scale_loss = options.param_dtype == DType::kFloat16 || options.reduce_dtype == DType::kFloat16};
 }
 
-void set_length(TrainSettings& settings, const TrainOptions& options, StartingWeights weights, int64_t steps) {
+void set_length(TrainSettings& settings, const TrainOptions& options, StartingWeights weights, int64_t steps,
+                Method method) {
   settings.steps = steps;
-  settings.schedule = choose_schedule(options, weights, steps);
+  settings.schedule = choose_schedule(options, weights, method, steps);
   settings.rule.set_lr(settings.schedule.lr);
+  settings.beside_muon.lr = settings.schedule.lr;
 }
 
 TrainSettings choose_settings(const TrainOptions& options, const Task& task, StartingWeights weights, int ranks,
@@ -140,7 +148,7 @@ TrainSettings choose_settings(const TrainOptions& options, const Task& task, Sta
   const int64_t length = options.steps.value_or(steps + samples_left / settings.global_batch + (rest > 0 ? 1 : 0));
   if (!options.steps && rest > 0) settings.last_batch = rest;
   require(steps <= length, "the run is at step {}, past its end. Raise --steps or --epochs", steps);
-  set_length(settings, options, weights, length);
+  set_length(settings, options, weights, length, {has_adapters(task.model()), static_cast<bool>(task.objective.score)});
   constexpr int64_t kValidationsForBest = 10;
   settings.eval_every =
       options.keep_best && options.eval_every == 0 ? ceil_div(length, kValidationsForBest) : options.eval_every;

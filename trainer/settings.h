@@ -16,7 +16,8 @@ DType choose_param_dtype(std::optional<DType> wanted, const std::optional<GpuSha
 /// `global_batch` and `micro_batch` are those to use where the options give none. The caller adds the run's length and
 /// its schedule, with set_length.
 TrainSettings make_settings(const TrainOptions& options, int ranks, int64_t global_batch, int64_t micro_batch);
-void set_length(TrainSettings& settings, const TrainOptions& options, StartingWeights weights, int64_t steps);
+void set_length(TrainSettings& settings, const TrainOptions& options, StartingWeights weights, int64_t steps,
+                Method method = {});
 
 /// Returns the settings for a run that has taken `samples` in `steps` already, perhaps in batches of another size.
 TrainSettings choose_settings(const TrainOptions& options, const Task& task, StartingWeights weights, int ranks,

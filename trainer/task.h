@@ -25,6 +25,13 @@ struct Task {
   std::function<detail::BoundObjective()> declare_twin;
   std::shared_ptr<const Dataset> training, validation;  // The second may be null.
   std::string lone_sample_error;                        // It is empty if the model can train on one sample.
+
+  /// What a config says of weights that the task has no files for.
+  struct MissingWeights {
+    bool random;  // Otherwise they are still on the Hub.
+    std::optional<DType> dtype;
+  };
+  std::optional<MissingWeights> missing_weights;
 };
 
 int64_t count_parameters(const nn::Module& model);

@@ -4,6 +4,8 @@
 
 #include "data/data_paths.h"
 #include "data/open_text.h"
+#include "data/pair_dataset.h"
+#include "hub/adapter.h"
 #include "hub/tokenizer_files.h"
 #include "runtime/check.h"
 #include "runtime/hash.h"
@@ -28,6 +30,20 @@ std::string describe_template(const models::ModelFiles& files) {
   return fmt::format("a template with hash {:08x}", derive_key(0, files.at(models::kChatTemplateFile)) >> 32);
 }
 
+std::optional<DType> dtype_in(const models::Config& config) {
+  const std::map<std::string, DType> dtypes{
+      {"float32", DType::kFloat32}, {"bfloat16", DType::kBFloat16}, {"float16", DType::kFloat16}};
+  for (const models::Config& part : {config, models::text_config(config)}) {
+    const auto found = dtypes.find(part.text("dtype", part.text("torch_dtype", "")));
+    if (found != dtypes.end()) return found->second;
+  }
+  return std::nullopt;
+}
+
+const PreferenceDataset* as_pairs(const std::shared_ptr<const Dataset>& data) {
+  return dynamic_cast<const PreferenceDataset*>(data.get());
+}
+
 }  // namespace
 
 void refuse_image_options(const data::ImageOptions& options, std::string_view model) {
@@ -46,8 +62,13 @@ TextModel::TextModel(models::ModelSource from, Inputs inputs, const Logger& log)
   check_weights(language_model);
 }
 
-Task TextModel::open_for_training(const JobState& job, const TrainOptions& options, const RunState* saved) {
+void TextModel::complete_model() const {
   models::keep_other_parts(*language_model, source);
+  if (source.adapter) models::attach_adapter(language_model, *source.adapter);
+}
+
+Task TextModel::open_for_training(const JobState& job, const TrainOptions& options, const RunState* saved) {
+  complete_model();
   if (saved != nullptr) today_ = saved->today;
   data::require_apart(inputs_.data, inputs_.val_data);
   const data::OpenedData all = open_data(job, inputs_.data);
@@ -73,6 +94,8 @@ Task TextModel::open_for_training(const JobState& job, const TrainOptions& optio
   auto training = make_dataset(job, kept, length, tail);
   if (!inputs_.val_data.empty()) {
     const data::OpenedData validation = open_data(job, inputs_.val_data);
+    require(std::holds_alternative<data::Pairs>(validation.data) == std::holds_alternative<data::Pairs>(kept),
+            "only one of --data and --val-data holds preferences. Give both of one kind, or use --val-fraction");
     held_out = validation.data;
     val_data_identity_ = validation.identity;
   }
@@ -80,26 +103,30 @@ Task TextModel::open_for_training(const JobState& job, const TrainOptions& optio
 }
 
 Task TextModel::open_for_evaluation(const JobState& job) {
-  return task_on(make_dataset(job, open_data(job, inputs_.data).data, inputs_.seq_len));
+  // The model would be its own reference, so make_text_dataset is left to refuse preferences.
+  return task_on(make_text_dataset(job, open_data(job, inputs_.data).data, inputs_.seq_len));
 }
 
 Task TextModel::open_for_plan(const JobState& job, const TrainOptions& options) {
   if (!inputs_.data.empty()) return open_for_training(job, options, nullptr);
-  models::keep_other_parts(*language_model, source);
+  complete_model();
   return task_on(
       std::make_shared<data::BlankText>(kBlankSamples, choose_length(inputs_.seq_len, usual_stream_length())));
 }
 
 RunState TextModel::describe(const Task& task) const {
+  const PreferenceDataset* pairs = as_pairs(task.training);
+  const int64_t longest = pairs != nullptr ? pairs->max_answer_length() : task.training->max_length();
   RunState state{.today = today_.value_or(std::tm()),
                  .fixed = {{"data", data_identity_},
                            {"format", data_formats_},
                            {"columns", describe_columns(inputs_.columns)},
                            {"val-fraction", fmt::format("{}", inputs_.val_fraction)},
-                           {"seq-len", std::to_string(resumed_length_.value_or(task.training->max_length()))}},
+                           {"seq-len", std::to_string(resumed_length_.value_or(longest))}},
                  .free = {{"dropout", inputs_.dropout ? fmt::format("{}", *inputs_.dropout) : "the model's"}},
                  .files = text.files()};
   state.fixed["chat-template"] = inputs_.chat_template.empty() ? "the model's" : describe_template(text.files());
+  if (pairs != nullptr) state.free["dpo-beta"] = fmt::format("{}", dpo().beta);
   if (!val_data_identity_.empty()) state.free[kValidationData] = val_data_identity_;
   state.files[models::kConfigFile] = language_model->files.at(models::kConfigFile);
   return state;
@@ -110,13 +137,19 @@ data::OpenedData TextModel::open_data(const JobState& job, const std::vector<Pat
   data::OpenedData opened = data::tokenize_files(job, files, text, inputs_.format, inputs_.columns, *today_);
   // Validation data may be a stream although the training data is records.
   require(
-      inputs_.columns.empty() || files != inputs_.data || std::holds_alternative<data::Records>(opened.data),
+      inputs_.columns.empty() || files != inputs_.data || data::records_of(opened.data) != nullptr,
       "--columns has no effect on a stream of text or tokens. Leave it out, or give --format if the data is records");
   return opened;
 }
 
 Task TextModel::task_on(std::shared_ptr<const Dataset> training, std::shared_ptr<const Dataset> validation) const {
-  Task task = Task::of(language_model, CrossEntropy(), [model = language_model] { return model->twin(); });
+  const bool pairs = as_pairs(training) != nullptr;
+  require(pairs || !inputs_.dpo_beta,
+          "--dpo-beta is for --data whose records have 'chosen' and 'rejected'. Give such data, or leave it out");
+  require(!pairs || inputs_.dropout.value_or(0) == 0, "DPO trains without dropout. Leave out --dropout");
+  const auto twin = [model = language_model] { return model->twin(); };
+  Task task = pairs ? Task::of(language_model, dpo(), twin) : Task::of(language_model, CrossEntropy(), twin);
+  if (source.weights.empty()) task.missing_weights = {!source.weights_left_on_hub, dtype_in(source.config)};
   task.training = std::move(training);
   task.validation = std::move(validation);
   return task;
@@ -131,6 +164,14 @@ int64_t TextModel::choose_length(std::optional<int64_t> length, int64_t usual) c
 
 std::shared_ptr<const Dataset> TextModel::make_dataset(const JobState& job, const data::Data& data,
                                                        std::optional<int64_t> length, Tail tail) const {
+  const auto* pairs = std::get_if<data::Pairs>(&data);
+  if (pairs == nullptr) return make_text_dataset(job, data, length, tail);
+  return std::make_shared<data::PairDataset>(*pairs, choose_length(length, language_model->context()),
+                                             language_model->vocabulary(), job.log());
+}
+
+std::shared_ptr<const Dataset> TextModel::make_text_dataset(const JobState& job, const data::Data& data,
+                                                            std::optional<int64_t> length, Tail tail) const {
   const int64_t usual = std::holds_alternative<data::Records>(data) ? language_model->context() : usual_stream_length();
   return data::make_text_dataset(data, choose_length(length, usual), language_model->vocabulary(), tail, job.host(),
                                  job.log());

@@ -5,7 +5,7 @@
 
 namespace fsdp::trainer {
 
-/// A language model with its tokenizer. Its objective is the cross-entropy of each next token.
+/// A language model with its tokenizer. Its objective is the cross-entropy of each next token, or on preferences DPO.
 class TextModel final : public DeclaredModel {
  public:
   /// Refuses an image model.
@@ -32,7 +32,12 @@ class TextModel final : public DeclaredModel {
   /// A stream can be cut anywhere, so it gets no more than most machines can train on, whatever the model's context.
   int64_t usual_stream_length() const { return std::min<int64_t>(language_model->context(), 1024); }
   std::shared_ptr<const Dataset> make_dataset(const JobState& job, const data::Data& data,
-                                              std::optional<int64_t> length, Tail tail = Tail::kPadded) const;
+                                              std::optional<int64_t> length, Tail tail) const;
+  std::shared_ptr<const Dataset> make_text_dataset(const JobState& job, const data::Data& data,
+                                                   std::optional<int64_t> length, Tail tail = Tail::kPadded) const;
+  /// Adds what only training needs: the source's other parts, and its adapter.
+  void complete_model() const;
+  Dpo dpo() const { return {inputs_.dpo_beta.value_or(Dpo().beta)}; }
 
   Inputs inputs_;
   std::string data_identity_, data_formats_;  // Those of the training data, on rank 0.

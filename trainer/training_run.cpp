@@ -43,7 +43,8 @@ TrainResult TrainingRun::run() {
     writer_.export_model(loop_->position());
     if (const auto& best = writer_.best()) announce_best(*best);
     job_.log().info(
-        fmt::format("finished in {}. The model is in {}", format_duration(progress.elapsed_seconds()), model));
+        fmt::format("finished in {}. The model is in {}{}", format_duration(progress.elapsed_seconds()), model,
+                    state_.adapter ? ", and its adapter in " + RunFolder::adapter(options_.out).string() : ""));
   } else {
     writer_.require_saved();
     const std::string advice = options_.arguments.empty()

@@ -4,6 +4,7 @@
 #include "trainer/declared_model.h"
 #include "trainer/plan/dry_run.h"
 #include "trainer/progress.h"
+#include "trainer/references.h"
 #include "trainer/run_writer.h"
 #include "trainer/stop_signals.h"
 #include "trainer/tracer.h"
@@ -29,6 +30,8 @@ class TrainingRun {
   void check_same_run(const RunFolder& folder, const std::optional<RunState>& saved);
   bool starting_weights_are_gone(const RunFolder& folder) const;
   bool has_finished(const RunFolder& folder) const;
+  void require_base_outside_run() const;
+  void start_model(const std::optional<RunState>& saved);
   void load_finished_model();
   void announce() const;
 
@@ -48,6 +51,7 @@ class TrainingRun {
   RunWriter writer_;
   std::optional<Checkpoint> checkpoint_;  // It is kept until it is loaded.
   Task task_;
+  std::optional<StoredReferences> references_;
   TrainSettings settings_;
   MemoryPlan plan_;
   RunState state_;  // It is complete on rank 0 only.

@@ -3,8 +3,11 @@
 #include <algorithm>
 
 #include "fsdp/core/format.h"
+#include "hub/merge.h"
+#include "nn/lora.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
+#include "trainer/adaptation.h"
 #include "trainer/describe_run.h"
 #include "trainer/plan/start.h"
 #include "trainer/settings.h"
@@ -19,6 +22,14 @@ std::string describe_parameters(const nn::Module& model) {
     frozen += parameter.trainable() ? 0 : parameter.shape().numel();
   const std::string all = format_count(static_cast<double>(count_parameters(model))) + " parameters";
   return frozen == 0 ? all : fmt::format("{} of which {} are frozen", all, format_count(static_cast<double>(frozen)));
+}
+
+std::string describe_adapters(const nn::Module& model, bool written) {
+  const std::vector<nn::Linear*> layers = nn::adapted_layers(model);
+  const nn::LoraOptions& options = layers.front()->adapter()->options;
+  return fmt::format("LoRA of rank {} and alpha {} on {}{}{}", options.rank, options.alpha.value(),
+                     counted(std::ssize(layers), "linear layer"), is_quantized(model) ? ", over a base in NF4" : "",
+                     written ? "" : ". Other parameters train too, so the run writes only the merged model");
 }
 
 /// Returns the names of the model's files in the run that `folder` holds: as its checkpoint has them, or its model/.
@@ -54,6 +65,13 @@ bool TrainingRun::prepare() {
   }
   options_.param_dtype = choose_param_dtype(options_.param_dtype, least_gpu_share(job_), job_.log());
   task_ = declared_.open_for_training(job_, options_, saved ? &*saved : nullptr);
+  adapt_model(task_, options_);
+  require_base_outside_run();
+  if (stores_references(task_)) {
+    references_.emplace(task_, saved ? saved->references : StoredReferences::Saved());
+  } else {
+    refer_to_base(task_.objective);
+  }
   choose_settings_and_plan(saved);
   declared_.compare_sample(job_, order_samples(task_, settings_)[0]);
 
@@ -69,14 +87,7 @@ bool TrainingRun::prepare() {
     return false;
   }
 
-  declared_.require_same_on_all_ranks(job_);
-  if (!saved) declared_.load_weights();
-  shard_model(task_, context_, plan_.strategy, options_);
-  loop_.emplace(context_, task_, settings_);
-  if (saved) {
-    std::exchange(checkpoint_, std::nullopt)->load(job_.engine(), &job_.optimizer());
-    loop_->restore(saved->position);
-  }
+  start_model(saved);
   job_.freeze_groups();
   job_.host().barrier("ready to train");
   if (!options_.resume) writer_.claim_folder();
@@ -84,11 +95,39 @@ bool TrainingRun::prepare() {
 
   Recipe recipe{options_.arguments, state_.fixed, state_.free, job_.topology().size};
   // A name in the Hugging Face cache may come to mean a newer snapshot, so the folder is kept instead.
-  if (const Path& folder = declared_.source.folder; !folder.empty()) {
+  const models::ModelSource& source = declared_.source;
+  if (const Path& folder = source.adapter ? source.adapter->folder : source.folder; !folder.empty()) {
     recipe.options["--model"] = {absolute(folder.has_filename() ? folder : folder.parent_path())};
   }
-  writer_.begin({state_, std::move(recipe), steps_done_, settings_.steps, keep_, plan_.peak_bytes()});
+  writer_.begin({&task_.model(), state_, std::move(recipe), steps_done_, settings_.steps, keep_, plan_.peak_bytes()});
   return true;
+}
+
+/// The run's merged model would replace the base that its adapter and its checkpoints need.
+void TrainingRun::require_base_outside_run() const {
+  require(!has_adapters(task_.model()) || declared_.source.folder.empty() ||
+              !RunFolder::uses(options_.out, declared_.source.folder),
+          "the base {} is where this run writes, and an adapter is of no use without its base. Choose another --out",
+          declared_.source.folder.string());
+}
+
+/// Shards the model, and brings it to where the run starts or was saved.
+void TrainingRun::start_model(const std::optional<RunState>& saved) {
+  const bool scores = references_ && !references_->complete();
+  require(!saved || !scores || writer_.folder() == nullptr || !starting_weights_are_gone(*writer_.folder()),
+          "the starting weights are gone, so they cannot score other validation data as the reference. Give the data "
+          "that the run had");
+  declared_.require_same_on_all_ranks(job_);
+  if (!saved || scores || has_adapters(task_.model())) declared_.load_weights();
+  shard_model(task_, context_, plan_.strategy, options_);
+  loop_.emplace(context_, task_, settings_);
+  if (references_) {
+    references_->compute(context_, settings_.micro_batch);
+    state_.references = references_->to_save();
+  }
+  if (!saved) return;
+  std::exchange(checkpoint_, std::nullopt)->load(job_.engine(), &job_.optimizer());
+  loop_->restore(saved->position);
 }
 
 void TrainingRun::choose_settings_and_plan(const std::optional<RunState>& saved) {
@@ -127,10 +166,11 @@ void TrainingRun::check_same_run(const RunFolder& folder, const std::optional<Ru
     }
     state_.check_continues(earlier, job_.log());
   }
+  const Path adapter = RunFolder::adapter(options_.out);
   require(saved || (recipe && has_finished(folder)),
           "{0} holds a finished model but no checkpoint to go on from. To train it further, give --model {1} and "
           "another --out. To start again, give --overwrite in place of --resume. fsdp export {0} converts it",
-          options_.out.string(), RunFolder::model(options_.out).string());
+          options_.out.string(), (models::Adapter::is_in(adapter) ? adapter : RunFolder::model(options_.out)).string());
 }
 
 /// Whether --model is still the run's own folder for it, but its weights were deleted, or replaced by the run itself.
@@ -165,6 +205,7 @@ void TrainingRun::announce() const {
                        packs(task_.objective, *task_.training) ? "packed " : "", settings_.micro_batch,
                        static_cast<double>(samples_at_end) / static_cast<double>(task_.training->size()),
                        task_.training->describe()));
+  if (has_adapters(task_.model())) log.info(describe_adapters(task_.model(), state_.adapter.has_value()));
   log.info(describe_schedule(settings_.schedule, options_, declared_.starting_weights()));
   warn_of_idle_ranks(settings_, job_.topology().size, log);
   if (settings_.schedule.warmup_steps > settings_.steps)
@@ -183,11 +224,18 @@ void TrainingRun::announce() const {
 /// The program may go on to evaluate or export the model. A checkpoint has the master weights, so it is preferred,
 /// unless the model may be of an earlier step.
 void TrainingRun::load_finished_model() {
+  const bool adapted = has_adapters(task_.model());
+  if (adapted) declared_.load_weights();
   shard_model(task_, context_, plan_.strategy, options_);
   if (checkpoint_ && checkpoint_->step() == settings_.steps && !options_.keep_best) {
     checkpoint_->load(job_.engine(), nullptr);
+  } else if (const Path adapter = RunFolder::adapter(options_.out);
+             adapted && job_.engine().any_rank(models::Adapter::is_in(adapter))) {
+    models::load_adapter_weights(task_.model(), job_.engine(), models::Adapter::open(adapter));
   } else {
-    context_.job().import_weights(RunFolder::model(options_.out));
+    // New adapters add nothing to the merged weights.
+    context_.job().import_weights(RunFolder::model(options_.out),
+                                  {.strictness = adapted ? Strictness::kLenient : Strictness::kStrict});
   }
 }
 

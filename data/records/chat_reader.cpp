@@ -218,7 +218,8 @@ std::optional<OrderedJson> find_messages(const OrderedJson& cell, const std::str
   if (cell.is_object()) return OrderedJson::array({cell});
   if (!cell.is_string()) return cell.is_array() ? std::optional<OrderedJson>(std::in_place, cell) : std::nullopt;
   const std::string_view text = strip_both(cell.get_ref<const std::string&>());
-  if (!text.starts_with('[') || !text.ends_with(']') || !strip_both(text.substr(1)).starts_with('{')) return {};
+  const bool is_list = text.starts_with('[') && text.ends_with(']') && strip_both(text.substr(1)).starts_with('{');
+  if (!is_list && !(text.starts_with('{') && text.ends_with('}'))) return {};
   OrderedJson messages;
   try {
     messages = unpack(cell, name);
@@ -226,6 +227,10 @@ std::optional<OrderedJson> find_messages(const OrderedJson& cell, const std::str
     // These are messages that NumPy has printed, and to learn them as words would be wrong.
     if (text.starts_with("[{'") && text.find("'role': ") != std::string_view::npos) throw;
     return {};
+  }
+  if (!is_list) {
+    if (Fields(messages, name).first_of({"content", "value"}) == nullptr) return {};
+    messages = OrderedJson::array({messages});
   }
   const auto role_of = [&](const OrderedJson& each) {
     const Fields message(each, name);

@@ -50,7 +50,7 @@ class ChatReader {
   std::optional<std::string> system_column_;  // It is set until a message follows the one that this column gave.
 };
 
-/// Returns the messages in a cell, if it has a list or a message, or a string that is surely a list of messages and not
+/// Returns the messages in a cell, if it has a list or a message, or a string that is surely one of those and not
 /// words about one. A prompt never ends with an assistant's turn, and an answer starts with one.
 std::optional<OrderedJson> find_messages(const OrderedJson& cell, const std::string& name, bool is_answer);
 

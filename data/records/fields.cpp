@@ -21,8 +21,9 @@ std::string fold_name(std::string_view name) {
 
 Columns check_columns(const Columns& columns) {
   const std::vector<std::string_view> usual{
-      "text",    "prompt",    "completion", "instruction", "input",     "output", "messages",       "system",
-      "history", "reasoning", "tools",      "weight",      "input_ids", "labels", "attention_mask", "completion_mask"};
+      "text",      "prompt", "completion",     "instruction",     "input",  "output",
+      "messages",  "system", "history",        "reasoning",       "tools",  "weight",
+      "input_ids", "labels", "attention_mask", "completion_mask", "chosen", "rejected"};
   Columns checked;
   std::set<std::string> named;
   for (const auto& [given, column] : columns) {

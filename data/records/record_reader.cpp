@@ -5,6 +5,7 @@
 #include "data/records/cell.h"
 #include "data/records/chat_reader.h"
 #include "data/records/marks.h"
+#include "data/records/preferences.h"
 #include "data/records/shape.h"
 #include "data/records/token_reader.h"
 #include "data/tokenizer/unicode.h"
@@ -25,8 +26,9 @@ bool is_indexed_column(const OrderedJson& value) {
 /// Reads one record by its shape, and refuses the other keys that would have changed it.
 class RecordReader {
  public:
-  RecordReader(const OrderedJson& record, const Columns& columns, std::string_view chat_template)
-      : record_(Fields::of_record(record, columns)), chat_template_(chat_template) {}
+  RecordReader(const OrderedJson& record, const Columns& columns, std::string_view chat_template,
+               bool of_preference = false)
+      : record_(Fields::of_record(record, columns)), chat_template_(chat_template), of_preference_(of_preference) {}
 
   RecordContents read() && {
     const RecordShape shape = find_shape(record_);
@@ -69,6 +71,13 @@ class RecordReader {
   void refuse_tools(std::string_view remedy) const {
     record_.refuse({"tools", "functions", "tool_calls", "function_call", "documents"},
                    fmt::format("which only a chat can have. {}", remedy));
+  }
+
+  /// Returns the value of --columns that gives two of the record's columns other roles. Naming the answer of a
+  /// preference would make that all that is learnt.
+  std::string renaming(const char* as_question, const char* question, const char* as_answer, const char* answer) const {
+    return fmt::format("{}={}", as_question, record_.column_of(question)) +
+           (of_preference_ ? "" : fmt::format(",{}={}", as_answer, record_.column_of(answer)));
   }
 
   /// `usual` is the source that goes without saying.
@@ -122,8 +131,7 @@ class RecordReader {
     const auto answered = find_messages(record_[answer], record_.spelled(answer), /*is_answer=*/true);
     if (!asked && !answered) {
       if (std::string_view(question) == "prompt" && std::string_view(answer) == "completion") return read_completion();
-      contents_.as_plain_text =
-          fmt::format("prompt={},completion={}", record_.column_of(question), record_.column_of(answer));
+      contents_.as_plain_text = renaming("prompt", question, "completion", answer);
     }
 
     ChatReader chat(record_, chat_template_, contents_.unused);
@@ -186,8 +194,8 @@ class RecordReader {
     contents_.prompt = record_.take_text("prompt");
     contents_.completion = record_.take_text("completion");
     set_kind(kCompletion, {"prompt", "completion"}, "'prompt' and 'completion'");
-    const std::string as_chat = fmt::format("Read the pair as a chat with --columns instruction={},output={}",
-                                            record_.column_of("prompt"), record_.column_of("completion"));
+    const std::string as_chat =
+        "Read the pair as a chat with --columns " + renaming("instruction", "prompt", "output", "completion");
     refuse_tools(as_chat);
     refuse_left_out(kSystemKeys, contents_.prompt, as_chat);
     refuse_left_out({"input", "context", "history"}, contents_.prompt, as_chat);
@@ -197,6 +205,7 @@ class RecordReader {
 
   Fields record_;
   std::string_view chat_template_;
+  bool of_preference_;
   RecordContents contents_;
 };
 
@@ -210,9 +219,14 @@ RecordContents read_record(const OrderedJson& record, const Columns& columns, st
   require(
       !record.is_object() || !std::all_of(record.begin(), record.end(), is_indexed_column),
       "the record holds whole columns, as pandas writes them by default. Save it with to_json(path, orient='records')");
+  if (is_preference(Fields::of_record(record, columns))) return read_preference(record, columns, chat_template);
   if (record.is_object()) return RecordReader(record, columns, chat_template).read();
   const OrderedJson wrapped{{"messages", record}};
   return RecordReader(wrapped, columns, chat_template).read();
+}
+
+RecordContents read_answer(const OrderedJson& record, const Columns& columns, std::string_view chat_template) {
+  return RecordReader(record, columns, chat_template, /*of_preference=*/true).read();
 }
 
 }  // namespace fsdp::data

@@ -1,6 +1,7 @@
 // What the keys of one record mean. A key that changes what is to be learnt is honoured or refused.
 #pragma once
 
+#include <memory>
 #include <set>
 #include <string>
 
@@ -20,6 +21,8 @@ struct RecordContents {
   Chat chat;
   Sample tokens;
   bool trained = true;  // It is false if the record says that it is not to be learnt.
+  /// A preference has its rejected answer here, and is itself the chosen one.
+  std::shared_ptr<const RecordContents> rejected;
 
   /// These are for the log and for errors.
   std::string source;             // The columns that were read, unless they are the kind's usual ones: "'q' and 'a'".
@@ -31,5 +34,8 @@ struct RecordContents {
 /// `record` is an object, or a bare list of messages. `columns` is what check_columns() returned. `chat_template` is
 /// the source of the model's template, which tells which other keys of a chat have an effect.
 RecordContents read_record(const OrderedJson& record, const Columns& columns, std::string_view chat_template);
+
+/// Likewise reads one answer of a preference, which `columns` names.
+RecordContents read_answer(const OrderedJson& record, const Columns& columns, std::string_view chat_template);
 
 }  // namespace fsdp::data

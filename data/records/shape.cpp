@@ -15,7 +15,6 @@ namespace {
 
 using ShapeKind = RecordShape::Kind;
 
-constexpr Keys kQuestions{"instruction", "prompt", "question", "query", "problem"};
 constexpr Keys kAnswers{"output", "response", "completion", "answer", "solution"};
 
 const char* first_named(const Fields& record, Keys keys) {
@@ -48,13 +47,6 @@ const char* find_one(const Fields& record, Keys keys, Keys rarer, const char* us
   if (found == nullptr) found = record.first_filled(rarer);
   if (found == nullptr) found = record.first_of(keys);
   return found != nullptr ? found : record.first_of(rarer);
-}
-
-const char* find_question(const Fields& record) {
-  if (const char* key = first_named(record, {"instruction", "prompt"})) return key;
-  // Without an assistant, a user is more likely an author's name.
-  return record.has("assistant") ? find_one(record, kQuestions, {"user", "human", "input"}, "instruction")
-                                 : find_one(record, kQuestions, {"input", "inputs"}, "instruction");
 }
 
 const char* find_answer(const Fields& record) {
@@ -102,18 +94,27 @@ RecordShape text_or_its_parts(const Fields& record) {
   fail(
       "the record has {}, and it is unclear what to learn from that. Name its columns: --columns text=NAME for a "
       "whole text, prompt=NAME,completion=NAME for a text to continue, instruction=NAME,output=NAME for a "
-      "question and its answer in a chat, or messages=NAME. If the file is plain text, add --format text",
+      "question and its answer in a chat, messages=NAME for a whole chat, or prompt=NAME,chosen=NAME,rejected=NAME for "
+      "a preference. If the file is plain text, add --format text",
       record.list());
 }
 
 }  // namespace
 
+const char* find_question(const Fields& record) {
+  if (const char* key = first_named(record, {"instruction", "prompt"})) return key;
+  // Without an assistant, a user is more likely an author's name.
+  return record.has("assistant") ? find_one(record, kQuestions, {"user", "human", "input"}, "instruction")
+                                 : find_one(record, kQuestions, {"input", "inputs"}, "instruction");
+}
+
+bool names_what_to_learn(const Fields& record) {
+  return first_named(record, {"input_ids", "messages", "text", "completion", "output"}) != nullptr;
+}
+
 RecordShape find_shape(const Fields& record) {
   using enum RecordShape::Kind;
   if (const std::optional<RecordShape> named = find_named_shape(record)) return *named;
-  record.refuse({"chosen", "rejected"},
-                "and preferences are not supported. To learn the chosen answer, name it with --columns, as in "
-                "completion=chosen or messages=chosen");
   if (record.filled("input_ids") && record.first_filled(kTargetKeys) != nullptr) return {kTokens, "input_ids"};
   if (record.filled("messages")) return {kMessages, "messages"};
   if (has_pair(record, "prompt", "completion")) return {kPair, "prompt", "completion"};

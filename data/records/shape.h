@@ -7,6 +7,7 @@
 
 namespace fsdp::data {
 
+inline constexpr Keys kQuestions{"instruction", "prompt", "question", "query", "problem"};
 /// Beside a chat or a text, these keys most often hold a question or an answer, and not something else of that name.
 inline constexpr Keys kSureQuestions{"instruction", "prompt", "question", "input"};
 inline constexpr Keys kSureAnswers{"output", "response", "answer"};
@@ -18,6 +19,12 @@ struct RecordShape {
   const char* key;               // A pair has its question here.
   const char* answer = nullptr;  // Only a pair has one.
 };
+
+/// Returns the key of the record's prompt or question, or null.
+const char* find_question(const Fields& record);
+
+/// Returns whether --columns names the record's answer, or all of it.
+bool names_what_to_learn(const Fields& record);
 
 /// The columns that --columns names decide the shape, and otherwise the record's own do. Throws if there is no shape,
 /// or more than one reading.

@@ -39,6 +39,9 @@ struct Batch {
   nn::Documents documents{};
   /// This int32 vector lists the places in that row whose target is not kIgnoreTarget.
   nn::Variable target_rows{};
+
+  /// The trainer sets this for Dpo: the reference model's scores.
+  nn::Variable reference{};
 };
 
 /// A dataset throws this, or any other std::exception, when a sample cannot be read. The trainer then saves the last
@@ -91,6 +94,8 @@ class Dataset {
 /// A sample for next-token prediction. Each target is the token to predict after that input, or kIgnoreTarget.
 struct Sequence {
   std::vector<int32_t> inputs, targets;
+  /// If given, the sample is documents of these lengths, which share a batch but never see each other.
+  std::vector<int64_t> documents{};
 };
 
 /// Returns a packed batch of at least one sequence. Its inputs and targets are int32, [1, the sum of their lengths].
@@ -113,6 +118,27 @@ class SequenceDataset : public Dataset {
   std::string target_noun() const override { return "tokens"; }
 };
 
+/// Two answers to one prompt. Each begins with the prompt, whose targets are kIgnoreTarget.
+struct Preference {
+  Sequence chosen, rejected;
+};
+
+/// Preferences by number, for Dpo. It needs size(), read_pair() and max_answer_length(). Its batches are always packed,
+/// with each chosen answer and then its rejected one as documents.
+class PreferenceDataset : public SequenceDataset {
+ public:
+  virtual Preference read_pair(int64_t sample) const = 0;
+  /// The most inputs that an answer has, with its prompt.
+  virtual int64_t max_answer_length() const = 0;
+
+  Sequence read(int64_t sample) const final;
+  int64_t max_length() const override { return 2 * max_answer_length(); }
+  Batch load(nn::Context& context, const Samples& samples) const final;
+  bool lengths_vary() const final { return true; }
+  std::string target_noun() const override { return "pairs"; }
+  std::string describe() const override;
+};
+
 namespace data {
 
 struct TextOptions {
@@ -127,6 +153,9 @@ struct TextOptions {
 /// Opens files of text, records or tokens for next-token prediction, as `fsdp train --data` does. Collective.
 std::unique_ptr<SequenceDataset> open_text(Job& job, const std::vector<std::filesystem::path>& files,
                                            const Tokenizer& tokenizer, const TextOptions& options = {});
+/// Likewise opens records with "chosen" and "rejected". `seq_len` limits each answer with its prompt.
+std::unique_ptr<PreferenceDataset> open_preferences(Job& job, const std::vector<std::filesystem::path>& files,
+                                                    const Tokenizer& tokenizer, const TextOptions& options = {});
 
 struct ImageOptions {
   /// Images are scaled and cropped to a square of this side. By default they keep an IDX file's size, or get 224.

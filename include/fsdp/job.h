@@ -111,9 +111,9 @@ class Job {
 
   // Training.
 
-  /// Adds a group of parameters that AdamW, SGD or a rule of your own updates. Add groups after the last unit, and
-  /// before the first step or load. They are numbered from 0. A step is refused while a parameter is neither frozen nor
-  /// in a group.
+  /// Adds a group of parameters that AdamW, SGD, Muon or a rule of your own updates. Add groups after the last unit,
+  /// and before the first step or load. They are numbered from 0. A step is refused while a parameter is neither frozen
+  /// nor in a group.
   void add_optimizer(const UpdateRule& rule, const Filter& filter = {});
   /// Sets the learning rate of one group, or with -1 of all.
   void set_lr(double lr, int32_t group = -1);

@@ -28,15 +28,23 @@ namespace fsdp::models {
 
 /// Declares a pretrained language model. `name` is a folder, or the OWNER/NAME of a model on the Hugging Face Hub,
 /// which is downloaded if need be. One without weights is refused. `dropout` overrides all of the config's dropout
-/// probabilities.
+/// probabilities. A folder with one of PEFT's LoRA adapters gives its base with that adapter, ready to train further.
 nn::Handle<LanguageModel> load(const std::string& name, std::optional<float> dropout = {});
 
 /// Declares one of timm's pretrained ResNets likewise. With `classes`, it gets a new, random head for that many.
 nn::Handle<ResNet> load_resnet(const std::string& name, std::optional<int64_t> classes = {});
 
 /// Writes the weights and Stack::files as a folder that transformers or timm loads. The model must be sharded, and be
-/// the whole of its job. It is collective, and only rank 0 writes.
+/// the whole of its job. It is collective, and only rank 0 writes. Adapters are merged into the weights of their
+/// layers.
 void save(const Stack& model, Job& job, const std::filesystem::path& folder, const ExportOptions& options = {});
+/// Likewise writes only the weights of any module.
+void save_merged(const nn::Module& model, Job& job, const std::filesystem::path& folder,
+                 const ExportOptions& options = {});
+/// Writes a model's LoRA adapters in PEFT's format, in fp32, with a Stack's tokenizer. Nothing else may have trained.
+void save_adapter(const nn::Module& model, Job& job, const std::filesystem::path& folder);
+/// Adds the adapters in such a folder to any model that is not sharded yet, as nn::add_lora would new ones.
+void load_adapter(nn::Module& model, const std::filesystem::path& folder);
 
 // The rest are the steps of the above, for an architecture of your own:
 //
@@ -68,10 +76,12 @@ std::filesystem::path download(const std::string& name, const DownloadOptions& o
 /// job's timeout does not pass. Collective.
 std::filesystem::path download(Job& job, const std::string& name, const DownloadOptions& options = {});
 
+struct Adapter;
+
 /// Says where a model comes from.
 struct ModelSource {
   /// Looks for `name` as a folder, as a preset and in the Hugging Face cache, in that order. It downloads what the
-  /// cache lacks, and makes no request if that has all.
+  /// cache lacks, and makes no request if that has all. An adapter's folder gives its base, with `adapter` set.
   static ModelSource find(const std::string& name, const DownloadOptions& options = {});
   /// Likewise for all ranks of a job, as download() does. Collective.
   static ModelSource find(Job& job, const std::string& name, const DownloadOptions& options = {});
@@ -84,6 +94,8 @@ struct ModelSource {
   ModelFiles kept_files() const;
 
   bool is_pretrained() const { return !weights.empty() || weights_left_on_hub; }
+  /// Returns no name for a model without weights.
+  Origin origin() const;
 
   Config config;
   std::filesystem::path folder;                // A preset has none.
@@ -91,6 +103,7 @@ struct ModelSource {
   std::string hub_name;                        // It is empty unless the folder is in the Hugging Face cache.
   bool weights_left_on_hub = false;            // They were not needed, so `weights` is empty.
   bool incomplete = false;                     // The Hub may have files for the tokenizer that the cache lacks.
+  std::shared_ptr<const Adapter> adapter;      // Its type is the library's own.
 };
 
 struct WeightOptions {
@@ -109,7 +122,8 @@ struct WeightOptions {
 void check_weights(const nn::Module& model, const ModelSource& source, const WeightOptions& options = {});
 
 /// Checks likewise, and makes the weights the first values of a model that is not sharded yet. They stay with their
-/// parameters if the model, or a part of it, then becomes part of another.
+/// parameters if the model, or a part of it, then becomes part of another. The source's adapter is merged
+/// into them, unless the model has adapters.
 void load_weights(nn::Module& model, const ModelSource& source, const WeightOptions& options = {});
 
 /// Makes a model that is not sharded yet keep the source's tensors that are no part of it, such as a vision tower's, so

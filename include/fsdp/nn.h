@@ -14,6 +14,7 @@
 #include "fsdp/nn/delta_net.h"
 #include "fsdp/nn/experts.h"
 #include "fsdp/nn/layers.h"
+#include "fsdp/nn/lora.h"
 #include "fsdp/nn/modes.h"
 #include "fsdp/nn/recompute.h"
 #include "fsdp/nn/transformer.h"

@@ -90,6 +90,8 @@ struct SquaredError {
   }
 };
 
+struct Dpo;  // fsdp/dpo.h defines it.
+
 namespace detail {
 
 /// An objective and the model that it calls, with their types erased.
@@ -98,6 +100,9 @@ struct BoundObjective {
   std::function<Loss(const Batch&)> loss;
   std::function<int64_t(const Dataset&, int64_t sample)> count;
   bool takes_packed = false;
+  /// Only Dpo has a score. The trainer then sets `reference`, to give each batch the starting model's.
+  std::function<nn::Variable(const Batch&)> score{};
+  std::function<nn::Variable(const Dataset&, const Samples&, const Batch&)> reference{};
 };
 
 template <class Objective>
@@ -108,6 +113,11 @@ BoundObjective bind_objective(const nn::Handle<M>& model, Objective objective) {
   if constexpr (std::same_as<Objective, CrossEntropy>) objective.timing = nn::LossTiming::kInBackward;
   bool takes_packed = false;
   if constexpr (requires { objective.takes_packed(model); }) takes_packed = objective.takes_packed(model);
+  std::function<nn::Variable(const Batch&)> score;
+  if constexpr (std::same_as<Objective, Dpo>) {
+    model->eval();
+    score = [model](const Batch& batch) { return Objective::score(model, batch); };
+  }
   return {model.shared(), [model, objective](const Batch& batch) { return Loss(objective(model, batch)); },
           [objective](const Dataset& data, int64_t sample) -> int64_t {
             if constexpr (requires { objective.count(data, sample); }) {
@@ -118,7 +128,7 @@ BoundObjective bind_objective(const nn::Handle<M>& model, Objective objective) {
               return data.count_targets(sample);
             }
           },
-          takes_packed};
+          takes_packed, std::move(score)};
 }
 
 }  // namespace detail

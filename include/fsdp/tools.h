@@ -37,6 +37,8 @@ class TokenizedData {
 
   /// Returns nothing for a stream.
   std::optional<int64_t> records() const;
+  /// If so, each pair is two records: that of the chosen answer, and then that of the rejected one.
+  bool has_preferences() const;
   /// These read a stream.
   int64_t stream_size() const;
   std::vector<int32_t> read_stream(int64_t first, int64_t count) const;
@@ -73,9 +75,13 @@ struct SavedRun {
 
 std::optional<SavedRun> read_saved_run(const std::filesystem::path& out);
 
-/// Writes a Hugging Face folder into `out`, which is new or empty. `source` is a run, a checkpoint or a model.
+/// Writes a Hugging Face folder into `out`, which is new or empty. `source` is a run, a checkpoint, a model or an
+/// adapter. Adapters are merged into their base.
 void export_model(const std::filesystem::path& source, const std::filesystem::path& out,
                   const ExportOptions& options = {}, const LogSink& log = {});
+
+/// Likewise writes the adapter of a LoRA run or checkpoint by itself, in PEFT's format.
+void export_adapter(const std::filesystem::path& source, const std::filesystem::path& out, const LogSink& log = {});
 
 /// The type of a GGUF file's matrices. The last is Q8_0, which has an int8 for each weight and a scale for each 32.
 enum class GgufType : uint8_t { kFloat32, kBFloat16, kFloat16, kQ8 };
@@ -107,6 +113,8 @@ struct CheckpointContents {
   int64_t step = 0;
   int version = 0;
   std::vector<Array> model, optimizer;
+  /// These parameters are the base of adapters. The checkpoint has only a fingerprint of each.
+  std::vector<Array> base;
   /// The trainer's own state, which is left empty if a part is damaged.
   std::map<std::string, std::string> extra;
   std::vector<Part> parts;

@@ -19,7 +19,9 @@
 #include <vector>
 
 #include "fsdp/core/export.h"
+#include "fsdp/dpo.h"
 #include "fsdp/job.h"
+#include "fsdp/nn/lora.h"
 #include "fsdp/objective.h"
 #include "fsdp/plan.h"
 
@@ -37,6 +39,9 @@ inline constexpr std::array<std::pair<std::string_view, Schedule>, 4> kSchedules
                                                                                   {"linear", Schedule::kLinear},
                                                                                   {"wsd", Schedule::kWsd},
                                                                                   {"constant", Schedule::kConstant}}};
+
+/// How the frozen matrices of a model's blocks are stored.
+enum class Quantization : uint8_t { kNone, kNf4 };
 
 /// A part of a run: a number of steps, as in `.warmup = 100`, or `StepCount::share(0.03)` of them all.
 class StepCount {
@@ -84,7 +89,7 @@ using Arguments = std::map<std::string, std::vector<std::string>>;
 /// Each field is the option of `fsdp train` of that name, with the same default, and errors spell it as the command
 /// does: `micro_batch` is --micro-batch. All ranks must give the same.
 struct TrainOptions {
-  /// The run's folder, which gets metrics.jsonl, tensorboard/, checkpoints/ and model/.
+  /// The run's folder, which gets metrics.jsonl, tensorboard/, checkpoints/, model/ and under LoRA adapter/.
   std::filesystem::path out{};
   /// A folder that holds an earlier run is refused, unless this run is to go on with that one or to replace it.
   bool resume = false;
@@ -102,8 +107,11 @@ struct TrainOptions {
   uint64_t seed = 0;
   bool shuffle = true;
 
-  /// AdamW, Sgd or a rule of your own. Its `lr` is the peak rate, and its `weight_decay` applies to matrices only.
+  /// AdamW, Sgd, Muon or a rule of your own. Its `lr` is the peak rate, and its `weight_decay` applies to matrices
+  /// only.
   UpdateRule optimizer = AdamW{.lr = kAutoLr};
+  /// Muon updates only nn::hidden_matrices. This then updates the rest, at Muon's rate in place of its own.
+  AdamW beside_muon{};
   Schedule schedule = Schedule::kCosine;
   /// The steps of warm-up. By default only pretrained weights get one.
   std::optional<StepCount> warmup{};
@@ -114,6 +122,10 @@ struct TrainOptions {
   float clip = 1;
   /// Parameters whose names match one of these globs are not trained.
   std::vector<std::string> freeze{};
+  /// If given, the model is frozen, and adapters are trained over it. One that has adapters trains those anyway.
+  std::optional<nn::LoraOptions> lora{};
+  /// By default nothing is quantised, unless the model's own adapter was trained so.
+  std::optional<Quantization> quantize{};
 
   /// The dtype to gather and compute in, over fp32 master weights. By default it is bf16 on a GPU that has it.
   std::optional<DType> param_dtype{};
@@ -155,9 +167,11 @@ struct TrainOptions {
   Arguments arguments{};
 };
 
-/// One of fsdp's own models and its data, by name, as `fsdp train` takes them. The model decides the objective.
+/// One of fsdp's own models and its data, by name, as `fsdp train` takes them. The model and the data decide the
+/// objective.
 struct Inputs {
-  /// A Hugging Face folder, a preset, or the OWNER/NAME of a model on the Hub, which is downloaded if need be.
+  /// A Hugging Face folder, a PEFT adapter's folder, a preset, or the OWNER/NAME of a model on the Hub, which is
+  /// downloaded if need be.
   std::string model{};
   /// Files, folders or globs of text, records or tokens, or for an image model one folder.
   std::vector<std::filesystem::path> data{}, val_data{};
@@ -173,6 +187,8 @@ struct Inputs {
   data::Columns columns{};
   /// A Jinja file, or "chatml". It replaces the model's chat template, in the export too.
   std::string chat_template{};
+  /// Records with "chosen" and "rejected" train by Dpo, with this beta if it is given.
+  std::optional<double> dpo_beta{};
 };
 
 /// The data to train on, and optionally the data to validate on. Both must outlive the trainer.

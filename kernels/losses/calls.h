@@ -22,6 +22,7 @@ struct CrossEntropyBackward {
   const float* log_sum_exp;
   const int32_t* targets;
   const float* dloss;
+  int64_t dloss_stride;  // It is 0 if all rows share one gradient, and 1 if each has its own.
   int64_t rows, columns;
 };
 

@@ -28,7 +28,8 @@ inline void run(const Context& context, const call::CrossEntropy& call) {
 
 inline void run(const Context& context, const call::CrossEntropyBackward& call) {
   check_targets("cross_entropy_backward", call.targets, call.rows, call.columns);
-  for_rows(context, call.rows, call.columns, [=, dloss = *call.dloss](int64_t row) {
+  for_rows(context, call.rows, call.columns, [=](int64_t row) {
+    const float dloss = call.dloss[row * call.dloss_stride];
     const Out dlogits = call.dlogits + row * call.columns;
     if (call.targets[row] < 0) {
       std::memset(dlogits.data, 0, call.columns * size_of(dlogits.dtype));

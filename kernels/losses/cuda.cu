@@ -55,7 +55,7 @@ FSDP_KERNEL cross_entropy_backward(call::CrossEntropyBackward c) {
   if (row >= c.rows) return;
   const int32_t target = c.targets[row];
   const float log_sum_exp = c.log_sum_exp[row];
-  const float dloss = target < c.columns ? *c.dloss : NAN;
+  const float dloss = target < c.columns ? c.dloss[row * c.dloss_stride] : NAN;
   stream_logits(as<T>(c.logits) + row * c.columns, c.columns, [&](int64_t column, int64_t left, const Pack<T>& x) {
     const int hit = target >= column ? clamp_to_pack<T>(target - column) : -1;
     const auto dlogit = [&](int i) { return (__expf(x[i] - log_sum_exp) - (i == hit ? 1.0f : 0.0f)) * dloss; };

@@ -39,11 +39,13 @@ void cross_entropy_backward(Executor on, const Tensor& dlogits, const Tensor& dl
                             const Tensor& log_sum_exp, const Tensor& targets) {
   const Operands use("cross_entropy_backward", on);
   const int64_t rows = logits.shape().rows();
+  const bool each_row = dloss.shape().dims() > 0 && dloss.numel() == rows;
   const call::CrossEntropyBackward arguments{.dlogits = use.out({"dlogits", dlogits}, logits.dtype()),
                                              .logits = use.in({"logits", logits}),
                                              .log_sum_exp = use.array<float>({"log_sum_exp", log_sum_exp}, rows),
                                              .targets = class_targets(use, targets, logits),
-                                             .dloss = use.array<float>({"dloss", dloss}, 1),
+                                             .dloss = use.array<float>({"dloss", dloss}, each_row ? rows : 1),
+                                             .dloss_stride = each_row ? 1 : 0,
                                              .rows = rows,
                                              .columns = logits.shape().columns()};
   use.check_same_shape({"dlogits", dlogits}, {"logits", logits});

@@ -9,7 +9,7 @@ namespace fsdp::kernels {
 /// Targets are int32. One past the last class is treated like an id outside an embedding's table.
 void cross_entropy(Executor on, const Tensor& losses, const Tensor& log_sum_exp, const Tensor& logits,
                    const Tensor& targets);
-/// dlogits may be the logits.
+/// dlogits may be the logits. Here `dloss` may also be a vector, with the gradient of each row's loss.
 void cross_entropy_backward(Executor on, const Tensor& dlogits, const Tensor& dloss, const Tensor& logits,
                             const Tensor& log_sum_exp, const Tensor& targets);
 /// `losses` gets each row's sum of (x - target)^2. The target may be fp32 whatever x is.

@@ -5,6 +5,7 @@
 #include "collectives/agreement.h"
 #include "fsdp/core/format.h"
 #include "runtime/check.h"
+#include "sharding/flat_parameter.h"
 #include "sharding/state_source.h"
 
 namespace fsdp {
@@ -80,8 +81,8 @@ class Checkpoint::Reader {
 /// The arrays of one section, without its prefix.
 class Checkpoint::Section final : public StateSource {
  public:
-  Section(Reader& reader, std::string_view prefix) : reader_(reader) {
-    for (const Manifest::Array& array : reader.manifest.arrays) {
+  Section(std::shared_ptr<Reader> reader, std::string_view prefix) : reader_(std::move(reader)) {
+    for (const Manifest::Array& array : reader_->manifest.arrays) {
       if (!array.names.front().starts_with(prefix)) continue;
       const std::string& first = order_.emplace_back(array.names.front().substr(prefix.size()));
       for (const std::string& stored : array.names) {
@@ -93,29 +94,28 @@ class Checkpoint::Section final : public StateSource {
     }
   }
 
-  std::string describe() const override { return "the checkpoint " + reader_.folder.string(); }
+  std::string describe() const override { return "the checkpoint " + reader_->folder.string(); }
   const Entries& entries() const override { return entries_; }
-  /// The first names, as they were saved.
-  const std::vector<std::string>& order() const { return order_; }
+  std::vector<std::string> order() const override { return order_; }
 
   void read(const std::string& name, int64_t first, const Tensor& to) const override {
-    reader_.read(*arrays_.at(name), first, to);
+    reader_->read(*arrays_.at(name), first, to);
   }
 
  private:
-  Reader& reader_;
+  std::shared_ptr<Reader> reader_;
   Entries entries_;
   std::vector<std::string> order_;
   std::map<std::string, const Manifest::Array*> arrays_;
 };
 
-Checkpoint::Checkpoint(const Path& folder) : reader_(std::make_unique<Reader>(folder)) { reader_->verify(0, 1); }
+Checkpoint::Checkpoint(const Path& folder) : reader_(std::make_shared<Reader>(folder)) { reader_->verify(0, 1); }
 
 Checkpoint::Checkpoint(const Path& folder, Communicator& host) {
   std::optional<std::string> damage;
   together(host, "open a checkpoint", [&] {
     try {
-      reader_ = std::make_unique<Reader>(folder);
+      reader_ = std::make_shared<Reader>(folder);
       reader_->verify(host.rank(), host.size());
     } catch (const DamagedCheckpoint& error) {
       damage = error.what();
@@ -132,15 +132,15 @@ const Path& Checkpoint::folder() const { return reader_->folder; }
 
 const Manifest& Checkpoint::manifest() const { return reader_->manifest; }
 
-ExtraState Checkpoint::extra() const { return read_extra(*reader_); }
+ExtraState Checkpoint::extra() const { return read_extra(reader_); }
 
 ExtraState Checkpoint::read_extra(const Path& folder) {
-  Reader reader(folder);
-  verify_part(folder, reader.manifest, 0);
+  const auto reader = std::make_shared<Reader>(folder);
+  verify_part(folder, reader->manifest, 0);
   return read_extra(reader);
 }
 
-ExtraState Checkpoint::read_extra(Reader& reader) {
+ExtraState Checkpoint::read_extra(const std::shared_ptr<Reader>& reader) {
   const Section section(reader, kExtraSection);
   ExtraState extra;
   for (const auto& [name, entry] : section.entries()) {
@@ -150,12 +150,45 @@ ExtraState Checkpoint::read_extra(Reader& reader) {
   return extra;
 }
 
+std::map<std::string, int64_t> Checkpoint::base() const {
+  const Section section(reader_, kBaseSection);
+  std::map<std::string, int64_t> fingerprints;
+  for (const auto& [name, entry] : section.entries()) {
+    section.read(name, 0, Tensor::borrow(&fingerprints[name], 1, DType::kInt64));
+  }
+  return fingerprints;
+}
+
+/// Throws unless the engine has the base that the checkpoint leaves out.
+std::vector<Slot> Checkpoint::slots_beside_base(Engine& engine) const {
+  std::map<std::string, int64_t> left_out = base();
+  std::vector<Slot> slots = model_slots(engine);
+  std::erase_if(slots, [&](const Slot& slot) {
+    const auto saved = left_out.extract(slot.names.front());
+    if (!saved) return false;
+    require(slot.flat != nullptr && slot.flat->member(slot.member).fingerprint.has_value(),
+            "the checkpoint {} holds adapters, and leaves out their base, such as {}. Load the base's weights and add "
+            "the adapters before the model is sharded",
+            folder().string(), quote(saved.key()));
+    require(slot.flat->member(slot.member).fingerprint == saved.mapped(),
+            "the checkpoint {} was trained over another base, in which {} has other values. Give the model that it "
+            "started from",
+            folder().string(), quote(saved.key()));
+    return true;
+  });
+  if (!left_out.empty()) {
+    fail("the checkpoint {} was trained over another base, which has {}. Give the model that it started from",
+         folder().string(), quote(left_out.begin()->first));
+  }
+  return slots;
+}
+
 LoadReport Checkpoint::load(Engine& engine, Optimizer* optimizer, Strictness strictness) const {
   engine.require_own_weights("load a checkpoint");
   const int rank = engine.groups().shard_host().rank();
-  const Section model(*reader_, kModelSection);
-  const Section moments(*reader_, kOptimizerSection);
-  const Section averages(*reader_, kAverageSection);
+  const Section model(reader_, kModelSection);
+  const Section moments(reader_, kOptimizerSection);
+  const Section averages(reader_, kAverageSection);
   // A parameter that was frozen until the save has no state there, under any of its names.
   const auto was_frozen = [&](ParameterId id) {
     const std::string prefix = engine.spec(id).name + "/";
@@ -164,7 +197,7 @@ LoadReport Checkpoint::load(Engine& engine, Optimizer* optimizer, Strictness str
   };
   std::vector<LoadPlan> plans;
   together(engine.host(), "load a checkpoint", [&] {
-    plans.emplace_back(model_slots(engine), model, strictness, rank);
+    plans.emplace_back(slots_beside_base(engine), model, strictness, rank);
     if (optimizer != nullptr) {
       optimizer->make_state_for([&](const std::string& name) { return moments.entries().contains(name); });
       plans.emplace_back(optimizer_slots(*optimizer, std::not_fn(was_frozen)), moments, strictness, rank);
@@ -179,7 +212,7 @@ LoadReport Checkpoint::load(Engine& engine, Optimizer* optimizer, Strictness str
     std::ranges::for_each(engine.averages(), &WeightAverage::reset);
     if (optimizer != nullptr) write_zeros(optimizer_slots(*optimizer, was_frozen), rank);
     for (const LoadPlan& plan : plans) {
-      plan.load(rank);
+      plan.load(engine);
       report.missing.insert(report.missing.end(), plan.report.missing.begin(), plan.report.missing.end());
       report.unexpected.insert(report.unexpected.end(), plan.report.unexpected.begin(), plan.report.unexpected.end());
     }
@@ -188,26 +221,8 @@ LoadReport Checkpoint::load(Engine& engine, Optimizer* optimizer, Strictness str
   return report;
 }
 
-std::unique_ptr<const StateSource> Checkpoint::model() const {
-  return std::make_unique<const Section>(*reader_, kModelSection);
-}
-
-void Checkpoint::export_weights(const Path& folder, const ExportOptions& options) const {
-  const Section model(*reader_, kModelSection);
-  std::vector<TensorInfo> arrays;
-  for (const std::string& name : model.order()) {
-    const StateSource::Entry& entry = model.entries().at(name);
-    arrays.push_back({name, entry.dtype, entry.shape});
-  }
-  WeightsWriter writer(folder, arrays, options);
-  Staging staging;
-  for (const TensorInfo& array : arrays) {
-    staging.for_each_chunk({.numel = array.shape.numel()}, array.dtype, [&](int64_t first, const Tensor& values) {
-      model.read(array.name, first, values);
-      writer.append(array.name, values);
-    });
-  }
-  writer.commit();
+std::shared_ptr<const StateSource> Checkpoint::model() const {
+  return std::make_shared<const Section>(reader_, kModelSection);
 }
 
 }  // namespace fsdp

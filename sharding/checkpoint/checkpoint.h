@@ -4,18 +4,17 @@
 #include <memory>
 
 #include "sharding/checkpoint/manifest.h"
-#include "sharding/state_dict.h"
+#include "sharding/state_source.h"
 #include "sharding/weights_writer.h"
 
 namespace fsdp {
-
-class StateSource;
 
 /// A trainer's own state, such as its schedule, random keys and place in the data: any bytes, under UTF-8 names.
 using ExtraState = std::map<std::string, std::string>;
 
 /// The sections that start an array's names.
 inline constexpr std::string_view kModelSection = "model/";
+inline constexpr std::string_view kBaseSection = "base/";
 inline constexpr std::string_view kOptimizerSection = "optimizer/";
 inline constexpr std::string_view kAverageSection = "average/";
 inline constexpr std::string_view kExtraSection = "extra/";
@@ -44,21 +43,24 @@ class Checkpoint {
 
   /// Each rank reads what it holds, whatever the ranks, units, offload and precision were at the save. The optimizer
   /// may be null. If anything does not fit, all ranks throw, and nothing has changed. A parameter that was frozen at
-  /// the save starts with fresh state. An average that only one side has is always just reported. Collective.
+  /// the save starts with fresh state. An average that only one side has is always just reported. The engine must
+  /// have read the base that the checkpoint leaves out. Collective.
   LoadReport load(Engine& engine, Optimizer* optimizer, Strictness strictness = Strictness::kStrict) const;
 
-  /// Returns the model's parameters and buffers, to be read by ranges while this lives.
-  std::unique_ptr<const StateSource> model() const;
-  /// Writes the model's whole weights and buffers into a folder that exists. It streams, in a few MiB.
-  void export_weights(const Path& folder, const ExportOptions& options = {}) const;
+  /// Returns the fingerprint of each parameter that the checkpoint leaves out, since it is a part of a base.
+  std::map<std::string, int64_t> base() const;
+  /// Returns the model's other parameters and its buffers, to be read by ranges.
+  std::shared_ptr<const StateSource> model() const;
 
  private:
   class Reader;
   class Section;
 
-  static ExtraState read_extra(Reader& reader);
+  static ExtraState read_extra(const std::shared_ptr<Reader>& reader);
 
-  std::unique_ptr<Reader> reader_;
+  std::vector<Slot> slots_beside_base(Engine& engine) const;
+
+  std::shared_ptr<Reader> reader_;
 };
 
 }  // namespace fsdp

@@ -43,7 +43,9 @@ class CheckpointWriter::Save {
         snapshot_(writer.snapshot_),
         extra_(std::move(extra)) {
     std::vector<Slot> slots;
-    add_section(slots, kModelSection, model_slots(writer.engine_));
+    SavedModel model = saved_model_slots(writer.engine_);
+    add_section(slots, kModelSection, std::move(model.arrays));
+    add_section(slots, kBaseSection, std::move(model.fingerprints));
     if (optimizer != nullptr) add_section(slots, kOptimizerSection, optimizer_slots(*optimizer));
     for (WeightAverage& average : writer.engine_.averages()) add_section(slots, kAverageSection, average.slots());
     add_section(slots, kExtraSection, extra_slots(extra_));

@@ -72,7 +72,7 @@ TEST_F(BadInput, Options) {
       {"--lr nan", "--lr takes"},
       {"--lr 0,1", "'0,1'"},
       {"--dropout 1", "below 1"},
-      {"--optimizer adam", "adamw or sgd"},
+      {"--optimizer adam", "adamw, sgd or muon"},
       {"--betas 0.9,0.99", "two values"},
       {"--out --overwrite", "--out needs a value"},
       {"--optimizer sgd --betas 0.9 0.9", "no effect"},

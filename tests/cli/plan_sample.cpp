@@ -41,6 +41,12 @@ Sample draw(int index) {
            {"", "", ranks % 2 == 0 ? "--shard-size 2" : "--shard-size 1"}}) {
     arguments += any(choices);
   }
+  if (!images) arguments += any({"", "", "--lora 5", "--lora 2 --quantize nf4"});
+  if (!images && arguments.find("sgd") == std::string::npos) arguments += any({"", "--optimizer muon"});
+  if (const size_t records = arguments.find("records");
+      records != std::string::npos && arguments.find("dropout") == std::string::npos) {
+    arguments.replace(records, std::size("records") - 1, any({"records", "pairs", "pairs"}).substr(1));
+  }
   return {ranks, arguments};
 }
 
@@ -56,6 +62,12 @@ PlanTest::PlanTest() {
   for (const int32_t length : random_ids(30, 95, 1))
     records += fmt::format(R"({{"text": "{:a>{}}"}}{})", "b", length + 2, '\n');
   folder().write("records.jsonl", records);
+  std::string pairs;
+  for (const int32_t length : random_ids(30, 60, 3)) {
+    pairs += fmt::format(R"({{"prompt": "{:q>{}}", "chosen": "{:a>{}}", "rejected": "{:b>{}}"}}{})", ":",
+                         length % 7 + 2, ".", length + 1, ".", length * 5 % 61 + 1, '\n');
+  }
+  folder().write("pairs.jsonl", pairs);
 
   constexpr uint32_t kImages = 30;
   std::string pixels, labels;

@@ -8,7 +8,7 @@ fsdp_add_suite(data
   LINK fsdp::archive fsdp::data test_image_files test_ranks fmt::fmt)
 
 fsdp_add_suite(records
-  SOURCES record_reader_test.cpp record_shapes_test.cpp sentencepiece_test.cpp
+  SOURCES preferences_test.cpp record_reader_test.cpp record_shapes_test.cpp sentencepiece_test.cpp
   LINK fsdp::text test_expect fmt::fmt)
 
 add_subdirectory(../fuzz fuzz)

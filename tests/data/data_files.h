@@ -53,6 +53,8 @@ class DataFiles : public testing::Test {
     return ids;
   }
 
+  static std::string ids_of(const data::Pairs& pairs) { return ids_of(pairs.answers); }
+
   static std::string ids_of(const data::TokenStream& stream) {
     std::vector<int32_t> tokens(stream.size());
     stream.read(0, tokens, 1 << 20);

@@ -310,8 +310,7 @@ TEST(RecordReader, KeysThatCannotBeHonouredAreRefused) {
                   {R"({"question": "q", "choices": ["x", "y"], "answer": 1})", "'choices'"},
                   {R"({"prompt": "a", "text": "b"})", "never see"},
                   {R"({"text": "a", "response": "b"})", "never see"},
-                  {R"({"text": "a", "target": "b"})", "never see"},
-                  {R"({"prompt": "a", "chosen": "b", "rejected": "c"})", "preferences"}});
+                  {R"({"text": "a", "target": "b"})", "never see"}});
 }
 
 }  // namespace

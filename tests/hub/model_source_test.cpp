@@ -128,7 +128,7 @@ TEST_F(HostModelFolder, WeightsThatCannotBeReadAreNotMistakenForNone) {
   folder().write("pytorch_model.bin", "");
   EXPECT_TRUE(refused_with({"pytorch_model.bin", "model.safetensors"}));
   folder().write("adapter_config.json", "{}");
-  EXPECT_TRUE(refused_with({"has an adapter", "merge_and_unload"}));
+  EXPECT_TRUE(refused_with({"has no adapter_model.safetensors", "save_pretrained"}));
   std::filesystem::remove(folder() / "adapter_config.json");
   std::filesystem::create_symlink(folder() / "lost blob", folder() / "model.safetensors");
   EXPECT_TRUE(refused_with({"model.safetensors", "No such file"}));

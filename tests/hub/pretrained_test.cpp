@@ -112,7 +112,7 @@ TEST_F(PretrainedModel, IsSavedWithItsTokenizerAndTheDtypeOfItsWeights) {
   run_jobs(3, [&](Job& job) {
     nn::JobContext context(job);
     const auto model = load(name());
-    EXPECT_TRUE(fails_with([&] { save(*model, job, folder() / "again"); }, {"not sharded"}));
+    EXPECT_TRUE(fails_with([&] { save(*model, job, folder() / "again"); }, {"Shard one first"}));
     model->shard(context);
     save(*model, job, folder() / "again", {.dtype = DType::kBFloat16});
   });

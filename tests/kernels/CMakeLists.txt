@@ -2,7 +2,7 @@ fsdp_add_suite(kernels
   SOURCES attention_test.cpp batch_norm_test.cpp calls_test.cpp convolution_test.cpp cpu_test.cpp distributions_test.cpp
           elementwise_test.cpp errors_test.cpp gemm_test.cpp large_test.cpp layers_test.cpp losses_test.cpp
           optimizers_test.cpp pooling_test.cpp random_test.cpp sums_test.cpp transformer_test.cpp workbench.cpp workspace_watch.cpp
-          axis_test.cpp map_test.cpp experts_test.cpp causal_conv1d_test.cpp delta_rule_test.cpp
+          axis_test.cpp map_test.cpp experts_test.cpp causal_conv1d_test.cpp delta_rule_test.cpp nf4_test.cpp
   LINK test_ranks hwy::hwy OpenMP::OpenMP_CXX)
 
 # The tests above use the processor's widest vectors. These run them all again on the narrower targets, which a

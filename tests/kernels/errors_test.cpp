@@ -92,7 +92,7 @@ TEST_F(KernelArguments, LossesSumsAndOptimizersNameWhatDoesNotFit) {
   const Tensor targets = ids({0, 1});
   EXPECT_TRUE(fails_with([&] { cross_entropy(on_, pair_, pair_, x_, ids({0})); }, {"a target for each row"}));
   EXPECT_TRUE(fails_with([&] { cross_entropy(on_, pair_, pair_, blank({2, 0}), targets); }, {"a class"}));
-  EXPECT_TRUE(fails_with([&] { cross_entropy_backward(on_, x_, pair_, x_, pair_, targets); }, {"dloss", "[2]"}));
+  EXPECT_TRUE(fails_with([&] { cross_entropy_backward(on_, x_, row_, x_, pair_, targets); }, {"dloss", "[3]"}));
   EXPECT_TRUE(fails_with([&] { squared_error(on_, pair_, x_, row_); }, {"squared_error: target is [3]"}));
   EXPECT_TRUE(fails_with([&] { squared_error_backward(on_, row_, one_, x_, x_); }, {"dx is [3]"}));
   EXPECT_TRUE(fails_with([&] { add_to_norm(on_, one_, x_); }, {"add_to_norm: total must be int64"}));

@@ -33,6 +33,46 @@ Variable first_value(nn::Context& context, BufferSpec spec, DType floating) {
   return spec.dtype == DType::kInt32 ? as(int32_t()) : as(int64_t());
 }
 
+bool is_hidden_matrix(const Model& model, const std::string& name) {
+  return std::ranges::count(nn::hidden_matrices(*model.root), name, &nn::Parameter::name) > 0;
+}
+
+double to_bf16(double value) {
+  int exponent = 0;
+  const double fraction = std::frexp(value, &exponent);
+  return std::ldexp(std::nearbyint(fraction * 256), exponent - 8);
+}
+
+/// Muon's Newton-Schulz iteration, with exact sums, rounded to bf16 after each of PyTorch's operations.
+std::vector<double> orthogonalized(std::vector<double> x, const Shape& shape, int steps) {
+  const bool tall = shape[0] > shape[1];
+  const int64_t side = std::min(shape[0], shape[1]), length = std::max(shape[0], shape[1]);
+  const auto at = [&](int64_t row, int64_t column) { return tall ? column * side + row : row * length + column; };
+  const auto sum = [](int64_t count, const auto& term) {
+    double total = 0;
+    for (int64_t k = 0; k < count; ++k) total += term(k);
+    return total;
+  };
+  std::ranges::transform(x, x.begin(), to_bf16);
+  const double norm = to_bf16(std::max(std::sqrt(sum(shape.numel(), [&](int64_t k) { return x[k] * x[k]; })), 1e-7));
+  for (double& each : x) each = to_bf16(each / norm);
+  std::vector<double> gram(side * side), polynomial(side * side), next(x.size());
+  for (int step = 0; step < steps; ++step, x = next) {
+    for (int64_t i = 0; i < side * side; ++i)
+      gram[i] = to_bf16(sum(length, [&](int64_t k) { return x[at(i / side, k)] * x[at(i % side, k)]; }));
+    for (int64_t i = 0; i < side * side; ++i) {
+      const double square = sum(side, [&](int64_t k) { return gram[i / side * side + k] * gram[k * side + i % side]; });
+      polynomial[i] = to_bf16(-4.775 * gram[i] + 2.0315 * square);
+    }
+    for (int64_t i = 0; i < side * length; ++i) {
+      const int64_t row = i / length, column = i % length;
+      const double product = sum(side, [&](int64_t k) { return polynomial[row * side + k] * x[at(k, column)]; });
+      next[at(row, column)] = to_bf16(3.4445 * x[at(row, column)] + product);
+    }
+  }
+  return x;
+}
+
 /// The whole model on one device, run on each rank's data in turn. Gradients are summed, and weights updated, in fp64.
 class Reference {
  public:
@@ -82,6 +122,7 @@ class Reference {
     Moments& moments = moments_[name];
     moments.first.resize(weights.size());
     moments.second.resize(weights.size());
+    if (under_muon(name)) return update_by_muon(name, weights, gradient, factor);
     const auto steps = static_cast<double>(++moments.steps);
     for (size_t i = 0; i < weights.size(); ++i) {
       const double g = gradient[i] * factor;
@@ -99,9 +140,29 @@ class Reference {
     }
   }
 
+  bool under_muon(const std::string& name) const { return training_.muon && is_hidden_matrix(model_, name); }
   nn::Context& context() { return context_; }
 
  private:
+  void update_by_muon(const std::string& name, std::vector<double>& weights, const std::vector<float>& gradient,
+                      double factor) {
+    const Muon& rule = training_.muon.value();
+    const std::vector<nn::Parameter> parameters = model_.root->parameters();
+    const Shape shape = std::ranges::find(parameters, name, &nn::Parameter::name)->shape();
+    std::vector<double>& average = moments_[name].first;
+    std::vector<double> direction(weights.size());
+    for (size_t i = 0; i < weights.size(); ++i) {
+      average[i] = std::lerp(gradient[i] * factor, average[i], rule.momentum);
+      direction[i] = rule.nesterov ? std::lerp(gradient[i] * factor, average[i], rule.momentum) : average[i];
+    }
+    direction = orthogonalized(direction, shape, rule.ns_steps);
+    const auto rows = static_cast<double>(shape[0]), columns = static_cast<double>(shape[1]);
+    const double rate =
+        rule.lr * std::sqrt(rule.match_rms_adamw ? 0.04 * std::max(rows, columns) : std::max(1.0, rows / columns));
+    for (size_t i = 0; i < weights.size(); ++i)
+      weights[i] = weights[i] * (1 - rule.lr * rule.weight_decay) - rate * direction[i];
+  }
+
   struct Moments {
     std::vector<double> first, second;
     int steps = 0;
@@ -176,6 +237,16 @@ void check_step(Reference& reference, const Step& step, int ranks, const Trainin
     double largest = 0;
     for (const double value : weights.at(name)) largest = std::max(largest, std::abs(value));
     const bool moved = gradients.contains(name);
+    if (moved && reference.under_muon(name)) {
+      // A sum that rounds to the other side in bf16 is magnified by the iterations after it.
+      double error = 0, change = 0;
+      for (size_t i = 0; i < values.size(); ++i) {
+        error = std::hypot(error, values[i] - weights.at(name)[i]);
+        change = std::hypot(change, step.before.at(name)[i] - weights.at(name)[i]);
+      }
+      EXPECT_LE(error, 0.05 * change) << "in " << name;
+      continue;
+    }
     EXPECT_TRUE(moved ? all_close(values, weights.at(name), 1e-5, 1e-6 * largest)
                       : same_bits(values, step.before.at(name)))
         << "in " << name;
@@ -208,6 +279,8 @@ State train_beside_reference(const Rank& rank, const std::function<Model()>& bui
   inner.inputs.reset();  // The reference narrows only what the root is given.
   if (model.shard_inside) model.shard_inside(context, inner);
   if (!model.root->sharded()) nn::fully_shard(*model.root, context, training.shard);
+  if (training.muon)
+    job.add_optimizer(*training.muon, [&](const fsdp_parameter& each) { return is_hidden_matrix(model, each.name); });
   job.add_optimizer(training.rule);
   const auto observe = [&] {
     if (training.observe) training.observe(context, model);

@@ -45,6 +45,7 @@ struct Training {
   int micro_batches = 1;
   Sync sync = Sync::kAll;  // Of all micro-batches but the last.
   UpdateRule rule = Sgd{.lr = 0.1};
+  std::optional<Muon> muon;  // If it is set, it takes the hidden matrices from the rule.
   float clip = std::numeric_limits<float>::infinity();
   Norm norm = Norm::kTwo;
   float loss_scale = 1;

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "fsdp/nn/batch_norm.h"
+#include "nn/module_access.h"
 #include "tests/nn/scenario.h"
 
 namespace fsdp::test {
@@ -32,11 +33,14 @@ struct Layer : Module {
   Handle<Dropout> drop = add_module<Dropout>("drop", 0.1F);
 };
 
+enum class Adapters : uint8_t { kNone, kLora, kOverBf16, kOverNf4 };
+
 struct TransformerOptions {
   int layers = 4;
   bool tied = true;
   bool frozen = false;
   Recompute recompute = Recompute::kNo;
+  Adapters adapters = Adapters::kNone;
 };
 
 struct Transformer : Module {
@@ -68,6 +72,11 @@ struct Transformer : Module {
 std::function<Model()> transformer(const TransformerOptions& options) {
   return [options] {
     const auto net = make<Transformer>(options);
+    if (options.adapters != Adapters::kNone) nn::add_lora(net, {.rank = 3, .dropout = 0.1F});
+    if (options.adapters == Adapters::kOverNf4) nn::quantize(net);
+    for (const Parameter& each : net->parameters()) {
+      if (options.adapters == Adapters::kOverBf16) nn::ModuleAccess::storage(each).exact = WeightFormat::kBFloat16;
+    }
     const auto shard = [=](JobContext& context, const ShardOptions& shard_options) {
       fully_shard(net->table, context, shard_options);
       for (const auto& layer : net->layers) make_unit(layer, context, shard_options, options.recompute);
@@ -315,10 +324,12 @@ TEST(Training, AllPairsOfSettingsMatchOneProcessAndMemorySavingsChangeNoBit) {
     kFrozen,
     kClipping,
     kBucketCap,
-    kBackground
+    kBackground,
+    kAdapters,
+    kMuon
   };
   const auto possible = [](const Setting& level) { return level[kShardSize] < 2 || level[kRanks] % 2 == 1; };
-  for (const Setting& level : cover_all_pairs({4, 3, 4, 3, 3, 4, 2, 2, 2, 2, 4, 2, 2}, possible)) {
+  for (const Setting& level : cover_all_pairs({4, 3, 4, 3, 3, 4, 2, 2, 2, 2, 4, 2, 2, 4, 2}, possible)) {
     const auto train = [&](const Rank& rank) {
       SCOPED_TRACE("setting " + testing::PrintToString(level));
       Training training{.steps = 2, .micro_batches = level[kAccumulation] == 0 ? 1 : 2, .rule = AdamW{.lr = 0.01}};
@@ -333,6 +344,8 @@ TEST(Training, AllPairsOfSettingsMatchOneProcessAndMemorySavingsChangeNoBit) {
         training.norm = static_cast<Norm>(level[kClipping] - 1);
       }
       TransformerOptions model{.layers = 2, .tied = level[kTied] != 0, .frozen = level[kFrozen] != 0};
+      model.adapters = static_cast<Adapters>(level[kAdapters]);
+      if (level[kMuon] != 0) training.muon = Muon{.lr = 0.01};
       const bool on_cpu = device_under_test() == DeviceChoice::kCpu;
       const State plain = on_cpu ? train_beside_reference(rank, transformer(model), training) : State();
 

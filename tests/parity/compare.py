@@ -30,7 +30,7 @@ def assert_same_metrics(run, expected, loss_tolerance=LOSS_TOLERANCE, norm_toler
         assert [line[key] for line in run.metrics()] == wanted, key
 
 
-def assert_same_tensors(weights, expected):
+def assert_same_tensors(weights, expected, tolerance=None):
     """A tensor that the reference left alone must be identical."""
     optimizer = expected.recipe.optimizer
     assert weights.keys() == expected.final.keys()
@@ -44,7 +44,7 @@ def assert_same_tensors(weights, expected):
             # Softmax ignores the key bias, so its gradient is rounding noise, which AdamW scales up to whole steps.
             query, _, value = error.chunk(3)
             error = torch.cat([query, value])
-        assert error.max().item() <= UPDATE_TOLERANCE[optimizer] * change, name
+        assert error.max().item() <= (tolerance or UPDATE_TOLERANCE[optimizer]) * change, name
 
 
 def assert_same_weights(run, expected):

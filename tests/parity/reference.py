@@ -138,13 +138,13 @@ def make_optimizer(parameters, recipe):
     return torch.optim.AdamW(groups, betas=recipe.betas, eps=1e-8)
 
 
-def optimize(model, loss_of, count, recipe):
+def optimize(model, loss_of, count, recipe, optimizer=None):
     """The training loop. `loss_of` takes a step's indices among `count` samples. The outcome has no buffers."""
     initial = snapshot(model)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not any(fnmatchcase(name, pattern) for pattern in recipe.freeze))
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = make_optimizer(trainable, recipe)
+    optimizer = optimizer or make_optimizer(trainable, recipe)
 
     metrics = []
     for step in range(1, recipe.steps + 1):

@@ -107,7 +107,7 @@ TEST_F(Checkpoints, LoadUnderAnyOffloadPrecisionAndShardSize) {
 
 TEST_F(Checkpoints, ExportWholeWeightsWithNoRanks) {
   save(3, {2});
-  Checkpoint(series.committed(2)).export_weights(folder.path());
+  write_weights(*Checkpoint(series.committed(2)).model(), folder.path(), {});
   const SafetensorsReader file(folder / kWeightsFile);
   EXPECT_EQ(file.tensors().size(), 8 + 2);
   EXPECT_EQ(file.tensors().at("table").shape, Shape({37, 29}));

@@ -43,7 +43,7 @@ TEST(ExpertExport, RoundsAlikeFromAJobACheckpointAnFp32ModelAndOnLoading) {
   });
   const ExportOptions narrow{.dtype = DType::kBFloat16};
   make_folder(folder / "checkpoint");
-  Checkpoint(folder / "checkpoints" / "step-1").export_weights(folder / "checkpoint", narrow);
+  write_weights(*Checkpoint(folder / "checkpoints" / "step-1").model(), folder / "checkpoint", narrow);
   export_model(folder / "fp32", folder / "model", narrow);
 
   const std::string expected = file_contents(folder / "job" / kWeightsFile);

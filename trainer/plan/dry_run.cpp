@@ -2,9 +2,11 @@
 
 #include <set>
 
+#include "nn/lora.h"
 #include "runtime/arithmetic.h"
 #include "sharding/memory_use.h"
 #include "trainer/plan/stand_ins.h"
+#include "trainer/references.h"
 #include "trainer/tracer.h"
 
 namespace fsdp::trainer {
@@ -40,6 +42,8 @@ class Rehearsal {
     device_.pool(Use::kActivations).reserve(activation_bytes);
     TrainingLoop loop = start(Likeness::kLargest);
     if (may_add_rounds()) loop.set_global_batch(kRounds * round_samples_);
+    if (!run_.resumes && stores_references(run_.task))
+      evaluate(context_, twin_.objective, *twin_.training, strategy_.micro_batch);
     if (!run_.resumes) validate();
     const std::optional<int64_t>& last_batch = run_.settings.last_batch;
     const int64_t steps = std::min(run_.settings.steps, kSteps + (last_batch ? 1 : 0));
@@ -97,7 +101,8 @@ class Rehearsal {
   TrainingLoop start(Likeness likeness) {
     twin_.training = make_stand_ins(run_.task.objective, *run_.task.training, likeness,
                                     {settings_.global_batch, strategy_.micro_batch, round_samples_});
-    freeze(twin_.model(), run_.options.freeze);
+    nn::copy_adaptation(run_.task.model(), twin_.model());
+    stores_references(run_.task) ? refer_to_stand_ins(twin_.objective) : refer_to_base(twin_.objective);
     shard_model(twin_, context_, strategy_, run_.options);
     return {context_, twin_, settings_};
   }

@@ -11,7 +11,7 @@ namespace fsdp::trainer {
 struct PlannedRun {
   int64_t parameters() const { return count_parameters(task.model()); }
   DType param_dtype() const { return options.param_dtype.value(); }
-  Strategy usual_strategy() const { return trainer::usual_strategy(options, settings.micro_batch, job, parameters()); }
+  Strategy usual_strategy() const { return trainer::usual_strategy(options, settings.micro_batch, job, task.model()); }
   bool shapes_vary() const {
     return task.training->lengths_vary() || (task.validation && task.validation->lengths_vary());
   }

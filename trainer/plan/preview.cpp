@@ -3,6 +3,7 @@
 #include "platform/plugin.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
+#include "trainer/adaptation.h"
 #include "trainer/plan/report.h"
 #include "trainer/plan/search.h"
 #include "trainer/settings.h"
@@ -75,6 +76,7 @@ Plan preview_run(const JobState& job, DeclaredModel& declared, TrainOptions opti
   options.param_dtype = choose_param_dtype(options.param_dtype, machine.gpu, job.log());
 
   const Task task = declared.open_for_plan(job, options);
+  adapt_model(task, options);
   PlannedRun run{.options = options,
                  .settings = choose_settings(options, task, declared.starting_weights(), ranks),
                  .task = task,

@@ -6,6 +6,7 @@
 #include "fsdp/core/format.h"
 #include "runtime/arithmetic.h"
 #include "runtime/check.h"
+#include "trainer/adaptation.h"
 #include "trainer/plan/report.h"
 
 namespace fsdp::trainer {
@@ -32,6 +33,9 @@ std::vector<T> given_or(const std::optional<T>& given, std::vector<T> choices) {
   return given ? std::vector{*given} : std::move(choices);
 }
 
+/// Whoever quantises a model has paid for its small size with precision, and its gathers are small enough to hide.
+bool may_stay_gathered(const PlannedRun& run) { return run.uses_spare_memory() && !is_quantized(run.task.model()); }
+
 /// Each list of choices runs from the fastest to the smallest, so a strategy that saves memory is taken only if it has
 /// to be. The search is short because a strategy that is too slow even with its best micro-batch is left at once.
 class Search {
@@ -40,8 +44,7 @@ class Search {
       : run_(run),
         usual_(run.usual_strategy()),
         recomputes_(given_or(run.options.recompute, {false, true})),
-        reshards_(
-            given_or(run.options.reshard, run.uses_spare_memory() ? std::vector{false, true} : std::vector{true})),
+        reshards_(given_or(run.options.reshard, may_stay_gathered(run) ? std::vector{false, true} : std::vector{true})),
         prefetches_(given_or(run.options.prefetch, {1, 0})) {}
 
   MemoryPlan run() {

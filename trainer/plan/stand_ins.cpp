@@ -47,9 +47,16 @@ class PackedStandIns final : public Dataset {
   /// The batch has `tokens` in sequences of `length`, and `target_share` of them are targets.
   PackedStandIns(const Dataset& real, int64_t samples, int64_t tokens, int64_t length, double target_share)
       : real_(real), samples_(samples) {
+    const auto* pairs = dynamic_cast<const PreferenceDataset*>(&real);
     for (int64_t left = tokens; left > 0; left -= length) {
-      const std::vector<int32_t> zeros(std::min(left, length));
-      std::vector<int32_t>& targets = sequences_.emplace_back(Sequence{zeros, zeros}).targets;
+      const int64_t size = std::max<int64_t>(std::min(left, length), pairs != nullptr ? 2 : 1);
+      const std::vector<int32_t> zeros(size);
+      Sequence& sequence = sequences_.emplace_back(Sequence{zeros, zeros});
+      if (pairs != nullptr) {
+        const int64_t longer = std::min(pairs->max_answer_length(), size - 1);
+        sequence.documents = {longer, size - longer};
+      }
+      std::vector<int32_t>& targets = sequence.targets;
       const double ignored = std::max(1 - target_share, 0.0) * static_cast<double>(targets.size());
       std::fill_n(targets.begin(), std::llround(ignored), kIgnoreTarget);
     }

@@ -53,7 +53,6 @@ void explain(const Logger& log, const PlannedRun& run, const MemoryPlan& plan) {
 }  // namespace
 
 MemoryPlan start_by_plan(JobState& job, PlannedRun run) {
-  freeze(run.task.model(), run.options.freeze);
   widen_to_all_ranks(job, run);
   const std::optional<GpuShare> gpu = least_gpu_share(job);
   if (gpu) run.capacity.gpu_bytes = gpu->total_bytes;

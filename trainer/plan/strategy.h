@@ -9,12 +9,9 @@
 namespace fsdp::trainer {
 
 /// Returns what the options give, and the defaults for the rest.
-Strategy usual_strategy(const TrainOptions& options, int64_t micro_batch, const DryJob& job, int64_t parameters);
+Strategy usual_strategy(const TrainOptions& options, int64_t micro_batch, const DryJob& job, const nn::Module& model);
 
 EngineOptions engine_options(const Strategy& strategy, const TrainOptions& options);
-
-/// Applies --freeze to a model that is not sharded yet.
-void freeze(const nn::Module& model, const std::vector<std::string>& patterns);
 
 /// Shards the task's model, with activation checkpointing of its blocks if the strategy recomputes. Collective.
 void shard_model(const Task& task, nn::JobContext& context, const Strategy& strategy, const TrainOptions& options);

@@ -5,6 +5,7 @@
 #include "fsdp/tools.h"
 #include "platform/selftest.h"
 #include "runtime/check.h"
+#include "trainer/adaptation.h"
 #include "trainer/plan/start.h"
 #include "trainer/settings.h"
 #include "trainer/tools/workloads.h"
@@ -93,6 +94,7 @@ BenchResult bench(Job& job, std::string_view workload_name, const Inputs& inputs
 
   nn::JobContext context(job);
   const trainer::Task task = workload.make_task(state, inputs, options);
+  trainer::adapt_model(task, options);
   trainer::TrainSettings settings =
       trainer::make_settings(options, job.size(), job.size() * workload.batch_per_rank, workload.micro_batch);
   set_length(settings, options, trainer::StartingWeights::kRandom, kWarmUpSteps + steps);

@@ -6,6 +6,7 @@
 #include "runtime/check.h"
 #include "sharding/slots.h"
 #include "sharding/weight_files.h"
+#include "trainer/run_folder.h"
 #include "trainer/tools/export_source.h"
 
 namespace fsdp::trainer {
@@ -41,13 +42,12 @@ class ExportFolder {
 
   Path staging() const { return path_ / kStaging; }
 
-  /// The config goes last, since without it nothing takes the folder for a model.
-  void commit() const {
+  /// The config goes last, since without it nothing takes the folder for a model or an adapter.
+  void commit(const Path& config) const {
     for (const Path& file : std::vector<Path>(fs::directory_iterator(staging()), {})) {
-      if (file.filename() != models::kConfigFile) fsdp::commit(file, path_ / file.filename());
+      if (file.filename() != config) fsdp::commit(file, path_ / file.filename());
     }
-    if (fs::exists(staging() / models::kConfigFile))
-      fsdp::commit(staging() / models::kConfigFile, path_ / models::kConfigFile);
+    if (fs::exists(staging() / config)) fsdp::commit(staging() / config, path_ / config);
   }
 
  private:
@@ -99,11 +99,31 @@ void fsdp::export_model(const Path& source, const Path& out, const ExportOptions
   const auto opened = trainer::ExportSource::open(source);
   const trainer::ExportFolder folder(out);
   models::write_model_files(folder.staging(), trainer::with_stop_tokens(opened.files), options.dtype);
-  if (opened.checkpoint) {
-    opened.checkpoint->export_weights(folder.staging(), options);
+  if (opened.weights) {
+    write_weights(*opened.weights, folder.staging(), options);
   } else {
     trainer::copy_weights(opened.path, folder.staging(), options);
   }
-  folder.commit();
+  folder.commit(models::kConfigFile);
   opened.report(to_string(options.dtype), out, Logger::to(log, 0));
+}
+
+void fsdp::export_adapter(const Path& source, const Path& out, const LogSink& log) {
+  trainer::ExportFolder::require_free(out);
+  auto found = trainer::ExportSource::locate(source);
+  if (const Path finished = trainer::RunFolder::adapter(source);
+      !found.adapter && !found.checkpoint && models::Adapter::is_in(finished)) {
+    found = trainer::ExportSource::locate(finished);
+  }
+  require(found.adapter.has_value(), "{} has no adapter. Give a run that trained with --lora, or leave out --adapter",
+          source.string());
+  const models::Adapter& adapter = found.adapter.value();
+  std::map<std::string, Shape> shapes;
+  for (const auto& [name, matrix] : adapter.matrices) shapes[name] = matrix.shape;
+  const trainer::ExportFolder folder(out);
+  models::write_model_files(folder.staging(), models::files_for_adapter(found.files), DType::kFloat32);
+  models::write_adapter(folder.staging(), adapter.description, shapes,
+                        [&](const std::string& name, const Tensor& to) { adapter.matrices.at(name).read(0, to); });
+  folder.commit(models::kAdapterConfigFile);
+  found.report("an adapter", out, Logger::to(log, 0));
 }

@@ -48,9 +48,8 @@ ReadParameter read_from_folder(const Path& folder, const models::LanguageModel& 
   };
 }
 
-/// The checkpoint may be of a program's own model, so its config is not taken on trust.
-ReadParameter read_from_checkpoint(const Checkpoint& checkpoint, const models::LanguageModel& model) {
-  const std::shared_ptr<const StateSource> source = checkpoint.model();
+/// A checkpoint may be of a program's own model, so its config is not taken on trust.
+ReadParameter read_from_source(const std::shared_ptr<const StateSource>& source, const models::LanguageModel& model) {
   std::map<std::string, std::string> stored;
   for (const auto& [name, entry] : source->entries()) {
     const std::optional<std::string> parameter = model.parameter_name(name);
@@ -128,9 +127,9 @@ void fsdp::export_gguf(const Path& source, const Path& out, const GgufOptions& o
   require(opened.files.contains(models::kConfigFile), "{} holds no {}, which a GGUF file needs. Export it as a folder",
           opened.path.string(), models::kConfigFile);
   const std::string origin =
-      opened.checkpoint ? "the config in " + opened.path.string() : (opened.path / models::kConfigFile).string();
-  const auto config = opened.checkpoint ? models::Config::parse(opened.files.at(models::kConfigFile), origin)
-                                        : models::read_config(opened.path);
+      opened.weights ? "the config in " + opened.path.string() : (opened.path / models::kConfigFile).string();
+  const auto config = opened.weights ? models::Config::parse(opened.files.at(models::kConfigFile), origin)
+                                     : models::read_config(opened.path);
   require(!models::is_image_model(config),
           "{} describes an image model, and GGUF is for language models. Export it as a folder", origin);
   const nn::Handle<models::LanguageModel> model = models::make_language_model(config);
@@ -138,8 +137,8 @@ void fsdp::export_gguf(const Path& source, const Path& out, const GgufOptions& o
   const gguf::Plan plan = trainer::plan_file(*model, config, opened, format, logger);
 
   gguf::Parameters parameters{.arrays = {},
-                              .read = opened.checkpoint ? trainer::read_from_checkpoint(*opened.checkpoint, *model)
-                                                        : trainer::read_from_folder(opened.path, *model)};
+                              .read = opened.weights ? trainer::read_from_source(opened.weights, *model)
+                                                     : trainer::read_from_folder(opened.path, *model)};
   for (const nn::Parameter& each : model->parameters()) {
     parameters.arrays.push_back({each.name(), DType::kFloat32, each.shape()});
   }

@@ -7,6 +7,7 @@
 #include "trainer/run_folder.h"
 #include "trainer/run_state.h"
 #include "trainer/tools/find_checkpoint.h"
+#include "trainer/tools/merged_model.h"
 
 namespace fsdp::trainer {
 namespace {
@@ -47,7 +48,9 @@ std::optional<Path> find_best_step(const Path& given) {
 
 }  // namespace
 
-ExportSource ExportSource::open(const Path& given) {
+ExportSource ExportSource::locate(const Path& given) {
+  if (models::Adapter::is_in(given))
+    return {given, std::nullopt, read_files_beside_weights(given), models::Adapter::open(given)};
   if (const std::optional<Path> model = find_finished_model(given)) {
     require(!weight_files_in(*model).empty(), "{} has no weights. fsdp train --resume writes them again",
             model->string());
@@ -62,11 +65,31 @@ ExportSource ExportSource::open(const Path& given) {
   if (finished && (best || finished == checkpoint.step())) {
     for (auto& [name, contents] : read_files_beside_weights(RunFolder::model(given))) files[name] = std::move(contents);
   }
-  return {path, std::move(checkpoint), std::move(files)};
+  std::optional<models::Adapter> adapter = find_adapter(checkpoint);
+  std::shared_ptr<const StateSource> weights = checkpoint.model();
+  return {path, std::move(checkpoint), std::move(files), std::move(adapter), std::move(weights)};
+}
+
+ExportSource ExportSource::open(const Path& given) {
+  ExportSource source = locate(given);
+  if (!source.adapter) return source;
+  if (!source.checkpoint) {
+    std::tie(source.weights, source.files) = merge(source.path);
+    return source;
+  }
+  const auto text = source.files.find(models::kConfigFile);
+  const models::Config config = text != source.files.end()
+                                    ? models::Config::parse(text->second, "the config in " + source.path.string())
+                                    : models::Config();
+  require(!config.empty() && !models::is_image_model(config),
+          "only the adapter of a language model can be merged from a checkpoint. Export the finished run's model/, or "
+          "add --adapter");
+  source.weights = merge(*source.checkpoint, *source.adapter, config);
+  return source;
 }
 
 void ExportSource::report(std::string_view dtype, const Path& out, const Logger& log) const {
-  if (checkpoint && !files.contains(models::kConfigFile)) {
+  if (checkpoint && !adapter && !files.contains(models::kConfigFile)) {
     log.warn("the checkpoint holds no config.json, so the export has only the weights");
   }
   if (checkpoint && path.parent_path() == RunFolder::diverged(path.parent_path().parent_path()).folder()) {

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "data/tokenizer/access.h"
+#include "hub/adapter.h"
 #include "hub/tokenizer_files.h"
 #include "io/json.h"
 #include "runtime/check.h"
@@ -18,7 +19,9 @@ namespace {
 
 /// Before there was a generation config, its keys were in the model's.
 models::Config read_generation_config(const models::ModelSource& source) {
-  const Path path = source.folder / models::kGenerationFile;
+  Path path = source.folder / models::kGenerationFile;
+  if (source.adapter && present(source.adapter->folder / models::kGenerationFile))
+    path = source.adapter->folder / models::kGenerationFile;
   if (source.folder.empty() || !present(path)) return source.config;
   return models::Config::parse(read_json_object(path, models::kMaxConfigBytes).dump(), path);
 }

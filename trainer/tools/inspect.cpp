@@ -64,8 +64,12 @@ std::optional<SavedRun> read_saved_run(const Path& out) {
 CheckpointContents inspect_checkpoint(const Path& folder) {
   const Path found = trainer::find_checkpoint(folder);
   const Manifest manifest = Manifest::read(found);
-  CheckpointContents contents{found, manifest.step, Manifest::kVersion, list_section(manifest, kModelSection),
-                              list_section(manifest, kOptimizerSection)};
+  CheckpointContents contents{found,
+                              manifest.step,
+                              Manifest::kVersion,
+                              list_section(manifest, kModelSection),
+                              list_section(manifest, kOptimizerSection),
+                              list_section(manifest, kBaseSection)};
   bool sound = true;
   for (int part = 0; part < std::ssize(manifest.parts); ++part) {
     contents.parts.push_back({part_name(part), manifest.parts[part].bytes});

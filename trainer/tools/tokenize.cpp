@@ -25,9 +25,11 @@ TokenizedData::TokenizedData(Job& job, const Inputs& inputs) {
 }
 
 std::optional<int64_t> TokenizedData::records() const {
-  const auto* all = std::get_if<data::Records>(&state_->tokens);
+  const data::Records* all = data::records_of(state_->tokens);
   return all != nullptr ? std::optional(all->size()) : std::nullopt;
 }
+
+bool TokenizedData::has_preferences() const { return std::holds_alternative<data::Pairs>(state_->tokens); }
 
 int64_t TokenizedData::stream_size() const { return state_->stream().size(); }
 
@@ -43,7 +45,7 @@ TokenizedData::Record TokenizedData::read_record(int64_t index) const {
   require(index >= 0 && index < records().value_or(0), "there is no record {}. The data has {}", index,
           records().value_or(0));
   Record record;
-  for (const data::MarkedToken token : std::get<data::Records>(state_->tokens)[index]) {
+  for (const data::MarkedToken token : (*data::records_of(state_->tokens))[index]) {
     record.input_ids.push_back(token.id());
     record.labels.push_back(token.is_target() ? token.id() : kIgnoreTarget);
   }

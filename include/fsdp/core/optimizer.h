@@ -1,4 +1,4 @@
-// What an optimizer does to a parameter: AdamW, SGD, or a rule of your own. A rule of your own is a plain struct:
+// What an optimizer does to a parameter: AdamW, SGD, Muon, or a rule of your own. A rule of your own is a plain struct:
 //
 //     struct Lion {
 //       static constexpr const char* kName = "Lion";
@@ -45,7 +45,7 @@ concept ElementwiseRule = NamedRule<Rule> && requires(const Rule& rule, nn::Para
   rule.update(p);
 };
 
-/// A matrix rule combines the elements of a parameter, as Muon and LAMB do. Its update_matrix() gets each parameter
+/// A matrix rule combines the elements of a parameter, as LAMB does. Its update_matrix() gets each parameter
 /// whole and in its own shape, on one rank of the sharding group.
 template <class Rule>
 concept MatrixRule = NamedRule<Rule> && requires(const Rule& rule, nn::ParameterUpdate& p) {
@@ -113,6 +113,7 @@ class UpdateRule {
  public:
   UpdateRule() : UpdateRule(AdamW{}) {}
   UpdateRule(const AdamW& rule);  // NOLINT(google-explicit-constructor)
+  UpdateRule(const Muon& rule);   // NOLINT(google-explicit-constructor)
   UpdateRule(const Sgd& rule);    // NOLINT(google-explicit-constructor)
 
   template <class Rule>
@@ -122,7 +123,7 @@ class UpdateRule {
     if constexpr (requires { Rule::kState; }) state_names_.assign(std::begin(Rule::kState), std::end(Rule::kState));
   }
 
-  /// "AdamW", "SGD", or the rule's kName.
+  /// "AdamW", "SGD", "Muon", or the rule's kName.
   const std::string& name() const { return name_; }
   /// The name with every setting, as in "SGD(0.1, 0.9, 0)". Ranks compare this text.
   std::string describe() const { return name_ + "(" + list_settings_(rule_) + ")"; }
@@ -146,7 +147,7 @@ class UpdateRule {
   friend struct RuleAccess;
 
   /// A fused rule is one kernel that also unscales the gradient and writes the half-precision copy.
-  enum class Kind : unsigned char { kFused, kElementwise, kMatrix };
+  enum class Kind : unsigned char { kFused, kElementwise, kMatrix, kMuon };
   using Apply = void (*)(const std::any& rule, detail::RuleArguments& arguments);
 
   struct Rates {

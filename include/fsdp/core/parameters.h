@@ -19,7 +19,12 @@ struct Init {
   float value = 0;
 };
 
-/// Each is fp32, bf16 or fp16. Shards and their gradients are fp32 whatever these are.
+/// How a frozen parameter is sharded, offloaded and gathered. One that trains always has fp32 master weights.
+enum class WeightFormat : uint8_t { kFloat32, kBFloat16, kFloat16, kNf4 };
+
+std::string_view to_string(WeightFormat format);
+
+/// Each is fp32, bf16 or fp16. Master weights and their gradients are fp32 whatever these are.
 struct Precision {
   DType parameters = DType::kFloat32;  // As gathered and computed with.
   DType reduce = DType::kFloat32;      // Of gradients, as they travel between ranks.

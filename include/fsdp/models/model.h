@@ -17,10 +17,18 @@ namespace fsdp::models {
 /// The contents of all that a Hugging Face folder holds beside the weights, by their paths within it.
 using ModelFiles = std::map<std::string, std::string>;
 
+/// Where a model's weights come from, as an adapter names its base.
+struct Origin {
+  std::string name{};    // It is a folder, or an OWNER/NAME on the Hugging Face Hub.
+  std::string commit{};  // Only a model from the Hub has one.
+  uint64_t sample = 0;   // It hashes the start of each tensor, in fp32. It is 0 if that is not known.
+};
+
 /// A model that is mostly a row of like blocks, and that knows how it is best sharded.
 class Stack : public nn::Module {
  public:
   const std::vector<nn::Module*>& blocks() const { return blocks_; }
+  std::vector<nn::Module*> find_blocks() const override { return blocks_; }
 
   /// Makes a unit of each block, of each module that asked for one, and of the rest. It is collective.
   virtual void shard(nn::JobContext& context, const nn::ShardOptions& options = {});
@@ -30,6 +38,8 @@ class Stack : public nn::Module {
 
   /// An export writes these beside the weights: config.json, and a loaded model's tokenizer.
   ModelFiles files;
+  /// Loading sets this, and save_adapter records it.
+  Origin origin;
 
  protected:
   template <class M, class... Args>
@@ -77,6 +87,9 @@ class LanguageModel : public Stack {
   /// exist, and only targets get any.
   Loss forward(const nn::Variable& tokens, const nn::Documents& documents, const nn::Targets& targets,
                nn::LossTiming timing = nn::LossTiming::kInForward) const;
+  /// Likewise returns each target's cross-entropy, which is minus its log-probability, and has no penalty.
+  nn::Variable forward(const nn::Variable& tokens, const nn::Documents& documents, const nn::Targets& targets,
+                       nn::EachTarget unreduced) const;
   /// Reads the tokens that follow `past`, adds them to it, and returns the last one's logits, as [batch, 1,
   /// vocabulary]. It needs NoGrad. A Predictor does the bookkeeping.
   nn::Variable forward(const nn::Variable& tokens, Past* past) const;

@@ -20,11 +20,15 @@ enum class WeightLayout : uint8_t {
   kOutIn,  // As in PyTorch's Linear.
   kInOut,  // As in GPT-2's files.
 };
+/// A thin product, `linear(x, weight)`, that is added to another in place, as LoRA's is. Without `x` there is none.
+struct LowRank {
+  Variable x{}, weight{};
+};
 Variable linear(const Variable& x, const Variable& weight, const Variable& bias = {},
-                WeightLayout layout = WeightLayout::kOutIn);
+                WeightLayout layout = WeightLayout::kOutIn, const LowRank& low_rank = {});
 /// These are `residual + linear(...)` and `activate(linear(...), activation)`, each of which a GPU does in one kernel.
 Variable linear_add(const Variable& residual, const Variable& x, const Variable& weight, const Variable& bias = {},
-                    WeightLayout layout = WeightLayout::kOutIn);
+                    WeightLayout layout = WeightLayout::kOutIn, const LowRank& low_rank = {});
 Variable linear_activate(Activation activation, const Variable& x, const Variable& weight, const Variable& bias = {},
                          WeightLayout layout = WeightLayout::kOutIn);
 Variable layer_norm(const Variable& x, const Variable& weight, const Variable& bias, float epsilon = 1e-5F);
@@ -68,10 +72,17 @@ struct HeadOptions {
   int64_t chunk_bytes = int64_t{256} << 20;
   /// An fp32 scalar to add to the result, which under kInBackward cannot be done afterwards.
   Variable penalty{};
+  LowRank low_rank{};
 };
 
 /// This is cross_entropy_sum(linear(x, weight, bias), targets.ids), a chunk of rows at a time.
 Variable linear_cross_entropy_sum(const Variable& x, const Variable& weight, const Variable& bias,
                                   const Targets& targets, const HeadOptions& options = {});
+/// Likewise returns an fp32 vector with the cross-entropy of each of `targets.rows`, or without those of each token. It
+/// takes no penalty, and computes in forward.
+Variable linear_cross_entropy(const Variable& x, const Variable& weight, const Variable& bias, const Targets& targets,
+                              const HeadOptions& options = {});
+/// As an argument of a head or a language model, this asks for that vector.
+struct EachTarget {};
 
 }  // namespace fsdp::nn

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fsdp/nn/functional.h"
+#include "fsdp/nn/lora.h"
 #include "fsdp/nn/module.h"
 
 namespace fsdp::nn {
@@ -19,26 +20,32 @@ class Linear : public Module {
   /// Without a bias, and tied to a weight of [outputs, inputs], such as an embedding's.
   explicit Linear(const Parameter& tied) : weight(add_parameter("weight", tied)) {}
 
-  Variable forward(const Variable& x) const { return linear(x, weight, bias, layout_); }
+  Variable forward(const Variable& x) const;
   /// Adds the result to `residual`.
-  Variable forward(const Variable& x, const Variable& residual) const {
-    return linear_add(residual, x, weight, bias, layout_);
-  }
+  Variable forward(const Variable& x, const Variable& residual) const;
   /// Applies an activation to the result.
-  Variable forward(const Variable& x, Activation activation) const {
-    return linear_activate(activation, x, weight, bias, layout_);
-  }
+  Variable forward(const Variable& x, Activation activation) const;
   /// Takes the result for logits, and returns the sum of their cross-entropies without ever holding them all.
-  Variable forward(const Variable& x, const Targets& targets, HeadOptions options = {}) const {
-    options.layout = layout_;
-    return linear_cross_entropy_sum(x, weight, bias, targets, options);
-  }
+  Variable forward(const Variable& x, const Targets& targets, HeadOptions options = {}) const;
+  /// Likewise returns each target's cross-entropy.
+  Variable forward(const Variable& x, const Targets& targets, EachTarget /*unreduced*/) const;
+
+  int64_t inputs() const { return weight.shape()[layout_ == WeightLayout::kOutIn ? 1 : 0]; }
+  int64_t outputs() const { return weight.shape()[layout_ == WeightLayout::kOutIn ? 0 : 1]; }
+  WeightLayout layout() const { return layout_; }
+  /// Returns null unless add_lora has given the layer one. Only calls of the layer use it.
+  const LoraAdapter* adapter() const { return adapter_ ? &*adapter_ : nullptr; }
 
   Parameter weight;
   Parameter bias;
 
  private:
+  friend struct ModuleAccess;
+
+  LowRank adapt(const Variable& x) const;
+
   WeightLayout layout_ = WeightLayout::kOutIn;
+  std::optional<LoraAdapter> adapter_;
 };
 
 class LayerNorm : public Module {

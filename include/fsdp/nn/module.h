@@ -42,6 +42,7 @@ class Parameter {
   bool sharded() const;
 
   /// These stop and resume its training. Once it is sharded, call them between steps, alike on all ranks.
+  /// Pretrained weights that are frozen before they are sharded stay in their files' half type until they change.
   void freeze() const { set_trainable(false); }
   void unfreeze() const { set_trainable(true); }
   /// Forgets its gradient, so that clipping leaves it out and the next step leaves it alone. Collective.
@@ -145,6 +146,9 @@ class Module {
     kAlone,      // It is a unit whatever the policy says, as weights that are never used should be.
   };
   virtual Wrapping wrapping() const { return Wrapping::kAny; }
+  /// Returns the like parts that a model repeats, which a trainer makes units of. By default they are its outermost
+  /// modules with a number for a name, such as "layers.0".
+  virtual std::vector<Module*> find_blocks() const;
   /// Lets a module differ from the defaults of wrap and auto_wrap, as one that must stay in fp32 would.
   virtual void adjust(ShardOptions& /*options*/) const {}
 
