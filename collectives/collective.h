@@ -54,6 +54,7 @@ struct Collective {
   int from = Communicator::kNobody;
   Reduction reduction = Reduction::kSum;
   ReduceScatterOptions scatter;
+  bool by_hosts = false;  // See Communicator::sum_by_hosts. It is set only for a sum that may be formed so.
   Label label;
   /// Counts the communicator's calls from 1. Not every rank sees a send_receive, so it repeats the number before it.
   uint64_t call_number = 0;

@@ -59,7 +59,8 @@ Event Communicator::reduce_scatter(const Tensor& shard, const Tensor& full, cons
   const Collective collective{.operation = Operation::kReduceScatter,
                               .input = resolve(full, space_),
                               .output = resolve(shard, space_),
-                              .scatter = options};
+                              .scatter = options,
+                              .by_hosts = by_hosts_};
   require(shard.dtype() == DType::kFloat32 && is_compute_type(full.dtype()),
           "reduce_scatter sums fp32, bf16 or fp16 into fp32, not {} into {}", full.dtype(), shard.dtype());
   require(full.numel() == shard.numel() * size_, "reduce_scatter cannot cut {} elements into {} shards of {}",
@@ -71,7 +72,12 @@ Event Communicator::reduce_scatter(const Tensor& shard, const Tensor& full, cons
 Event Communicator::all_reduce(const Tensor& values, Reduction reduction, std::string_view label) {
   const Elements elements = resolve(values, space_);
   require(is_reducible(elements.dtype), "all_reduce does not take {}. Use int32 or uint8", elements.dtype);
-  return submit({.operation = Operation::kAllReduce, .input = elements, .output = elements, .reduction = reduction},
+  const bool by_hosts = by_hosts_ && reduction == Reduction::kSum && is_compute_type(elements.dtype);
+  return submit({.operation = Operation::kAllReduce,
+                 .input = elements,
+                 .output = elements,
+                 .reduction = reduction,
+                 .by_hosts = by_hosts},
                 label);
 }
 

@@ -24,9 +24,10 @@ struct ReduceScatterOptions {
 /// follow whatever produces the inputs, and keep the tensors' memory valid until the event is reached. A call's
 /// tensors may overlap only where it says so.
 ///
-/// Sums are formed in rank order, floats in fp32 or wider, so every rank gets the same bits on every run. Counts are
-/// 64-bit. Calls are compared between ranks by number, operation, dtype, size and `label`, which says what the call is
-/// for. A difference, a rank that stays away past the timeout, and abort() each make the call fail on all ranks.
+/// Sums are formed in rank order unless sum_by_hosts is on, and floats in fp32 or wider, so every rank gets the same
+/// bits on every run. Counts are 64-bit. Calls are compared between ranks by number, operation, dtype, size and
+/// `label`, which says what the call is for. A difference, a rank that stays away past the timeout, and abort() each
+/// make the call fail on all ranks.
 class Communicator {
  public:
   static constexpr int kNobody = -1;
@@ -85,6 +86,10 @@ class Communicator {
   /// unique value. Ranks that wait for each other in different communicators then fail in seconds, not at the timeout.
   void share_sequence(std::shared_ptr<uint64_t> count) { sequence_ = std::move(count); }
 
+  /// From now on, each host adds up its own ranks' parts of a large sum of fp32, bf16 or fp16 before they cross the
+  /// network. The bits then depend on which ranks share a host. All ranks must call it. It has no effect on GPUs.
+  void sum_by_hosts() { by_hosts_ = true; }
+
   /// Returns a communicator of the same ranks, for tensors in host memory. A communicator for the CPU returns itself.
   virtual Communicator& host() = 0;
 
@@ -113,6 +118,7 @@ class Communicator {
   Space space_;
   Timeline* timeline_ = nullptr;
   uint64_t calls_ = 0;
+  bool by_hosts_ = false;
   std::shared_ptr<uint64_t> sequence_;
 };
 

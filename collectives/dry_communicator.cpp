@@ -45,12 +45,14 @@ class DryCommunicator final : public Communicator {
     if (!ranks_.one_host()) device_.send_over_network(*stream_, bytes_to_other_hosts(collective));
   }
 
-  /// A part that is gathered goes to each other host once, as one that NCCL sums does. Sums in rank order send a part
-  /// to every rank.
+  /// A part that is gathered goes to each other host once, as one that NCCL sums does, or in fp32 one that hosts sum.
+  /// Sums in rank order send a part to every rank.
   int64_t bytes_to_other_hosts(const Collective& collective) const {
     const int64_t hosts = ceil_div(size(), ranks_.per_host) - 1;
-    const int64_t summers = staging_ && !staging_->folds(collective) ? hosts : size() - ranks_.per_host;
     const int64_t bytes = collective.input.bytes();
+    int64_t summers = staging_ && !staging_->folds(collective) ? hosts : size() - ranks_.per_host;
+    if (!staging_ && collective.by_hosts && ranks_.per_host > 1)
+      summers = hosts * size_of(DType::kFloat32) / size_of(collective.input.dtype);
     switch (collective.operation) {
       case Operation::kAllGather: return bytes * hosts;
       case Operation::kReduceScatter: return bytes / size() * summers;

@@ -20,6 +20,9 @@ Groups::Groups(Communicator& all, int shard_size, std::string_view options, Time
   if (shard_size < all.size()) {
     replicas = all.strided(shard_size);
     own_shard_host = host->consecutive(shard_size);
+    // The bits of hybrid sharding depend on its layout anyway.
+    reduce->sum_by_hosts();
+    replicas->sum_by_hosts();
   }
 
   // The sequence numbers start far from those of any other engine, and from zero.

@@ -19,14 +19,18 @@ Relays::Relays(std::span<const int64_t> hosts, int rank, int ranks) {
     size_t dealt = 0;
     for (int shard = 0; shard < (here ? ranks : rank + 1); ++shard) {
       if (host_of(shard) == host) continue;
-      const size_t place = dealt++ % members.size();
-      if (shard == rank) targets.push_back(members[place]);
+      const size_t round = dealt / members.size(), place = dealt++ % members.size();
+      if (shard == rank) {
+        targets.push_back(members[place]);
+        far_carriers.push_back({members[place], round});
+      }
       if (!here) continue;
       carriers[place].shards.push_back(shard);
       if (members[place] == rank) sources.push_back(shard);
     }
   }
   if (neighbours.size() > 1) rounds = carriers.front().shards.size();
+  saves_traffic = residents.size() > 1 && std::ssize(residents) < ranks;
 }
 
 }  // namespace fsdp

@@ -34,10 +34,12 @@ TEST_F(TwoHosts, WriteTheBytesOfOneHostAndWithHybridShardingItsLosses) {
   ASSERT_TRUE(succeeded(train(4, fmt::format("{} --out one", kBatches))));
   ASSERT_TRUE(succeeded(train_on_hosts("", "--out two")));
   EXPECT_TRUE(weights("two") == weights("one"));
-  ASSERT_TRUE(succeeded(train_on_hosts("", "--out hybrid --shard-size 2")));
-  for (const char* key : {"loss", "grad_norm"}) {
-    const double expected = metrics("one")[2][key];
-    EXPECT_NEAR(metrics("hybrid")[2][key].get<double>(), expected, 1e-6 * expected);
+  for (const int shard_size : {1, 2}) {
+    ASSERT_TRUE(succeeded(train_on_hosts("", fmt::format("--out hybrid --overwrite --shard-size {}", shard_size))));
+    for (const char* key : {"loss", "grad_norm"}) {
+      const double expected = metrics("one")[2][key];
+      EXPECT_NEAR(metrics("hybrid")[2][key].get<double>(), expected, 1e-6 * expected) << shard_size;
+    }
   }
 }
 
@@ -50,7 +52,7 @@ TEST_F(TwoHosts, SendEachGatheredShardAcrossOnce) {
 }
 
 TEST_F(TwoHosts, SendWhatThePlanSays) {
-  for (const char* sharding : {"", "--shard-size 2"}) {
+  for (const char* sharding : {"", "--shard-size 2", "--shard-size 1", "--shard-size 1 --reduce-dtype bf16"}) {
     const std::string job =
         fmt::format("--model gpt-nano --data text.txt --device cpu --threads 1 --global-batch 4 {}", sharding);
     const double planned =

@@ -56,6 +56,32 @@ TEST(ReduceScatter, SumsShardsOfAnySizeInRankOrder) {
   });
 }
 
+/// Whole numbers have the same sum in any order. Only the "mixed" transport has hosts, of two, two and one ranks.
+TEST(SumsByHosts, AddEachRanksPartOnce) {
+  on_each_job([](const Rank& rank) {
+    const std::unique_ptr<Communicator> group = rank.communicator.duplicate();
+    group->sum_by_hosts();
+    const auto whole_numbers = [](int64_t first, int64_t count, double factor, double offset = 0) {
+      Values values(count);
+      for (double& value : values) value = static_cast<double>(first++ % 7) * factor + offset;
+      return values;
+    };
+    const double all = rank.size() * (rank.size() + 1) / 2.0;
+    for (const int64_t count : {0, 1, 1000, (1 << 18) + 5}) {
+      const DType dtype = count == 1000 ? kFloat32 : DType::kBFloat16;
+      const Tensor shard = put(rank, Values(count, 3));
+      const Tensor full = put(rank, whole_numbers(0, count * rank.size(), rank.index() + 1), dtype);
+      after_compute(rank, *group).reduce_scatter(shard, full, {.factor = 0.5, .add = true}).wait();
+      EXPECT_TRUE(identical(get(rank, shard), whole_numbers(rank.index() * count, count, all / 2, 3))) << count;
+    }
+    // The last rank's share ends a slice before the others' do.
+    const int64_t count = ((int64_t{1} << 18) + 1) * rank.size() - 2;
+    const Tensor values = put(rank, whole_numbers(0, count, rank.index() + 1));
+    after_compute(rank, *group).all_reduce(values).wait();
+    EXPECT_TRUE(identical(get(rank, values), whole_numbers(0, count, all)));
+  });
+}
+
 TEST(ReduceScatter, ScalesEachContributionAndAddsItInFp32) {
   on_each_job([](const Rank& rank) {
     for (const DType dtype : kComputeTypes) {

@@ -28,6 +28,10 @@ TEST(HostRelays, BringEachShardToEachOtherHostOnceAndToEveryRank) {
         }
         for (const int shard : carrier.shards) EXPECT_EQ(std::ranges::count(all[carrier.rank].sources, shard), 1);
       }
+      EXPECT_EQ(all[rank].far_carriers.size() + all[rank].carriers.size(), all[rank].targets.size());
+      for (const auto& [carrier, round] : all[rank].far_carriers) {
+        EXPECT_EQ(std::ranges::find(all[carrier].carriers, carrier, &Relays::Carrier::rank)->shards.at(round), rank);
+      }
       for (int peer = 0; peer < ranks; ++peer) {
         EXPECT_EQ(std::ranges::count(arrived, peer), 1);
         EXPECT_EQ(std::ranges::count(all[rank].targets, peer), std::ranges::count(all[peer].sources, rank));
