@@ -96,6 +96,7 @@ std::string plan_as_json(const Plan& plan, bool timed) {
               {"global_batch", plan.global_batch},
               {"micro_batch", strategy.micro_batch},
               {"reshard", strategy.reshard},
+              {"shared_shards", strategy.shared_shards && strategy.offload == Offload::kNone && plan.ranks > 1},
               {"prefetch", strategy.prefetch},
               {"recompute", strategy.recompute},
               {"offload", to_string(strategy.offload)}}}};

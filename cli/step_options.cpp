@@ -103,6 +103,8 @@ void StepOptionReader::add_sharding_options(Inputs& inputs) {
   parser_.whole("--shard-size", options_.shard_size, 1, kMaxBatch,
                 "Ranks that share one copy of the model: all is ZeRO-3, fewer is hybrid sharding (HSDP), and 1 is DDP "
                 "(default: all)");
+  parser_.flag("--no-shared-shards", no_shared_shards_,
+               "Gather blocks even where CPU ranks of one host could read each other's shards in shared memory");
   parser_.flag("--recompute", recompute_,
                "Activation checkpointing: run each block again in backward, instead of keeping its activations "
                "(default: if memory is short; "
@@ -135,6 +137,7 @@ void StepOptionReader::finish() const {
   if (parser_.given("--no-reshard")) options_.reshard = !no_reshard_;
   if (parser_.given("--recompute")) options_.recompute = recompute_;
   options_.shuffle = !no_shuffle_;
+  options_.shared_shards = !no_shared_shards_;
   finish_optimizer();
   finish_lora();
 }

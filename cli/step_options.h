@@ -35,7 +35,7 @@ class StepOptionReader {
   OptionParser& parser_;
   TrainOptions& options_;
   Rule rule_ = Rule::kAdamW;
-  bool no_shuffle_ = false, no_reshard_ = false, recompute_ = false;
+  bool no_shuffle_ = false, no_reshard_ = false, no_shared_shards_ = false, recompute_ = false;
   AdamW adamw_{.lr = kAutoLr};  // Its rate serves the other rules too.
   std::optional<int64_t> lora_rank_;
   nn::LoraOptions lora_;

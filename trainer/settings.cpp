@@ -55,6 +55,7 @@ std::string check_and_list(const TrainOptions& options) {
   list.add("clip", options.clip, 0);
   list.add("shard-size", options.shard_size, 0);
   list.add("prefetch", options.prefetch, 0);
+  list.add("no-shared-shards", !options.shared_shards, 0);
   list.add("memory-budget", options.memory_budget, 0);
   list.add("eval-every", options.eval_every, 0);
   list.add("save-every", options.save_every, 0);

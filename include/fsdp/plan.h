@@ -37,7 +37,7 @@ struct Strategy {
   int prefetch = 1;
   bool recompute = false;
   Offload offload = Offload::kNone;
-  /// The ranks read each other's shards in shared memory, and gather nothing. This is on wherever it can be.
+  /// The ranks read each other's shards in shared memory, and gather nothing. By default it is on if it can be.
   bool shared_shards = false;
 };
 

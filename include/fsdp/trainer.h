@@ -137,6 +137,8 @@ struct TrainOptions {
   std::optional<int> prefetch{};
   std::optional<Offload> offload{};
   std::filesystem::path offload_dir{};
+  /// CPU ranks that are all on one host read each other's shards in shared memory. Without this, they gather them.
+  bool shared_shards = true;
   /// The most bytes for each rank, or 0 for the device's memory less a reserve.
   int64_t memory_budget = 0;
 

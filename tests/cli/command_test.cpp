@@ -65,7 +65,7 @@ TEST_F(Command, WritesTheSameBytesOnAnyNumberOfRanks) {
   ASSERT_TRUE(succeeded(train(kNoLauncher, options + "alone")));
   for (const int ranks : {1, 2, 3, 4, 5}) {
     const std::string run = std::to_string(ranks);
-    ASSERT_TRUE(succeeded(train(ranks, options + run + (ranks == 3 ? " --no-reshard" : ""))));
+    ASSERT_TRUE(succeeded(train(ranks, options + run + (ranks == 3 ? " --no-reshard --no-shared-shards" : ""))));
     EXPECT_TRUE(weights(run) == weights("alone")) << ranks << " ranks";
     for (const char* key : {"loss", "grad_norm"}) EXPECT_EQ(metrics(run)[4][key], metrics("alone")[4][key]);
   }

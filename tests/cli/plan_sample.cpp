@@ -41,6 +41,7 @@ Sample draw(int index) {
            {"", "", ranks % 2 == 0 ? "--shard-size 2" : "--shard-size 1"}}) {
     arguments += any(choices);
   }
+  if (index % 4 == 1) arguments += " --no-shared-shards";
   if (!images) arguments += any({"", "", "--lora 5", "--lora 2 --quantize nf4"});
   if (!images && arguments.find("sgd") == std::string::npos) arguments += any({"", "--optimizer muon"});
   if (const size_t records = arguments.find("records");

@@ -34,7 +34,7 @@ int64_t gathered_bytes(const nn::Module& model, DType param_dtype) {
 /// This is settled beforehand, since the plan depends on it.
 bool can_share_shards(const TrainOptions& options, const DryJob& job, const nn::Module& model) {
   constexpr double kSpareBytesPerRank = 16 << 20;  // For the links between ranks, and Open MPI's own.
-  if (job.space != Space::kHost || !job.ranks.one_host()) return false;
+  if (!options.shared_shards || job.space != Space::kHost || !job.ranks.one_host()) return false;
   const int copies = options.shard_size > 0 ? job.ranks.size / options.shard_size : 1;
   const double bytes = static_cast<double>(gathered_bytes(model, options.param_dtype.value())) * copies;
   std::error_code absent;
