@@ -25,6 +25,10 @@ class Picture:
     def box(self, x: float, y: float, width: float, height: float, colour: str) -> None:
         self.shapes.append(f'<path d="M{x:.1f} {y:g}h{width:.1f}v{height:g}h-{width:.1f}z" fill="{colour}"/>')
 
+    def line(self, points: list[tuple[float, float]], colour: str) -> None:
+        path = "L".join(f"{x:.1f} {y:.1f}" for x, y in points)
+        self.shapes.append(f'<path d="M{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
+
     def text(self, x: float, y: float, words: str) -> None:
         self.shapes.append(f'<text x="{x:.1f}" y="{y:g}">{escape(words)}</text>')
 

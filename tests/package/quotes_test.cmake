@@ -27,7 +27,7 @@ endfunction()
 
 file(GLOB sources "${ROOT}/examples/extending/*.h" "${ROOT}/examples/*/main.cpp" "${ROOT}/nn/transformer.cpp"
      "${ROOT}/models/families/*.cpp")
-foreach(guide architecture extending)
+foreach(guide architecture extending own-model)
   file(READ "${ROOT}/docs/${guide}.md" text)
   string(REGEX REPLACE "[][;]" "" text "${text}")
   string(REGEX MATCHALL "```cpp\n[^`]+" blocks "${text}")
