@@ -84,6 +84,7 @@ Sequence PreferenceDataset::read(int64_t sample) const {
 
 Batch PreferenceDataset::load(nn::Context& context, const Samples& samples) const {
   std::vector<Sequence> pairs;
+  pairs.reserve(samples.indices.size());
   for (const int64_t sample : samples.indices) pairs.push_back(read(sample));
   if (!pairs.empty()) return pack(context, pairs);
   const std::vector<int32_t> none;

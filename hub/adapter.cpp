@@ -211,6 +211,7 @@ void write_adapter(const Path& folder, const AdapterDescription& description,
                    const std::function<void(const std::string& name, const Tensor& to)>& read) {
   const auto stored_name = [](const std::string& name) { return std::string(kPeftPrefix) + peft_path(name); };
   std::vector<TensorInfo> tensors;
+  tensors.reserve(shapes.size());
   for (const auto& [name, shape] : shapes) tensors.push_back({stored_name(name), DType::kFloat32, shape});
   Metadata metadata = description.notes;
   metadata["format"] = "pt";

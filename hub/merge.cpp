@@ -27,9 +27,13 @@ class LowRankProduct {
  public:
   LowRankProduct(const nn::Linear& layer, const nn::LoraOptions& options, std::vector<float> a, std::vector<float> b)
       : rank_(options.rank), columns_(layer.weight.shape()[1]), scale_(options.scale()) {
-    const bool out_in = layer.layout() == nn::WeightLayout::kOutIn;
-    left_ = out_in ? std::move(b) : transposed(a, rank_);
-    right_ = out_in ? std::move(a) : transposed(b, layer.outputs());
+    if (layer.layout() == nn::WeightLayout::kOutIn) {
+      left_ = std::move(b);
+      right_ = std::move(a);
+    } else {
+      left_ = transposed(a, rank_);
+      right_ = transposed(b, layer.outputs());
+    }
   }
 
   /// `weights` has the elements from `first` on.

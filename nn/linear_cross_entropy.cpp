@@ -58,6 +58,7 @@ class ChunkedHead {
   void backward(const Gradients& d) const {
     const Pass pass = begin();
     std::vector<kernels::Output> dx;
+    dx.reserve(products_.size());
     for (const Product& product : products_) dx.push_back(d.of(product.input));
     for_each_chunk([&](Chunk chunk) {
       const std::vector<Tensor> inputs = inputs_of(chunk);

@@ -47,7 +47,7 @@ struct DrawnPairs : PreferenceDataset {
 };
 
 template <class Model>
-std::vector<double> dpo_losses(int ranks, std::optional<nn::LoraOptions> lora) {
+std::vector<double> dpo_losses(int ranks, const std::optional<nn::LoraOptions>& lora) {
   const test::ScratchFolder folder;
   const DrawnPairs pairs;
   std::vector<double> losses;
