@@ -36,11 +36,11 @@ struct Adapter {
   /// Reads the settings, and refuses those that are not plain LoRA's. `from` starts the error messages.
   Adapter(AdapterDescription described, std::string from);
 
-  /// Returns the adapted layers of the model, each with its lora_A and its lora_B. Throws unless all matrices fit.
   struct Layer {
     nn::Linear* linear;
     StoredMatrix a, b;
   };
+  /// Returns the adapted layers of the model, each with its lora_A and its lora_B. Throws unless all matrices fit.
   std::vector<Layer> layers_of(const nn::Module& model) const;
 
   AdapterDescription description;

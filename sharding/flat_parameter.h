@@ -24,7 +24,7 @@ class FlatParameter {
   struct Member {
     ParameterId id;
     ParameterSpec spec;
-    /// A base has one for as long as it has the values that it read from its files.
+    /// A parameter of a LoRA base has a fingerprint for as long as it has the values that it read from its files.
     std::optional<int64_t> fingerprint{};
   };
 

@@ -37,8 +37,8 @@ struct ParameterSpec {
   bool trainable = true;
   std::vector<std::string> aliases;            // The other names of a tied parameter.
   std::optional<PretrainedValues> pretrained;  // It replaces `init`, and is dropped once it has been read.
-  /// Only a parameter that is declared frozen has these two. It gets fp32 master weights when a half type no longer
-  /// does.
+  /// The format and `base` apply only to a parameter that is declared frozen. One in a half type gets fp32 master
+  /// weights when it is unfrozen, or given values that the half type cannot hold.
   WeightFormat format = WeightFormat::kFloat32;
   /// A base is what adapters are trained over. It stays frozen, and checkpoints leave its pretrained values out.
   bool base = false;

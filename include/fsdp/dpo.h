@@ -1,8 +1,8 @@
 // Direct preference optimisation (DPO), as an objective for a PreferenceDataset:
 //
 //     const auto pairs = fsdp::data::open_preferences(job, {"pairs.jsonl"}, tokenizer);
-//     fsdp::Trainer(job, [] { return models::load("run/model"); }, *pairs, fsdp::Dpo{.beta = 0.1}, {.out =
-//     "dpo"}).run();
+//     const auto model = [] { return models::load("run/model"); };
+//     fsdp::Trainer(job, model, *pairs, fsdp::Dpo{.beta = 0.1}, {.out = "dpo"}).run();
 //
 // The reference is the model that the run starts from, and no second one is held. If only new adapters train, it is the
 // model without them. Otherwise the trainer scores all pairs before the first step, and its checkpoints keep that.
