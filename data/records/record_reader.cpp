@@ -26,9 +26,8 @@ bool is_indexed_column(const OrderedJson& value) {
 /// Reads one record by its shape, and refuses the other keys that would have changed it.
 class RecordReader {
  public:
-  RecordReader(const OrderedJson& record, const Columns& columns, std::string_view chat_template,
-               bool of_preference = false)
-      : record_(Fields::of_record(record, columns)), chat_template_(chat_template), of_preference_(of_preference) {}
+  RecordReader(Fields record, std::string_view chat_template, bool of_preference = false)
+      : record_(std::move(record)), chat_template_(chat_template), of_preference_(of_preference) {}
 
   RecordContents read() && {
     const RecordShape shape = find_shape(record_);
@@ -219,14 +218,14 @@ RecordContents read_record(const OrderedJson& record, const Columns& columns, st
   require(
       !record.is_object() || !std::all_of(record.begin(), record.end(), is_indexed_column),
       "the record holds whole columns, as pandas writes them by default. Save it with to_json(path, orient='records')");
-  if (is_preference(Fields::of_record(record, columns))) return read_preference(record, columns, chat_template);
-  if (record.is_object()) return RecordReader(record, columns, chat_template).read();
-  const OrderedJson wrapped{{"messages", record}};
-  return RecordReader(wrapped, columns, chat_template).read();
+  const OrderedJson wrapped = record.is_object() ? OrderedJson() : OrderedJson{{"messages", record}};
+  Fields fields = Fields::of_record(record.is_object() ? record : wrapped, columns);
+  if (record.is_object() && is_preference(fields)) return read_preference(record, columns, chat_template);
+  return RecordReader(std::move(fields), chat_template).read();
 }
 
 RecordContents read_answer(const OrderedJson& record, const Columns& columns, std::string_view chat_template) {
-  return RecordReader(record, columns, chat_template, /*of_preference=*/true).read();
+  return RecordReader(Fields::of_record(record, columns), chat_template, /*of_preference=*/true).read();
 }
 
 }  // namespace fsdp::data
