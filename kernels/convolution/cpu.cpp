@@ -1,5 +1,6 @@
 #include "kernels/convolution/cpu.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "kernels/convolution/cpu_unfolded.h"
@@ -66,9 +67,17 @@ int64_t convolution_workspace_bytes(const Context& context, const call::Convolut
   const auto copy = [&](const call::In& operand, int64_t numel) {
     return widened(operand, call.result) ? numel * size_of(DType::kFloat32) : 0;
   };
-  const ConvolutionPlan& plan = context.convolutions->find(call.shape, call.pass, context);
+  const auto plan_bytes = [&](int64_t images) {
+    call::ConvolutionShape shape = call.shape;
+    shape.batch = images;
+    const ConvolutionPlan& plan = context.convolutions->find(shape, call.pass, context);
+    return in_blocks({plan.workspace_bytes(), plan.nested_workspace_bytes()});
+  };
+  // A shorter batch may be unfolded where this one is not, and a plan for the longest batch must hold for it too.
+  const int64_t shorter = std::min(call.shape.batch, most_unfolded_images(call.shape));
   return in_blocks({copy(call.x, call.shape.x_numel()), copy(call.weight, call.shape.weight_numel()),
-                    copy(call.y, call.shape.y_numel()), plan.workspace_bytes(), plan.nested_workspace_bytes()});
+                    copy(call.y, call.shape.y_numel()),
+                    std::max(plan_bytes(call.shape.batch), shorter > 0 ? plan_bytes(shorter) : 0)});
 }
 
 void convolve(const Context& context, const call::Convolution& call) {

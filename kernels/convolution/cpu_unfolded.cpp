@@ -78,14 +78,18 @@ class UnfoldedPlan final : public ConvolutionPlan {
 
 }  // namespace
 
-std::unique_ptr<ConvolutionPlan> try_unfolded_plan(const call::ConvolutionShape& shape, Pass pass,
-                                                   const Context& context) {
+int64_t most_unfolded_images(const call::ConvolutionShape& shape) {
   constexpr int64_t kMostPixels = 256;
   constexpr int64_t kLeastWeightNumel = 1 << 17;
   constexpr int64_t kMostColumns = 16;  // The seam of a wide image that is split must round as the rest of it does.
-  const bool pays = shape.groups == 1 && shape.y_numel() <= kMostPixels * shape.out_channels &&
-                    shape.across.outputs <= kMostColumns && shape.weight_numel() >= kLeastWeightNumel;
-  return pays ? std::make_unique<UnfoldedPlan>(shape, pass, context) : nullptr;
+  const bool pays =
+      shape.groups == 1 && shape.across.outputs <= kMostColumns && shape.weight_numel() >= kLeastWeightNumel;
+  return pays ? kMostPixels / (shape.down.outputs * shape.across.outputs) : 0;
+}
+
+std::unique_ptr<ConvolutionPlan> try_unfolded_plan(const call::ConvolutionShape& shape, Pass pass,
+                                                   const Context& context) {
+  return shape.batch <= most_unfolded_images(shape) ? std::make_unique<UnfoldedPlan>(shape, pass, context) : nullptr;
 }
 
 }  // namespace fsdp::kernels::cpu

@@ -6,6 +6,9 @@
 
 namespace fsdp::kernels::cpu {
 
+/// Returns the most images of this shape that are unfolded, which may be 0. oneDNN is faster on more.
+int64_t most_unfolded_images(const call::ConvolutionShape& shape);
+
 /// Returns null for a shape that oneDNN does faster.
 std::unique_ptr<ConvolutionPlan> try_unfolded_plan(const call::ConvolutionShape& shape, call::Convolution::Pass pass,
                                                    const Context& context);

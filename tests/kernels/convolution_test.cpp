@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/convolution/cpu.h"
+#include "kernels/cpu/backend.h"
 #include "kernels/kernels.h"
 #include "tests/kernels/sums.h"
 #include "tests/kernels/workbench.h"
@@ -108,6 +110,18 @@ TEST_P(Kernel, ConvolutionTakesLargeWeightsOnFewPixels) {
   check_convolution(*this, {{2, 2, 2, 121}, {123, 121, 3, 3}, {.padding = 1}});
   check_convolution(*this,
                     {{1, 4, 7, 150}, {147, 150, 2, 3}, {.stride = {3, 2}, .padding = {0, 2}, .dilation = {1, 3}}});
+}
+
+/// The batches on either side of 256 output pixels take different routes, and few filters make oneDNN's the smaller.
+TEST(CpuConvolution, AShorterBatchNeedsNoMoreWorkspace) {
+  const auto backend = make_cpu_backend(1);
+  kernels::cpu::ConvolutionPlans plans;
+  const auto workspace = [&](int64_t images) {
+    const kernels::call::Axis axis{.inputs = 4, .outputs = 4, .taps = 3, .stride = 1, .padding = 1, .dilation = 1};
+    const kernels::call::Convolution call{.shape = {images, 512, 32, 1, axis, axis}};
+    return call.cpu_workspace({backend->device(), 1, &plans});
+  };
+  for (const int64_t images : {1, 15, 16}) EXPECT_LE(workspace(images), workspace(17)) << images;
 }
 
 TEST_P(Kernel, ConvolutionKeepsGroupsApart) {
