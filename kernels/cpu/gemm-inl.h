@@ -6,6 +6,21 @@ inline Matrix tile_of(const Matrix& whole, DType dtype, int64_t row, int64_t col
   return {(In{whole.data, dtype} + (row * whole.stride + column)).data, whole.stride, whole.transposed};
 }
 
+/// Returns the part of a product from this row, column and term on, with at most the extents given.
+inline Gemm part_of(const Gemm& whole, std::array<int64_t, 3> first, std::array<int64_t, 3> most,
+                    DType dtype = DType::kFloat32) {
+  const auto [row, column, term] = first;
+  return {.c = whole.c + row * whole.c_stride + column,
+          .c_stride = whole.c_stride,
+          .a = tile_of(whole.a, dtype, row, term),
+          .b = tile_of(whole.b, dtype, term, column),
+          .m = std::min(whole.m - row, most[0]),
+          .n = std::min(whole.n - column, most[1]),
+          .k = std::min(whole.k - term, most[2]),
+          .add = whole.add || term > 0,
+          .factor = whole.factor};
+}
+
 /// A copy of `rows` by `columns` of an operand, in fp32 at `to`.
 inline Matrix widen(const Context& context, float* to, const Matrix& from, DType dtype, int64_t rows, int64_t columns) {
   if (from.transposed) std::swap(rows, columns);
@@ -19,11 +34,7 @@ inline Matrix widen(const Context& context, float* to, const Matrix& from, DType
 inline void multiply_staged(const Context& context, const Gemm& whole, DType dtype, float* wide_a, float* wide_b) {
   const bool native = dtype == DType::kBFloat16 && has_bf16_matmul();
   for (int64_t inner = 0; inner < whole.k; inner += kHalfTile) {
-    Gemm part = whole;
-    part.a = tile_of(whole.a, dtype, 0, inner);
-    part.b = tile_of(whole.b, dtype, inner, 0);
-    part.k = std::min(whole.k - inner, kHalfTile);
-    part.add = whole.add || inner > 0;
+    Gemm part = part_of(whole, {0, 0, inner}, {whole.m, whole.n, kHalfTile}, dtype);
     if (native && try_multiply_as(dtype, part, context.threads)) continue;
     part.a = widen(context, wide_a, part.a, dtype, part.m, part.k);
     part.b = widen(context, wide_b, part.b, dtype, part.k, part.n);

@@ -41,8 +41,8 @@ HWY_NOINLINE void apply_epilogue(const call::Matmul& call, int64_t first, int64_
 
 /// Multiplies a tile at a time, so that the workspace stays small however large the matrices are.
 inline void multiply_halves(const Context& context, const call::Matmul& call) {
-  const Matrix a = gemm_of(call).a, b = gemm_of(call).b;
-  const auto extent = [](int64_t whole, int64_t first = 0) { return std::min(whole - first, kHalfTile); };
+  const Gemm whole = gemm_of(call);
+  const auto extent = [](int64_t all, int64_t first = 0) { return std::min(all - first, kHalfTile); };
   const Scratch<float> wide_a(context.device, widened_floats(call.m, call.k));
   const Scratch<float> wide_b(context.device, widened_floats(call.k, call.n));
   const Scratch<float> wide_c(context.device, extent(call.m) * extent(call.n));
@@ -53,8 +53,8 @@ inline void multiply_halves(const Context& context, const call::Matmul& call) {
       const int64_t m = extent(call.m, row);
       const int64_t n = extent(call.n, column);
       if (biased) copy_rows(context, {{wide_c.data()}, n}, {call.bias + column, 0}, m, n);
-      const Gemm tile{wide_c.data(), n, tile_of(a, dtype, row, 0), tile_of(b, dtype, 0, column), m, n, call.k, biased};
-      multiply_staged(context, tile, dtype, wide_a.data(), wide_b.data());
+      const Matrix a = tile_of(whole.a, dtype, row, 0), b = tile_of(whole.b, dtype, 0, column);
+      multiply_staged(context, {wide_c.data(), n, a, b, m, n, call.k, biased}, dtype, wide_a.data(), wide_b.data());
       copy_rows(context, {call.c + (row * call.n + column), call.n}, {{wide_c.data()}, n}, m, n, call.factor);
     }
   }

@@ -97,7 +97,7 @@ HWY_NOINLINE void multiply_edge(SmallProduct tile) {
 /// It is a function of its own, so that nothing else competes for the registers.
 HWY_NOINLINE void multiply_whole_tile(const SmallProduct& given) {
   SmallProduct tile = given;
-  tile.b_stride = PackedPlan::kPanelColumns;
+  tile.b_stride = PackedPlan::kPanelColumns;  // The caller has set this too, but here the compiler sees a constant.
   for (int row = 0; row < kTileRows; ++row) {
     __builtin_prefetch(tile.c + row * tile.c_stride);
     __builtin_prefetch(tile.c + row * tile.c_stride + PackedPlan::kPanelColumns - 1);
@@ -140,24 +140,14 @@ inline void multiply_block(const PackedBlock& packed, Prefetcher next) {
       tile.b = packed.b + column * block.k;
       tile.c = block.c + row * block.c_stride + column;
       next.advance();
-      tile.m == kTileRows&& tile.n == kWidth ? multiply_whole_tile(tile) : multiply_edge(tile);
+      if (tile.m == kTileRows && tile.n == kWidth) {
+        multiply_whole_tile(tile);
+      } else {
+        multiply_edge(tile);
+      }
     }
     for (int64_t i = 0; i < tile.m; ++i) packed.end_row(row + i);
   }
-}
-
-/// Returns the part of a product from this row, column and term on, with at most the extents given.
-inline Gemm part_of(const Gemm& whole, std::array<int64_t, 3> first, std::array<int64_t, 3> most) {
-  const auto [row, column, term] = first;
-  return {.c = whole.c + row * whole.c_stride + column,
-          .c_stride = whole.c_stride,
-          .a = tile_of(whole.a, DType::kFloat32, row, term),
-          .b = tile_of(whole.b, DType::kFloat32, term, column),
-          .m = std::min(whole.m - row, most[0]),
-          .n = std::min(whole.n - column, most[1]),
-          .k = std::min(whole.k - term, most[2]),
-          .add = whole.add || term > 0,
-          .factor = whole.factor};
 }
 
 inline void multiply_part(const call::Matmul& call, const Gemm& part, const PackedPlan& plan, float* scratch) {
