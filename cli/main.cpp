@@ -54,6 +54,14 @@ void defer_user_signal() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
+/// UCX, which Open MPI may link, takes SIGHUP as it loads, and so undoes nohup. This runs before any library starts.
+bool started_under_nohup = false;
+void note_nohup(int /*argc*/, char** /*argv*/, char** /*environment*/) {
+  struct sigaction action {};
+  started_under_nohup = sigaction(SIGHUP, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+[[gnu::used, gnu::section(".preinit_array")]] constexpr auto* kBeforeLibraries = note_nohup;
+
 /// Files are mapped, so one that shrinks is met with this signal.
 void report_bus_error(int /*signal*/) {
   constexpr std::string_view kMessage =
@@ -68,6 +76,7 @@ int run_on_this_rank(const std::vector<std::string>& words) {
   const LogSink log = log_to_standard_error(bar);
   Process process(log, ProgressBar::can_be_shown() ? std::bind_front(&ProgressBar::draw, &bar) : DownloadListener());
   std::signal(SIGBUS, report_bus_error);  // MPI has installed its own handlers by now.
+  if (started_under_nohup) std::signal(SIGHUP, SIG_IGN);
   Console console{process, log};
   std::exception_ptr failure;
   try {

@@ -15,10 +15,10 @@ MemoryUse memory_use_of(const Engine& engine) {
                            .workspaces = held(Use::kWorkspace) + held(Use::kStaging)}};
 
   const Offloader& offloader = engine.offloader();
-  (engine.options().offload.to == Offload::kDisk ? use.disk : use.host) = {
-      .parameters = offloader.offloaded_bytes(Use::kParameters),
-      .gradients = offloader.offloaded_bytes(Use::kGradients),
-      .optimizer = offloader.offloaded_bytes(Use::kOptimizer)};
+  (engine.options().offload.to == Offload::kDisk ? use.disk : use.host) =
+      MemoryUse::Place{.parameters = offloader.offloaded_bytes(Use::kParameters),
+                       .gradients = offloader.offloaded_bytes(Use::kGradients),
+                       .optimizer = offloader.offloaded_bytes(Use::kOptimizer)};
   const int64_t passing = held(Use::kOffloaded) + held(Use::kTransfer) - use.host.total();
   (device.space() == Space::kHost ? use.device : use.host).workspaces += passing;
   return use;

@@ -1,10 +1,6 @@
 #include "data/images/resize.h"
 
-#if __has_include(<stb/stb_image_resize2.h>)
-#include <stb/stb_image_resize2.h>
-#else
-#include <stb/stb_image_resize.h>
-#endif
+#include <stb/stb_image_resize.h>  // Debian 13 also has the header of its successor, but not the code.
 
 #include <algorithm>
 #include <new>
@@ -33,19 +29,11 @@ struct Extent {
 
 bool resample(const std::byte* input, int input_row_bytes, std::byte* output, int channels, const Extent& y,
               const Extent& x, stbir_filter filter) {
-#if __has_include(<stb/stb_image_resize2.h>)
-  STBIR_RESIZE job;
-  stbir_resize_init(&job, input, x.inputs, y.inputs, input_row_bytes, output, x.outputs, y.outputs, 0,
-                    channels == 1 ? STBIR_1CHANNEL : STBIR_RGB, STBIR_TYPE_UINT8);
-  stbir_set_filters(&job, filter, filter);
-  return stbir_set_input_subrect(&job, x.from, y.from, x.to, y.to) != 0 && stbir_resize_extended(&job) != 0;
-#else
   return stbir_resize_region(input, x.inputs, y.inputs, input_row_bytes, output, x.outputs, y.outputs, 0,
                              STBIR_TYPE_UINT8, channels, STBIR_ALPHA_CHANNEL_NONE, 0, STBIR_EDGE_CLAMP,
                              STBIR_EDGE_CLAMP, filter, filter, STBIR_COLORSPACE_LINEAR, nullptr,
                              static_cast<float>(x.from), static_cast<float>(y.from), static_cast<float>(x.to),
                              static_cast<float>(y.to)) != 0;
-#endif
 }
 
 }  // namespace

@@ -68,15 +68,16 @@ fsdp() { ours "${executable[@]}" "$@"; }
 # By `nccl` they share a card but claim to be on different hosts, so that NCCL accepts them. NVIDIA does not support
 # that, so it is good only for checking results.
 fsdp_on() {
-  local route=$1 ranks=$2 contexts=() settings=() rank
-  for ((rank = 0; rank < ranks; ++rank)); do
-    [[ $route == cards ]] || settings=("CUDA_VISIBLE_DEVICES=$first_card")
-    [[ $route != nccl ]] || settings+=("NCCL_HOSTID=host$rank" NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1)
-    # shellcheck disable=SC2016
-    contexts+=(: -np 1 env "${settings[@]}" sh -c 'echo $$ >"$0" && exec "$@"' "$scratch/rank-$rank"
-      "${executable[@]}" "${@:3}" --threads 1)
-  done
+  local route=$1 settings=()
+  # shellcheck disable=SC2016
+  local start='echo $$ >"$0/rank-$OMPI_COMM_WORLD_RANK" && exec "$@"'
+  [[ $route == cards ]] || settings=("CUDA_VISIBLE_DEVICES=$first_card")
+  if [[ $route == nccl ]]; then
+    settings+=(NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1)
+    start="export NCCL_HOSTID=host\$OMPI_COMM_WORLD_RANK && $start"
+  fi
   # Launchers that start together race to make their shared folder, so each has its own.
-  ours "TMPDIR=$scratch" "NCCL_DEBUG=${NCCL_DEBUG:-WARN}" "${mpirun[@]}" "${contexts[@]:1}" || return
+  ours "TMPDIR=$scratch" "NCCL_DEBUG=${NCCL_DEBUG:-WARN}" "${settings[@]}" "${mpirun[@]}" -np "$2" \
+    sh -c "$start" "$scratch" "${executable[@]}" "${@:3}" --threads 1 || return
   [[ $route == host ]] || ! grep -q 'share a GPU' "$log" || complain 'the ranks did not use NCCL'
 }

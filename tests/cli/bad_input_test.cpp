@@ -106,13 +106,15 @@ TEST_F(BadInput, RanksThatStartFromDifferentOptionsOrFiles) {
   ASSERT_TRUE(succeeded(train(kNoLauncher, "--out first")));
   folder().write("bare/config.json", file_contents(folder() / "first/model/config.json"));
   folder().write("edited.txt", file_contents(folder() / "text.txt").replace(700, 1, "!"));
-  const auto second_rank_with = [](const std::string& change) {
-    return "--model first/model : -np 1 " + executable() + " " + kTrain + "--model first/model " + change;
+  const auto expect_refused_with = [&](const std::string& change, const std::vector<std::string_view>& parts) {
+    EXPECT_TRUE(
+        failed_once(fsdp_on_unlike_ranks(kTrain + std::string("--model first/model"), {.arguments = change}), parts));
+    EXPECT_FALSE(fs::exists(folder() / "run")) << change;
   };
-  expect_refused(1, second_rank_with("--steps 5"), {"the options", "--steps 3", "rank 1 has", "--steps 5"});
-  expect_refused(1, second_rank_with("--data edited.txt"), {"the data", "rank 1"});
-  expect_refused(1, second_rank_with("--model bare"), {"weights", "rank 1 has none"});
-  expect_refused(1, second_rank_with("--data missing.txt"), {"rank 1", "missing.txt"});
+  expect_refused_with("--steps 5", {"the options", "--steps 3", "rank 1 has", "--steps 5"});
+  expect_refused_with("--data edited.txt", {"the data", "rank 1"});
+  expect_refused_with("--model bare", {"weights", "rank 1 has none"});
+  expect_refused_with("--data missing.txt", {"rank 1", "missing.txt"});
 }
 
 TEST_F(BadInput, ADivergingRunKeepsItsMetricsAndWritesNoModel) {

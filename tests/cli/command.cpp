@@ -45,15 +45,13 @@ std::vector<std::string> words_of(const std::string& arguments) {
   return words;
 }
 
-/// Tests add their own options to common ones. This drops each `--name value` that the same rank's arguments give
-/// again.
+/// Tests add their own options to common ones. This drops each `--name value` that is given again.
 std::string without_overridden(const std::string& arguments) {
   const std::vector<std::string> words = words_of(arguments);
   std::string kept;
   for (auto word = words.begin(); word != words.end(); ++word) {
-    const auto rank_end = std::find(word, words.end(), ":");
     const bool has_value = word + 1 != words.end() && !word[1].empty() && !word[1].starts_with("--");
-    if (word->starts_with("--") && *word != "--freeze" && has_value && std::count(word, rank_end, *word) > 1) {
+    if (word->starts_with("--") && *word != "--freeze" && has_value && std::count(word, words.end(), *word) > 1) {
       word += *word == "--betas" ? 2 : 1;
     } else {
       kept += *word + " ";
@@ -148,6 +146,15 @@ Result CommandTest::launch(const std::string& launcher, const std::string& argum
   const int status = std::system(command.c_str());
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, file_contents(folder_ / ".output"),
           file_contents(folder_ / ".log")};
+}
+
+/// The mpirun of Open MPI 5.0.7 crashes if it is given a command for each rank, so a script chooses between them.
+Result CommandTest::fsdp_on_unlike_ranks(const std::string& arguments, const SecondRank& second,
+                                         const std::string& prefix) const {
+  folder_.write(".by-rank",
+                fmt::format(R"([ "$OMPI_COMM_WORLD_RANK" = 1 ] || exec "$@"; exec env {} {} {})", second.variables,
+                            executable(), without_overridden(arguments + " " + second.arguments)));
+  return launch(fmt::format("{} 2 sh .by-rank", kLauncher), arguments, prefix);
 }
 
 Result CommandTest::train(int ranks, const std::string& arguments) const { return fsdp(ranks, kTrain + arguments); }

@@ -66,6 +66,12 @@ class CommandTest : public testing::Test {
   Result fsdp(int ranks, const std::string& arguments, const std::string& prefix = "") const;
   /// Likewise with any launcher.
   Result launch(const std::string& launcher, const std::string& arguments, const std::string& prefix = "") const;
+  /// What rank 1 has besides the variables and the arguments of rank 0.
+  struct SecondRank {
+    std::string variables, arguments;
+  };
+  Result fsdp_on_unlike_ranks(const std::string& arguments, const SecondRank& second,
+                              const std::string& prefix = "") const;
   /// Trains the tiny model on the text for a few steps. Later options override earlier ones.
   Result train(int ranks, const std::string& arguments) const;
 

@@ -176,9 +176,8 @@ TEST_F(ImageCommand, BadDataIsOneErrorBeforeTheFirstStep) {
   fs::copy(folder() / "pets", folder() / "copies/0", fs::copy_options::recursive);
   fs::copy(folder() / "pets", folder() / "copies/1", fs::copy_options::recursive);
   fs::rename(folder() / "copies/1/cat/0.JPG", folder() / "copies/1/dog/0.JPG");
-  const std::string each = kTrain + pets + "--data copies/";
-  EXPECT_TRUE(
-      failed_once(fsdp(1, fmt::format("{}0 : -np 1 {} {}1", each, executable(), each)), {"disagree on the data"}));
+  EXPECT_TRUE(failed_once(fsdp_on_unlike_ranks(kTrain + pets + "--data copies/0", {.arguments = "--data copies/1"}),
+                          {"disagree on the data"}));
 
   fs::resize_file(folder() / "pets/cat/2.JPG", 400);
   expect_refused(3, pets, {"pets/cat/2.JPG", "cut short"});

@@ -1,6 +1,7 @@
 // The contents of files with images.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 

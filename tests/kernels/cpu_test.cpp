@@ -28,7 +28,7 @@ class NarrowerVectors : public testing::Environment {
     if (name == nullptr) return;
     const bool avx2 = std::string_view(name) == "AVX2";
     ASSERT_TRUE(avx2 || std::string_view(name) == "portable") << "FSDP_TEST_SIMD must be AVX2 or portable";
-    hwy::SetSupportedTargetsForTest((avx2 ? hwy::SupportedTargets() & HWY_AVX2 : 0) | HWY_EMU128 | HWY_SCALAR);
+    hwy::SetSupportedTargetsForTest((avx2 ? hwy::SupportedTargets() & HWY_AVX2 : 0) | HWY_SCALAR);
   }
 };
 

@@ -1,6 +1,7 @@
 """A user of the command with a home folder of their own, whose Hub is a mock."""
 
 import os
+import shlex
 import subprocess
 import time
 from pathlib import Path
@@ -33,7 +34,7 @@ class User:
     def start(self, words, launcher="", program=EXECUTABLE, stderr=subprocess.PIPE, **variables):
         """Signals to the result reach the program, through the timeout that it runs under."""
         return subprocess.Popen(
-            ["timeout", "--kill-after=10", "100", *launcher.split(), program, *words.split()],
+            ["timeout", "--kill-after=10", "100", *shlex.split(launcher), program, *words.split()],
             cwd=self.folder,
             env=self.environment | variables,
             stdin=subprocess.DEVNULL,

@@ -214,8 +214,8 @@ def test_a_blob_that_huggingface_hub_is_downloading_is_waited_for(user, hub, hub
 def test_ranks_outwait_their_timeout_and_take_one_commit_into_their_own_caches(user, hub, hub_files):
     old = hub.main[NAME]
     gate = hold_weights(hub)
-    train = f"{TRAIN} --timeout 4"
-    job = user.start(f"{train} : -np 1 env HF_HOME=elsewhere {EXECUTABLE} {train}", launcher=f"{MPIRUN} -np 2")
+    by_rank = """sh -c '[ $OMPI_COMM_WORLD_RANK != 2 ] || export HF_HOME=elsewhere; exec "$0" "$@"'"""
+    job = user.start(f"{TRAIN} --timeout 4", launcher=f"{MPIRUN} -np 3 {by_rank}")
     wait_until(lambda: user.incomplete_bytes() > 0)
     hub.publish(NAME, hub_files | {"README.md": b"newer"})
     time.sleep(4.5)

@@ -75,8 +75,8 @@ TEST_F(GpuCommand, UsesNcclWhereRanksSeeOnlyTheirOwnGpuOrClaimTheirOwnHost) {
   for (const auto& [variable, gpus] : {std::pair("CUDA_VISIBLE_DEVICES", 2), std::pair("NCCL_HOSTID", 1)}) {
     const std::string train =
         fmt::format("train --model tiny --data text.txt --steps 2 --device cuda --out {}", variable);
-    const Result result = fsdp(1, fmt::format("{0} : -np 1 env {1}=1 {2} {0}", train, variable, executable()),
-                               fmt::format("{}FSDP_EMULATOR_GPUS={} {}=0", kEmulated, gpus, variable));
+    const Result result = fsdp_on_unlike_ranks(train, {.variables = fmt::format("{}=1", variable)},
+                                               fmt::format("{}FSDP_EMULATOR_GPUS={} {}=0", kEmulated, gpus, variable));
     EXPECT_TRUE(succeeded(result));
     EXPECT_FALSE(mentions(result, "share a GPU")) << result.log;
   }
@@ -133,9 +133,8 @@ TEST_F(GpuCommandWithOldDriver, AutoTakesTheCpuIfThereIsNoGpuOrItIsHidden) {
 }
 
 TEST_F(GpuCommand, OneRankWithoutAGpuMovesAllToTheCpuWithAWarning) {
-  const std::string_view train = "train --model tiny --data text.txt --steps 2 --out run";
-  const Result result = fsdp(1, fmt::format("{0} : -np 1 env CUDA_VISIBLE_DEVICES= {1} {0}", train, executable()),
-                             std::string(kEmulated));
+  const Result result = fsdp_on_unlike_ranks("train --model tiny --data text.txt --steps 2 --out run",
+                                             {.variables = "CUDA_VISIBLE_DEVICES="}, std::string(kEmulated));
   EXPECT_TRUE(logged(result, {"though some ranks have a GPU: on rank 1, no GPU is visible", "2 ranks on cpu"}));
 }
 

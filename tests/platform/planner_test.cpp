@@ -105,9 +105,8 @@ TEST_F(GpuDefaults, ARunThatCannotFitIsRefusedAndGivenOptionsAreNotOverridden) {
 TEST_F(GpuDefaults, ThePlanIsForTheRankWithTheLeastMemoryAndRanksOnOneGpuDivideIt) {
   const std::string train = "train --model tiny --data text.txt --steps 1 --out run --overwrite";
   EXPECT_TRUE(logged(fsdp(2, train, on_gpus(64 << 20, "FSDP_EMULATOR_GPUS=1")), {"a rank's 32.0 MiB", "finished"}));
-  const std::string unequal =
-      fmt::format("{0} : -np 1 env FSDP_EMULATOR_MEMORY_BYTES={1} {2} {0}", train, 48 << 20, executable());
-  EXPECT_TRUE(logged(fsdp(1, unequal, on_gpus(64 << 20)), {"a rank's 48.0 MiB", "finished"}));
+  const SecondRank smaller{.variables = fmt::format("FSDP_EMULATOR_MEMORY_BYTES={}", 48 << 20)};
+  EXPECT_TRUE(logged(fsdp_on_unlike_ranks(train, smaller, on_gpus(64 << 20)), {"a rank's 48.0 MiB", "finished"}));
 }
 
 TEST_F(GpuDefaults, MemoryThatAnotherProcessHoldsChangesNoChoiceAndTheErrorGivesABudgetThatWorks) {
