@@ -96,7 +96,7 @@ need() {
   local apt=("$as_root" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
   "${apt[@]}" update >&2 || say "Some package lists could not be updated. Trying with the others"
   "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null ||
-    die "apt could not install ${missing[*]}. They are in Debian 12 and Ubuntu 24.04 (with universe), and later ones"
+    die "apt could not install ${missing[*]}. They are in Debian 12 and 13. On Ubuntu, enable universe"
 }
 
 # Prints how many compilers fit in the cores and the memory, within a container's limits if there are any.
