@@ -92,7 +92,7 @@ void describe_job(RunState::Options& free, const JobState& job, const TrainOptio
       options.shard_size == 0 || options.shard_size == ranks ? "all" : std::to_string(options.shard_size);
   if (on_cpu) free["threads"] = std::to_string(job.threads());
   if (task.mixes_samples()) {
-    free["micro-batch times ranks"] = std::to_string(std::min(settings.global_batch, ranks * settings.micro_batch));
+    free[kSamplesInPass] = std::to_string(std::min(settings.global_batch, ranks * settings.micro_batch));
   }
 }
 

@@ -33,6 +33,22 @@ bool scan(const ExtraState& extra, const std::string& name, Numbers&... numbers)
   return !(text >> ... >> numbers).fail();
 }
 
+/// An option that `before` does not know is newer than it, and counts as unchanged.
+std::string list_changes(const RunState::Options& now, const RunState::Options& before) {
+  std::string text;
+  for (const auto& [name, value] : now) {
+    const auto found = before.find(name);
+    if (found == before.end() || found->second == value) continue;
+    text += fmt::format("{}--{} is {} and was {}", text.empty() ? "" : "; ", name, quote(value), quote(found->second));
+  }
+  return text;
+}
+
+RunState::Options without(RunState::Options options, std::initializer_list<const char*> names) {
+  for (const char* name : names) options.erase(name);
+  return options;
+}
+
 }  // namespace
 
 RunState RunState::read(const Checkpoint& checkpoint) {
@@ -90,31 +106,32 @@ ExtraState RunState::to_extra() const {
   return extra;
 }
 
-void RunState::check_continues(const RunState& saved, const Logger& log) const {
-  // An option that the checkpoint does not know is newer than it.
-  const auto changes = [](const Options& now, const Options& before) {
-    std::string text;
-    for (const auto& [name, value] : now) {
-      const auto found = before.find(name);
-      if (found == before.end() || found->second == value) continue;
-      text +=
-          fmt::format("{}--{} is {} and was {}", text.empty() ? "" : "; ", name, quote(value), quote(found->second));
-    }
-    return text;
-  };
-  const std::string refused = changes(fixed, saved.fixed);
+void RunState::check_continues(const RunState& saved, bool steps_left, const Logger& log) const {
+  const std::string refused = list_changes(fixed, saved.fixed);
   require(refused.empty(),
           "cannot resume, because --out holds another run: {}. Give what it had, or start a new run in another "
           "--out. To start that from this one, fsdp export it",
           refused);
-  Options result = free;
-  result.erase("keep");
-  result.erase(kKeepBest);
-  result.erase(kValidationData);
-  if (const std::string allowed = changes(free, saved.free); !allowed.empty()) {
-    log.warn(fmt::format(
-        "resuming with other settings: {}{}", allowed,
-        changes(result, saved.free).empty() ? "" : ". The result may not have the bits of an unbroken run"));
+  constexpr std::string_view kRemedy = "To train again, give another --out, or --overwrite in place of --resume";
+  if (free.contains(kKeepBest) && !saved.free.contains(kKeepBest)) {
+    require(steps_left, "the run has taken its last step without --keep-best, so it has no best step to export. {}",
+            kRemedy);
+    log.warn("--keep-best can choose only among the steps to come, since the run did not keep its earlier ones");
+  }
+
+  const Options of_result = without(free, {"keep", kKeepBest, kValidationData});
+  // A job that is queued once too often may meet other machines. Fewer --steps end a run, and change its schedule.
+  if (!steps_left && list_changes({{"steps", free.at("steps")}}, saved.free).empty()) {
+    const std::string idle = list_changes(
+        without(of_result, {"device", "threads", "shard-size", "micro-batch", kPackedParts, kSamplesInPass}),
+        saved.free);
+    require(idle.empty(), "the run has taken its last step, so other settings would change nothing: {}. {}", idle,
+            kRemedy);
+  }
+  if (const std::string allowed = list_changes(free, saved.free); !allowed.empty()) {
+    const bool same_bits = !steps_left || list_changes(of_result, saved.free).empty();
+    log.warn(fmt::format("resuming with other settings: {}{}", allowed,
+                         same_bits ? "" : ". The result may not have the bits of an unbroken run"));
   }
 }
 

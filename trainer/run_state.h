@@ -16,6 +16,9 @@ inline constexpr const char* kValidationData = "val-data (its contents)";
 /// The setting that says into how many micro-batches a step is divided, if its samples are packed.
 inline constexpr const char* kPackedParts = "micro-batch (their number in a step)";
 
+/// The setting that says from how many samples batch norm takes its statistics.
+inline constexpr const char* kSamplesInPass = "micro-batch times ranks";
+
 /// A run has this setting only if its model is that of its best step.
 inline constexpr const char* kKeepBest = "keep-best";
 
@@ -40,8 +43,9 @@ struct RunState {
   static std::optional<models::AdapterDescription> adapter_in(const ExtraState& extra);
   ExtraState to_extra() const;
 
-  /// Throws if `saved` is of a run with other `fixed` options, and warns of other `free` ones.
-  void check_continues(const RunState& saved, const Logger& log) const;
+  /// Throws if `saved` is of a run with other `fixed` options, and warns of other `free` ones. It also throws for those
+  /// that could have no effect, since no step is left.
+  void check_continues(const RunState& saved, bool steps_left, const Logger& log) const;
 
   Position position;
   Sampling sampling = Sampling::kVersion2;

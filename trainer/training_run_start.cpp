@@ -164,7 +164,7 @@ void TrainingRun::check_same_run(const RunFolder& folder, const std::optional<Ru
     if (starting_weights_are_gone(folder) && earlier.fixed.contains(kStartingWeights)) {
       state_.fixed[kStartingWeights] = earlier.fixed.at(kStartingWeights);
     }
-    state_.check_continues(earlier, job_.log());
+    state_.check_continues(earlier, steps_done_ < settings_.steps && !has_finished(folder), job_.log());
   }
   const Path adapter = RunFolder::adapter(options_.out);
   require(saved || (recipe && has_finished(folder)),
@@ -200,11 +200,12 @@ void TrainingRun::announce() const {
                                  settings_.last_batch.value_or(settings_.global_batch);
   log.info(fmt::format("training {} ({}, {}) with {}", declared_.name, describe_parameters(task_.model()), origin,
                        job_.describe()));
-  log.info(fmt::format("{} of {} in {}micro-batches of {}: {:.3g} epochs over {}", counted(settings_.steps, "step"),
+  const std::string epochs =
+      fmt::format("{:.3g}", static_cast<double>(samples_at_end) / static_cast<double>(task_.training->size()));
+  log.info(fmt::format("{} of {} in {}micro-batches of {}: {} epoch{} over {}", counted(settings_.steps, "step"),
                        counted(settings_.global_batch, "sample"),
-                       packs(task_.objective, *task_.training) ? "packed " : "", settings_.micro_batch,
-                       static_cast<double>(samples_at_end) / static_cast<double>(task_.training->size()),
-                       task_.training->describe()));
+                       packs(task_.objective, *task_.training) ? "packed " : "", settings_.micro_batch, epochs,
+                       epochs == "1" ? "" : "s", task_.training->describe()));
   if (has_adapters(task_.model())) log.info(describe_adapters(task_.model(), state_.adapter.has_value()));
   log.info(describe_schedule(settings_.schedule, options_, declared_.starting_weights()));
   warn_of_idle_ranks(settings_, job_.topology().size, log);

@@ -44,7 +44,7 @@ TEST_F(DataCommand, AnEpochTakesEachSampleOnceOnAnyNumberOfRanks) {
   folder().write("all.jsonl", pairs(0, 17));
   folder().write("last.jsonl", pairs(16, 1));
   const std::string run = std::string(kOneEpoch) + "--data all.jsonl --no-shuffle --micro-batch 2 ";
-  EXPECT_TRUE(logged(fsdp(kNoLauncher, run + "--lr 0 --out still"), {": 1 epochs over 17 samples"}));
+  EXPECT_TRUE(logged(fsdp(kNoLauncher, run + "--lr 0 --out still"), {": 1 epoch over 17 samples"}));
   ASSERT_EQ(metrics("still").size(), 2);
   EXPECT_NEAR(metrics("still")[1]["loss"].get<double>(),
               score(kNoLauncher, "--model still/model --data last.jsonl")["loss"].get<double>(), 1e-6);

@@ -111,5 +111,16 @@ TEST_F(HabitsTest, KeepBestEndsWithTheWeightsOfTheLowestValidationLossAcrossARes
   EXPECT_TRUE(failed_once(train(kNoLauncher, "--out other --keep-best"), {"--keep-best", "--val-fraction"}));
 }
 
+TEST_F(HabitsTest, SettingsThatComeTooLateForAnyStepAreRefused) {
+  ASSERT_TRUE(succeeded(train(kNoLauncher, "--val-fraction 0.1 --resume")));
+  const std::string before = weights("run");
+  const std::string resume = "train --out run --resume ";
+  EXPECT_TRUE(failed_once(fsdp(2, resume + "--keep-best"), {"no best step", "--overwrite"}));
+  EXPECT_TRUE(failed_once(fsdp(2, resume + "--lr 0.5"), {"would change nothing", "--lr is '0.5'", "--overwrite"}));
+  EXPECT_TRUE(logged(fsdp(kNoLauncher, resume + "--threads 2"), {"finished already"}));
+  EXPECT_EQ(weights("run"), before);
+  EXPECT_TRUE(logged(fsdp(2, resume + "--keep-best --lr 0.002 --steps 5"), {"only among the steps to come"}));
+}
+
 }  // namespace
 }  // namespace fsdp::test
