@@ -79,7 +79,7 @@ void check_convolution(Workbench& bench, const Problem& p) {
   for (const auto write : kWrites) {
     const Workbench::Result dx = bench.result(p.x, bench.dtype(), write);
     kernels::convolution_backward_input(bench.backend(), dx, dy, weight, p.options);
-    EXPECT_TRUE(bench.holds(dx, expected.dx, sum_tolerance(weight.numel() / p.x[3])));
+    EXPECT_TRUE(bench.holds_product(dx, expected.dx, sum_tolerance(weight.numel() / p.x[3])));
     for (const DType type : {bench.dtype(), kFp32}) {
       const Workbench::Result dweight = bench.result(p.weight, type, write);
       kernels::convolution_backward_weight(bench.backend(), dweight, dy, x, p.options);

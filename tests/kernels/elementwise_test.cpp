@@ -162,6 +162,8 @@ TEST_P(Kernel, AMatmulAddsItsResidualAndActivatesTheSum) {
       for (int64_t i = 0; i < k; ++i) sum += as[at / n * k + i] * bs[i * n + at % n];
       return sum;
     });
+    const Values added = tabulate(m * n, [&, n = n](int64_t at) { return biases[at % n]; });
+    const Values unbiased = tabulate(m * n, [&](int64_t at) { return product[at] - added[at]; });
     const double tolerance = sum_tolerance(k) + 8 * roundoff(dtype());  // One more rounding, of a number below 8.
     const Tensor sum = blank({m, n});
     kernels::matmul(backend(), sum, a, b, {.bias = bias, .residual = residual});
@@ -170,7 +172,7 @@ TEST_P(Kernel, AMatmulAddsItsResidualAndActivatesTheSum) {
       const Tensor c = blank({m, n});
       const Tensor y = blank({m, n});
       kernels::matmul(backend(), c, a, b, {.bias = bias, .activated = y, .activation = activation});
-      EXPECT_TRUE(holds(c, product, sum_tolerance(k)));
+      EXPECT_TRUE(holds_product(c, unbiased, added, sum_tolerance(k)));
       EXPECT_TRUE(
           holds(y, tabulate(m * n, [&](int64_t at) { return activation_of(activation, product[at]); }), tolerance));
     }

@@ -29,7 +29,7 @@ void check_matmul(Workbench& bench, int64_t m, int64_t n, int64_t k, bool transp
   const Tensor b = bench.random(transpose_b ? Shape{n, k} : Shape{k, n});
   const Values as = bench.read(a);
   const Values bs = bench.read(b);
-  Values expected = tabulate(m * n, [&](int64_t at) {
+  const Values expected = tabulate(m * n, [&](int64_t at) {
     const int64_t row = at / n;
     const int64_t column = at % n;
     double sum = 0;
@@ -42,20 +42,21 @@ void check_matmul(Workbench& bench, int64_t m, int64_t n, int64_t k, bool transp
     for (const auto write : kWrites) {
       const Workbench::Result c = bench.result({m, n}, type, write);
       kernels::matmul(bench.backend(), c, a, b, {transpose_a, transpose_b});
-      EXPECT_TRUE(bench.holds(c, expected, sum_tolerance(k)));
+      EXPECT_TRUE(bench.holds_product(c, expected, sum_tolerance(k)));
     }
   }
   const Workbench::Result scaled = bench.result({m, n}, bench.dtype(), kernels::Write::kAdd);
   kernels::matmul(bench.backend(), scaled, a, b,
                   {.transpose_a = transpose_a, .transpose_b = transpose_b, .factor = -0.75F});
-  EXPECT_TRUE(bench.holds(scaled, tabulate(m * n, [&](int64_t at) { return -0.75 * expected[at]; }), sum_tolerance(k)));
+  EXPECT_TRUE(
+      bench.holds_product(scaled, tabulate(m * n, [&](int64_t at) { return -0.75 * expected[at]; }), sum_tolerance(k)));
 
   const Tensor bias = bench.random({n});
   const Values biases = bench.read(bias);
-  for (int64_t at = 0; at < m * n; ++at) expected[at] += biases[at % n];
   const Tensor c = bench.blank({m, n});
   kernels::matmul(bench.backend(), c, a, b, {transpose_a, transpose_b, bias});
-  EXPECT_TRUE(bench.holds(c, expected, sum_tolerance(k)));
+  const Values added = tabulate(m * n, [&](int64_t at) { return biases[at % n]; });
+  EXPECT_TRUE(bench.holds_product(c, expected, added, sum_tolerance(k)));
 }
 
 TEST_P(Kernel, MatmulMultipliesInEveryOrientation) {
@@ -112,7 +113,7 @@ TEST_P(Kernel, MatmulForAWeightsGradientAlsoSumsThatOfTheBias) {
         for (const auto write : kWrites) {
           const Result dweight = result(shape, type, write), dbias = result({outputs}, type, write);
           kernels::weight_gradient(backend(), dweight, dbias, dy, x, out_in);
-          EXPECT_TRUE(holds(dweight, expected, sum_tolerance(rows)));
+          EXPECT_TRUE(holds_product(dweight, expected, sum_tolerance(rows)));
           EXPECT_TRUE(holds(dbias, column_sums(dys, outputs), sum_tolerance(rows)));
         }
       }

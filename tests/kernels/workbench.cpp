@@ -171,6 +171,20 @@ testing::AssertionResult Workbench::holds(const Result& actual, Values expected,
   return holds(actual.tensor, expected, absolute);
 }
 
+testing::AssertionResult Workbench::holds_product(const Tensor& actual, const Values& product, const Values& addend,
+                                                  double absolute) const {
+  const DType type = actual.dtype();
+  const bool rounds_first = type != kFp32 && backend().device().space() == Space::kDevice;
+  const Values values = read(actual);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double early = rounds_first && addend.at(i) != 0 ? roundoff(type) * std::abs(product.at(i)) : 0;
+    testing::AssertionResult result = agree({values[i]}, {product.at(i) + addend.at(i)}, roundoff(type),
+                                            absolute + format_of(type).step(0) / 2 + early * (1 + roundoff(type)));
+    if (!result) return result << ", at element " << i;
+  }
+  return testing::AssertionSuccess();
+}
+
 testing::AssertionResult Workbench::equals(const Tensor& actual, Values expected) const {
   for (double& value : expected) value = round_to(actual.dtype(), value);
   return compare(read(actual), expected, [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); });

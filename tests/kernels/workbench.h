@@ -70,6 +70,13 @@ class Workbench {
   /// Allows one rounding to the tensor's dtype, and `absolute` for the fp32 arithmetic before it.
   testing::AssertionResult holds(const Tensor& actual, const Values& expected, double absolute) const;
   testing::AssertionResult holds(const Result& actual, Values expected, double absolute) const;
+  /// Checks `product` + `addend`. cuBLASLt and cuDNN may round a product to a half type before they add anything to it,
+  /// so on a GPU each element is allowed that rounding too.
+  testing::AssertionResult holds_product(const Tensor& actual, const Values& product, const Values& addend,
+                                         double absolute) const;
+  testing::AssertionResult holds_product(const Result& actual, const Values& product, double absolute) const {
+    return holds_product(actual.tensor, product, actual.before, absolute);
+  }
   /// Equal after rounding `expected` to the tensor's dtype, where NaN equals NaN.
   testing::AssertionResult equals(const Tensor& actual, Values expected) const;
 
