@@ -34,6 +34,31 @@ class BandSums {
   call::SumRows sum_;
 };
 
+/// Starts to bring a row that the team holds whole into the L2 cache.
+template <class T>
+FSDP_DEVICE void prefetch_row([[maybe_unused]] const T* row, [[maybe_unused]] int64_t columns) {
+#ifdef __CUDA_ARCH__
+  const int64_t column = threadIdx.x * kHeldPacks * kWidth<T>;
+  if (column < columns) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+#endif
+}
+
+/// Calls `body(row, x, dy)` for each row in the team's band of a norm's backward pass. Too few warps fit beside each
+/// other to hide the memory's latency, so each asks for its next row ahead.
+template <class T, class Call, class Body>
+FSDP_DEVICE void for_each_row_of_band(const Call& c, int64_t bands, Body body) {
+  for (int64_t row = team_row(); row < c.rows; row += bands) {
+    const RowShare<T> xs(as<T>(c.x) + row * c.columns, c.columns), dys(as<T>(c.dy) + row * c.columns, c.columns);
+    if (row + bands < c.rows) {
+      const int64_t next = (row + bands) * c.columns;
+      prefetch_row(as<T>(c.x) + next, c.columns);
+      prefetch_row(as<T>(c.dy) + next, c.columns);
+      if (c.dx.add) prefetch_row(as<T>(c.dx) + next, c.columns);
+    }
+    body(row, xs, dys);
+  }
+}
+
 /// A thread's sums, for rows that its team holds whole.
 template <class T>
 class HeldSums {

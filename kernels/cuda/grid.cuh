@@ -38,8 +38,13 @@ struct ByType {
   Kernel fp32, bf16, fp16;
 };
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the name of a template takes none.
-#define FSDP_BY_TYPE(kernel) (ByType<decltype(&kernel<float>)>{kernel<float>, kernel<__nv_bfloat16>, kernel<__half>})
+// Any further arguments follow the type in the template's list.
+// NOLINTBEGIN(bugprone-macro-parentheses): the name of a template takes none.
+#define FSDP_BY_TYPE(kernel, ...)                                                    \
+  (ByType<decltype(&kernel<float>)>{kernel<float __VA_OPT__(, __VA_ARGS__)>,         \
+                                    kernel<__nv_bfloat16 __VA_OPT__(, __VA_ARGS__)>, \
+                                    kernel<__half __VA_OPT__(, __VA_ARGS__)>})
+// NOLINTEND(bugprone-macro-parentheses)
 
 /// Asking about a kernel loads it.
 template <class... Parameters>

@@ -66,11 +66,11 @@ FSDP_DEVICE float team_reduce(float value, Combine combine) {
   return value;
 }
 
-/// A thread's packs of a row. The first kHeldPacks are read once, together; a longer row's others, at every pass.
-template <class T>
+/// A thread's packs of a row. The first kHeld are read once, together; a longer row's others, at every pass.
+template <class T, int kHeld = kHeldPacks>
 struct RowShare {
   FSDP_DEVICE RowShare(const T* start, int64_t length, float pad = 0) : row(start), columns(length), padding(pad) {
-    held = generate<kHeldPacks>([&](int slot) { return read(column_of(slot)); });
+    held = generate<kHeld>([&](int slot) { return read(column_of(slot)); });
   }
 
   static FSDP_DEVICE int64_t column_of(int64_t slot) { return (slot * blockDim.x + threadIdx.x) * kWidth<T>; }
@@ -79,17 +79,17 @@ struct RowShare {
   const T* row;
   int64_t columns;
   float padding;
-  std::array<Pack<T>, kHeldPacks> held;
+  std::array<Pack<T>, kHeld> held;
 };
 
 /// Calls `body(column, pack...)` for each of this thread's packs that starts before `end`.
-template <class Body, class T, class... Others>
-FSDP_DEVICE void for_each_pack(int64_t end, Body body, const RowShare<T>& share, const Others&... others) {
-  unroll<kHeldPacks>([&](int slot) {
+template <class Body, class T, int kHeld, class... Others>
+FSDP_DEVICE void for_each_pack(int64_t end, Body body, const RowShare<T, kHeld>& share, const Others&... others) {
+  unroll<kHeld>([&](int slot) {
     if (share.column_of(slot) < end) body(share.column_of(slot), share.held[slot], others.held[slot]...);
   });
 #pragma unroll 1
-  for (int64_t column = share.column_of(kHeldPacks); column < end; column += blockDim.x * kWidth<T>) {
+  for (int64_t column = share.column_of(kHeld); column < end; column += blockDim.x * kWidth<T>) {
     body(column, share.read(column), others.read(column)...);
   }
 }

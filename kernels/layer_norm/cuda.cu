@@ -95,13 +95,12 @@ template <class T>
 FSDP_BAND_KERNEL layer_norm_all_gradients(call::LayerNormBackward c, int64_t bands) {
   if (team_row() >= bands) return;
   HeldSums<T> dweight, dbias;
-  for (int64_t row = team_row(); row < c.rows; row += bands) {
-    const RowShare<T> xs(as<T>(c.x) + row * c.columns, c.columns), dys(as<T>(c.dy) + row * c.columns, c.columns);
+  for_each_row_of_band<T>(c, bands, [&](int64_t row, const RowShare<T>& xs, const RowShare<T>& dys) {
     const RowStatistics statistics = statistics_of(c, row);
     dweight.add([&](int slot, int i) { return dys.held[slot][i] * statistics.normalize(xs.held[slot][i]); });
     dbias.add([&](int slot, int i) { return dys.held[slot][i]; });
     write_input_gradient(c, row, xs, dys);
-  }
+  });
   dweight.store(c.dweight, c.columns);
   dbias.store(c.dbias, c.columns);
 }

@@ -5,11 +5,15 @@
 namespace fsdp::kernels::cuda {
 namespace {
 
-template <class T>
+/// A row such as one head of the queries has at most a pack for each lane. Kernels that hold no more than that need
+/// fewer registers, so more rows are in flight.
+bool is_short(int64_t columns, DType dtype) { return packs_in(columns, dtype) <= kLanes; }
+
+template <class T, int kHeld = kHeldPacks>
 FSDP_KERNEL rms_norm(call::RmsNorm c) {
   const int64_t row = team_row();
   if (row >= c.rows) return;
-  const RowShare<T> xs(as<T>(c.x) + row * c.columns, c.columns);
+  const RowShare<T, kHeld> xs(as<T>(c.x) + row * c.columns, c.columns);
   float squares = 0;
   const auto add = [&](int64_t, const Pack<T>& x) {
     unroll<kWidth<T>>([&](int i) { squares = fmaf(x[i], x[i], squares); });
@@ -28,10 +32,10 @@ FSDP_KERNEL rms_norm(call::RmsNorm c) {
 }
 
 /// With g = dy * (weight + offset) and n the normalized x: dx = (g - n * mean(g * n)) * inverse_rms.
-template <class T>
-FSDP_DEVICE void write_input_gradient(const call::RmsNormBackward& c, int64_t row, const RowShare<T>& xs,
-                                      const RowShare<T>& dys) {
-  const RowShare<T> weights(as<T>(c.weight), c.columns);
+template <class T, int kHeld>
+FSDP_DEVICE void write_input_gradient(const call::RmsNormBackward& c, int64_t row, const RowShare<T, kHeld>& xs,
+                                      const RowShare<T, kHeld>& dys) {
+  const RowShare<T, kHeld> weights(as<T>(c.weight), c.columns);
   const float inverse_rms = c.inverse_rms[row];
 
   float projection = 0;
@@ -51,24 +55,23 @@ FSDP_DEVICE void write_input_gradient(const call::RmsNormBackward& c, int64_t ro
   for_each_pack(c.columns, write, xs, dys, weights);
 }
 
-template <class T>
+template <class T, int kHeld = kHeldPacks>
 FSDP_KERNEL rms_norm_input_gradient(call::RmsNormBackward c) {
   const int64_t row = team_row();
   if (row >= c.rows) return;
-  write_input_gradient<T>(c, row, {as<T>(c.x) + row * c.columns, c.columns},
-                          {as<T>(c.dy) + row * c.columns, c.columns});
+  write_input_gradient<T, kHeld>(c, row, {as<T>(c.x) + row * c.columns, c.columns},
+                                 {as<T>(c.dy) + row * c.columns, c.columns});
 }
 
 template <class T>
 FSDP_BAND_KERNEL rms_norm_all_gradients(call::RmsNormBackward c, int64_t bands) {
   if (team_row() >= bands) return;
   HeldSums<T> dweight;
-  for (int64_t row = team_row(); row < c.rows; row += bands) {
-    const RowShare<T> xs(as<T>(c.x) + row * c.columns, c.columns), dys(as<T>(c.dy) + row * c.columns, c.columns);
+  for_each_row_of_band<T>(c, bands, [&](int64_t row, const RowShare<T>& xs, const RowShare<T>& dys) {
     const float inverse_rms = c.inverse_rms[row];
     dweight.add([&](int slot, int i) { return dys.held[slot][i] * (xs.held[slot][i] * inverse_rms); });
     write_input_gradient(c, row, xs, dys);
-  }
+  });
   dweight.store(c.dweight, c.columns);
 }
 
@@ -106,7 +109,8 @@ void run_in_bands(const Queue& queue, call::RmsNormBackward c, int64_t bands) {
 }  // namespace
 
 void run(const Queue& queue, const call::RmsNorm& c) {
-  launch_rows(FSDP_BY_TYPE(rms_norm)[c.x.dtype], c.rows, c.columns, c.x.dtype, queue, c);
+  const auto kernels = is_short(c.columns, c.x.dtype) ? FSDP_BY_TYPE(rms_norm, 1) : FSDP_BY_TYPE(rms_norm);
+  launch_rows(kernels[c.x.dtype], c.rows, c.columns, c.x.dtype, queue, c);
 }
 
 void run(const Queue& queue, const call::RmsNormBackward& c) {
@@ -115,12 +119,15 @@ void run(const Queue& queue, const call::RmsNormBackward& c) {
   // The weight goes first, in case dx replaces dy.
   if (c.dweight.data != nullptr) run_weight_gradient(queue, c);
   if (c.dx.data == nullptr) return;
-  launch_rows(FSDP_BY_TYPE(rms_norm_input_gradient)[c.x.dtype], c.rows, c.columns, c.x.dtype, queue, c);
+  const auto kernels =
+      is_short(c.columns, c.x.dtype) ? FSDP_BY_TYPE(rms_norm_input_gradient, 1) : FSDP_BY_TYPE(rms_norm_input_gradient);
+  launch_rows(kernels[c.x.dtype], c.rows, c.columns, c.x.dtype, queue, c);
 }
 
 void load_rms_norm(KernelTable& table) {
   add_kernels(table, call::RmsNormCalls());
-  preload(FSDP_BY_TYPE(rms_norm), FSDP_BY_TYPE(rms_norm_input_gradient), FSDP_BY_TYPE(rms_norm_all_gradients),
+  preload(FSDP_BY_TYPE(rms_norm), FSDP_BY_TYPE(rms_norm, 1), FSDP_BY_TYPE(rms_norm_input_gradient, 1),
+          FSDP_BY_TYPE(rms_norm_input_gradient), FSDP_BY_TYPE(rms_norm_all_gradients),
           FSDP_BY_TYPE(rms_norm_weight_gradient));
 }
 
