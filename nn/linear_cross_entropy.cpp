@@ -43,7 +43,7 @@ class ChunkedHead {
     losses_ = empty(ids_.shape(), DType::kFloat32);
     log_sum_exp_ = empty(ids_.shape(), DType::kFloat32);
     const int64_t row_bytes = std::max<int64_t>(classes_, 1) * size_of(dtype_);
-    const int64_t usual_bytes = int64_t{context_.device().space() == Space::kHost ? 256 : 1024} << 20;
+    const int64_t usual_bytes = int64_t{context_.device().space() == Space::kHost ? 256 : 448} << 20;
     chunk_rows_ =
         std::max<int64_t>(options.chunk_bytes.value_or(usual_bytes) / row_bytes / kChunkRowUnit, 1) * kChunkRowUnit;
   }

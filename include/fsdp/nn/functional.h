@@ -70,7 +70,7 @@ struct HeadOptions {
   LossTiming timing = LossTiming::kInForward;
   WeightLayout layout = WeightLayout::kOutIn;
   /// The most logits that exist at once, unless 8 rows take more. Each chunk reads the weight and adds to its gradient,
-  /// which takes hundreds of rows to pay for, and on a GPU thousands. So the default is 256 MiB, and on a GPU 1 GiB.
+  /// which takes hundreds of rows to pay for, and more on a GPU. So the default is 256 MiB, and on a GPU 448 MiB.
   std::optional<int64_t> chunk_bytes{};
   /// An fp32 scalar to add to the result, which under kInBackward cannot be done afterwards.
   Variable penalty{};
