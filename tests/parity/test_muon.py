@@ -1,5 +1,7 @@
 """Muon against torch.optim.Muon, which like ours orthogonalises in bf16."""
 
+import statistics
+
 import pytest
 import torch
 
@@ -34,8 +36,12 @@ class MuonAndAdamW:
         self.adamw.step()
 
 
-def train_in_pytorch(start, text, dtype):
+def train_in_pytorch(start, text, dtype, draw=0):
+    """Each draw but the first moves the starting weights by about their last bit, and so rounds otherwise."""
     model, samples = reference.load(start, dtype), reference.cut_samples(text.read_bytes(), RECIPE.seq_len)
+    generator = torch.Generator().manual_seed(draw)
+    for each in model.parameters() if draw else ():
+        each.data *= 1 + 2**-23 * torch.randint(-1, 2, each.shape, generator=generator)
 
     def loss_of(chosen):
         return reference.mean_loss(model, samples[chosen])
@@ -63,12 +69,17 @@ def distance(weights, outcome):
     ],
 )
 def test_muon_is_pytorchs_within_its_rounding(text, tmp_path, monkeypatch, family, ranks, options):
-    """Newton-Schulz magnifies bf16's rounding, so PyTorch's own run in fp32 is as far from its run in fp64."""
+    """Newton-Schulz magnifies bf16's rounding, so PyTorch's own run in fp32 is as far from its run in fp64.
+
+    That distance varies fourfold between draws, so the median of five stands for it.
+    """
     monkeypatch.setenv("FSDP_CUDA_PLUGIN", str(EMULATOR))
     start = families.save_model(tmp_path / "start", family)
     run = command.train(start, text, tmp_path / "run", RECIPE, ranks, **options)
-    expected, in_fp32 = (train_in_pytorch(start, text, dtype) for dtype in (torch.float64, torch.float32))
-    ours, theirs = distance(reference.snapshot(reference.load(run.model)), expected), distance(in_fp32.final, expected)
+    expected = train_in_pytorch(start, text, torch.float64)
+    ours = distance(reference.snapshot(reference.load(run.model)), expected)
+    draws = (train_in_pytorch(start, text, torch.float32, draw) for draw in range(5))
+    theirs = statistics.median(distance(each.final, expected) for each in draws)
     print(f"ours is {ours:.2g} from fp64, and PyTorch's is {theirs:.2g}")
     assert ours < 2 * theirs < 0.15
     assert [line["loss"] for line in run.metrics()] == pytest.approx(
