@@ -51,6 +51,7 @@ ImageInput read_input(const Config& config) {
 ImageInput ImageInput::whole(int64_t channels, int64_t height, int64_t width) {
   ImageInput input{.channels = channels, .height = height, .width = width, .crop_fraction = 1};
   if (channels == 1) {
+    // Assigning a braced list here draws a false warning from GCC 14.
     input.mean.assign(1, 0.449);
     input.deviation.assign(1, 0.226);
   }

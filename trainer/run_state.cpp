@@ -49,6 +49,29 @@ RunState::Options without(RunState::Options options, std::initializer_list<const
   return options;
 }
 
+RunState::Options affecting_weights(const RunState::Options& options) {
+  return without(options, {"keep", kKeepBest, kValidationData});
+}
+
+bool begins_to_keep_best(const RunState::Options& now, const RunState::Options& before) {
+  return now.contains(kKeepBest) && !before.contains(kKeepBest);
+}
+
+/// Throws if a run that has no step left is given settings that only a step could put into effect.
+void refuse_idle_changes(const RunState::Options& now, const RunState::Options& before) {
+  constexpr std::string_view kRemedy = "To train again, give another --out, or --overwrite in place of --resume";
+  require(!begins_to_keep_best(now, before),
+          "the run has taken its last step without --keep-best, so it has no best step to export. {}", kRemedy);
+  // Fewer --steps end a run, and change its schedule.
+  if (!list_changes({{"steps", now.at("steps")}}, before).empty()) return;
+  // A job that is queued once too often may meet other machines, which decide these settings.
+  const RunState::Options chosen =
+      without(affecting_weights(now), {"device", "threads", "shard-size", "micro-batch", kPackedParts, kSamplesInPass});
+  const std::string idle = list_changes(chosen, before);
+  require(idle.empty(), "the run has taken its last step, so other settings would change nothing: {}. {}", idle,
+          kRemedy);
+}
+
 }  // namespace
 
 RunState RunState::read(const Checkpoint& checkpoint) {
@@ -112,24 +135,13 @@ void RunState::check_continues(const RunState& saved, bool steps_left, const Log
           "cannot resume, because --out holds another run: {}. Give what it had, or start a new run in another "
           "--out. To start that from this one, fsdp export it",
           refused);
-  constexpr std::string_view kRemedy = "To train again, give another --out, or --overwrite in place of --resume";
-  if (free.contains(kKeepBest) && !saved.free.contains(kKeepBest)) {
-    require(steps_left, "the run has taken its last step without --keep-best, so it has no best step to export. {}",
-            kRemedy);
+  if (!steps_left) {
+    refuse_idle_changes(free, saved.free);
+  } else if (begins_to_keep_best(free, saved.free)) {
     log.warn("--keep-best can choose only among the steps to come, since the run did not keep its earlier ones");
   }
-
-  const Options of_result = without(free, {"keep", kKeepBest, kValidationData});
-  // A job that is queued once too often may meet other machines. Fewer --steps end a run, and change its schedule.
-  if (!steps_left && list_changes({{"steps", free.at("steps")}}, saved.free).empty()) {
-    const std::string idle = list_changes(
-        without(of_result, {"device", "threads", "shard-size", "micro-batch", kPackedParts, kSamplesInPass}),
-        saved.free);
-    require(idle.empty(), "the run has taken its last step, so other settings would change nothing: {}. {}", idle,
-            kRemedy);
-  }
   if (const std::string allowed = list_changes(free, saved.free); !allowed.empty()) {
-    const bool same_bits = !steps_left || list_changes(of_result, saved.free).empty();
+    const bool same_bits = !steps_left || list_changes(affecting_weights(free), saved.free).empty();
     log.warn(fmt::format("resuming with other settings: {}{}", allowed,
                          same_bits ? "" : ". The result may not have the bits of an unbroken run"));
   }

@@ -27,15 +27,6 @@ struct Extent {
   double from = 0, to = 0;  // These are fractions of those pixels.
 };
 
-bool resample(const std::byte* input, int input_row_bytes, std::byte* output, int channels, const Extent& y,
-              const Extent& x, stbir_filter filter) {
-  return stbir_resize_region(input, x.inputs, y.inputs, input_row_bytes, output, x.outputs, y.outputs, 0,
-                             STBIR_TYPE_UINT8, channels, STBIR_ALPHA_CHANNEL_NONE, 0, STBIR_EDGE_CLAMP,
-                             STBIR_EDGE_CLAMP, filter, filter, STBIR_COLORSPACE_LINEAR, nullptr,
-                             static_cast<float>(x.from), static_cast<float>(y.from), static_cast<float>(x.to),
-                             static_cast<float>(y.to)) != 0;
-}
-
 }  // namespace
 
 Image resize_part(const Image& image, int64_t height, int64_t width, const Rectangle& part, bool bicubic) {
@@ -50,8 +41,12 @@ Image resize_part(const Image& image, int64_t height, int64_t width, const Recta
   } else {
     const Extent y(from.height, height, part.top, part.height);
     const Extent x(from.width, width, part.left, part.width);
-    if (!resample(pixel(y.first, x.first), static_cast<int>(row_bytes), pixels.data(), static_cast<int>(to.channels), y,
-                  x, bicubic ? STBIR_FILTER_CATMULLROM : STBIR_FILTER_TRIANGLE)) {
+    const stbir_filter filter = bicubic ? STBIR_FILTER_CATMULLROM : STBIR_FILTER_TRIANGLE;
+    if (stbir_resize_region(pixel(y.first, x.first), x.inputs, y.inputs, static_cast<int>(row_bytes), pixels.data(),
+                            x.outputs, y.outputs, 0, STBIR_TYPE_UINT8, static_cast<int>(to.channels),
+                            STBIR_ALPHA_CHANNEL_NONE, 0, STBIR_EDGE_CLAMP, STBIR_EDGE_CLAMP, filter, filter,
+                            STBIR_COLORSPACE_LINEAR, nullptr, static_cast<float>(x.from), static_cast<float>(y.from),
+                            static_cast<float>(x.to), static_cast<float>(y.to)) == 0) {
       throw std::bad_alloc();
     }
   }

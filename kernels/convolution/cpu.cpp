@@ -73,11 +73,13 @@ int64_t convolution_workspace_bytes(const Context& context, const call::Convolut
     const ConvolutionPlan& plan = context.convolutions->find(shape, call.pass, context);
     return in_blocks({plan.workspace_bytes(), plan.nested_workspace_bytes()});
   };
+  int64_t bytes = plan_bytes(call.shape.batch);
   // A shorter batch may be unfolded where this one is not, and a plan for the longest batch must hold for it too.
-  const int64_t shorter = std::min(call.shape.batch, most_unfolded_images(call.shape));
+  if (const int64_t shorter = most_unfolded_images(call.shape); shorter > 0 && shorter < call.shape.batch) {
+    bytes = std::max(bytes, plan_bytes(shorter));
+  }
   return in_blocks({copy(call.x, call.shape.x_numel()), copy(call.weight, call.shape.weight_numel()),
-                    copy(call.y, call.shape.y_numel()),
-                    std::max(plan_bytes(call.shape.batch), shorter > 0 ? plan_bytes(shorter) : 0)});
+                    copy(call.y, call.shape.y_numel()), bytes});
 }
 
 void convolve(const Context& context, const call::Convolution& call) {
